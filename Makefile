@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 # dvc.yaml calls `python`, which must be the environment's.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test lint test-whole test-consumers bench pins
+.PHONY: run test test-quick lint versions test-whole test-consumers bench pins
 
 run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	"$(BIN)/dvc" repro
@@ -12,10 +12,17 @@ run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 test: .venv/installed
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2
 
+test-quick: .venv/installed  ## the tests that need no subprocess, real model or real corpus: under a minute
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 -m 'not slow and not whole and not consumers'
+
+versions: .venv/installed  ## accept the digests of the stages' code, if their golden outputs allow it
+	"$(BIN)/python" -m tests.versions.golden
+
 lint: .venv/installed
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 
 test-whole: .venv/installed  ## real models on whole corpora: about an hour on two cores
 	"$(BIN)/python" -m pytest -m whole --capture=no

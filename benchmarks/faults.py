@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  #
 
 import stages
 from benchmarks.texts import write_jsonl
-from stages.pipeline import making  # noqa: F401
-from stages.pipeline.graph import steps
+from stages.config.graph import declarations
+from stages.request import build  # noqa: F401
 from tests.projects import contents, ran, write_model
 
 
@@ -34,8 +34,9 @@ def pipeline(root: Path, home: Path) -> None:
     settings |= {"dataset": {"name": "files", "path": root / "corpus"}}
     stages.build("report", **settings)
     (home / "built").touch()
-    for step in steps():
-        shutil.copytree(stages.build(step.stage, **settings, role=step.role), home / "outputs" / step.name)
+    for name in declarations():
+        stage, _, role = name.partition("@")
+        shutil.copytree(stages.build(stage, **settings, role=role or None), home / "outputs" / name)
 
 
 def start(work, *arguments) -> multiprocessing.Process:

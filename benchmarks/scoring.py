@@ -18,13 +18,13 @@ import torch
 import transformers
 
 from benchmarks.measure import CORPORA, Cost, command, interleaved, row, timed
-from stages.scoring.models import Checkpoint
+from stages.scoring.checkpoint import Checkpoint
 from stages.scoring.reference import write_reference
 from stages.scoring.scorer import score
-from stages.tokens.encoder import Encoder
 from stages.tokens.frozen import freeze
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import encode_passages
+from stages.tokens.tokenizer import as_tokenizer
 from stages.windows import protocols
 
 GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
@@ -36,15 +36,15 @@ class Subject:
 
     def __init__(self, name):
         self.model, self.tokenizer = Checkpoint(name, device="cpu").load(), load_tokenizer(name)
-        self.encoder, self.specials = Encoder(self.tokenizer), freeze(self.tokenizer).specials
+        self.encoder, self.specials = as_tokenizer(self.tokenizer).encoder(), freeze(self.tokenizer).specials
         lines = (CORPORA / "wikitext-2-raw/wiki.test.raw").read_text(encoding="utf-8").splitlines(keepends=True)
         self.ids = self.encoder.encode_all(["\n\n".join(line if line.strip() else "" for line in lines[:300])])
         self.tensor = torch.from_numpy(self.ids.values.astype(np.int64))[None]
         self.model(self.tensor[:, :8])  # reads the weights in
 
     def plan(self, ids, windows, seqlen, limit, stride=None, context=None):
-        options = {"stride": stride, "bos": "tokenizer", "specials": self.specials, "context": context, "limit": limit}
-        return protocols.plan(ids.offsets, windows, seqlen=seqlen, **options)
+        options = {"stride": stride, "bos": "tokenizer", "specials": self.specials, "context": context}
+        return protocols.plan(ids.offsets, windows, seqlen=seqlen, **options).first_groups(limit)
 
     def sizes(self, seqlen):
         return {"seqlen": seqlen, "vocab_size": self.specials["vocab_size"]}
@@ -145,7 +145,7 @@ def lambada(quick):
         return model.loglikelihood(requests[:limit], disable_tqdm=True)
 
     def ours():
-        ids, context, _ = encode_passages(subject.encoder, texts, "harness")
+        ids, context = encode_passages(as_tokenizer(subject.tokenizer), texts, "harness")
         plan = subject.plan(ids, "passages", 2048, None, context=context)
         arrays = score(subject.model, ids, plan, accuracy=True, **subject.sizes(2048)).arrays
         firsts = np.cumsum(plan.scored) - plan.scored

@@ -31,12 +31,12 @@ def digest(ids: np.ndarray) -> str:
 
 def one_text(side: str, model: str, path: str) -> None:
     """Print the seconds that the text took, and the digest of its ids."""
-    from stages.tokens.encoder import Encoder
     from stages.tokens.loading import load_tokenizer
+    from stages.tokens.tokenizer import as_tokenizer
 
     tokenizer, text, ids = load_tokenizer(model), Path(path).read_bytes().decode(), []
     if side == "ours":
-        cost = timed(lambda: ids.append(Encoder(tokenizer).encode(text)))
+        cost = timed(lambda: ids.append(as_tokenizer(tokenizer).encoder().encode(text)))
     else:
         cost = timed(lambda: ids.append(tokenizer(text, verbose=False).input_ids))
     print(cost.seconds, digest(ids[0]))

@@ -4,49 +4,48 @@ Wherever `**settings` is taken, any key of the command line may be given. A data
 `{"name": "files", "path": ...}`, or a list of texts. A tokenizer is an object, a hub id or a folder.
 """
 
-import random
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stages.files import TemporaryFolder
 from stages.messages import NoSuchRole, UserError
-from stages.pipeline import drawing
-from stages.pipeline.calling import Call, is_name
-from stages.pipeline.overrides import from_python
+from stages.models.source import MemoryModel
+from stages.pipeline import chunk, sample
+from stages.pipeline.token_source import open_tokens
 from stages.ragged import Ragged
+from stages.request.arguments import is_in_memory, is_name, request_from
+from stages.request.request import Request
 from stages.result import Result
+from stages.tokens.tokenizer import Tokenizer
+from stages.windows.samplers import check_size
 
 if TYPE_CHECKING:
     import torch
 
+    from stages.request.build import Build
+
+# The drop-in loaders must give the originals' tokens, whatever defaults a project's conf/config.yaml has.
+_ORIGINALS = {"chunker": "pack", "eos_between": False, "specials_as_text": False, "stride": None, "pad_to": None}
+
 
 def build(stage: str, **settings: Any) -> Path:
     """Make a stage and whatever it lacks upstream, and return its folder: the train branch's, where there are two."""
-    return Call.of(settings).make(stage).folder
+    return request_from(settings).make(stage)[-1].folder
 
 
 def calibration(
     dataset: Any, tokenizer: Any, nsamples: int = 128, seqlen: int | None = 2048, seed: int = 0, **settings: Any
 ) -> "torch.Tensor":
-    """Calibration samples as an int64 `[nsamples, seqlen]` tensor, the same that the sample stage writes."""
+    """Calibration samples as an int64 `[nsamples, seqlen]` tensor, read from the sample stage's output."""
     import torch
 
-    draw = {"nsamples": nsamples, "seqlen": seqlen, "seed": seed}
-    call = _tokenizing(dataset, tokenizer, "train", settings)
-    is_plain = all(isinstance(number, int | np.integer) for number in draw.values()) and nsamples > 0
-    if seqlen and is_plain and not call.overrides.get("eos_between"):
-        # Once the tokens are cached, another seed or length is arithmetic, and quicker than any stage.
-        with suppress(NoSuchRole):
-            made = call.make("tokenize")
-            if (sampler := made.config["dataset"]["sampler"]) != "chunks" and not made.counts["deferred"]:
-                ids, _ = drawing.draw(made.folder, call.tokenizer, sampler, nsamples, seqlen, random.Random(int(seed)))
-                return torch.from_numpy(ids)
-    made = replace(call, overrides=call.overrides | from_python(draw)).make("sample")
-    return torch.from_numpy(np.load(made.folder / "input_ids.npy"))
+    request = _request(dataset, tokenizer, "train", {"nsamples": nsamples, "seqlen": seqlen, "seed": seed} | settings)
+    (output,) = replace(request, quiet=("chunk@train", "sample")).make("sample")  # these two take no time to speak of
+    return torch.from_numpy(np.load(output.folder / "input_ids.npy"))
 
 
 def perplexity(
@@ -59,26 +58,34 @@ def perplexity(
     **settings: Any,
 ) -> Result:
     """Score a model: a hub id, a folder, or any module that maps ids to logits, which is left as it is."""
-    if tokenizer is None and not is_name(model) and not (tokenizer := getattr(model, "name_or_path", None)):
-        raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
+    if tokenizer is None and not is_name(model):
+        tokenizer = getattr(model, "name_or_path", None)
+        if not tokenizer:
+            raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
     given = {"dataset": dataset, "seqlen": seqlen, "tokenizer": tokenizer, **settings}
     if is_name(model):
         given["model"] = model
     elif is_name(tokenizer):
         given["model"] = given.pop("tokenizer")  # so that `revision` is the tokenizer's
-    call = Call.of(given | ({"reference": reference} if is_name(reference) else {}))
+    given["reference"] = reference if is_name(reference) else None
+    request = request_from(given)
+
+    call = _as_python_call(model, tokenizer, dataset, seqlen, reference, settings)
+    objects = replace(
+        request.objects, model=None if is_name(model) else model, reference=None if is_name(reference) else reference
+    )
+    if objects.tokenizer or objects.reference is not None or request.private_cache:
+        objects = replace(objects, call=call)
+    request = replace(request, objects=objects)
+
     if is_name(model) and is_name(reference):
-        made = call.make("evaluate")
-        return Result(made.folder, str(model), made.command)
-
-    from stages.pipeline import in_memory
-
-    folder = in_memory.evaluate(call, model, reference)
-    arguments = {"dataset": dataset if isinstance(dataset, str | Mapping) else ..., "seqlen": seqlen, **settings}
-    shown = [f"{key}={value!r}" for key, value in arguments.items() if value is not None]
-    shown += [] if reference is None else [f"reference={repr(str(reference)) if is_name(reference) else 'reference'}"]
-    command = f"stages.perplexity(model, tokenizer, {', '.join(shown)})"
-    return Result(Path(folder.name), in_memory.label_of(model), command, folder)
+        (output,) = request.make("evaluate")
+        assert output.evaluation
+        return Result(output.folder, str(model), output.evaluation["name"]["command"])
+    folder = TemporaryFolder()
+    request.make("evaluate", copy_to=folder.path)
+    label = str(model) if is_name(model) else MemoryModel(model).label
+    return Result(folder.path, label, call, keep=folder)
 
 
 def write_report(
@@ -91,17 +98,19 @@ def write_report(
     from stages.reporting import write
     from stages.reporting.figures import Figure
 
-    named = list(results.items() if isinstance(results, Mapping) else ((result.model, result) for result in results))
-    figures = [Figure(result.folder, name, result.command) for name, result in named]
+    # This list keeps the results, and so their temporary folders, until the report is written.
+    named = list(results.items()) if isinstance(results, Mapping) else [(result.model, result) for result in results]
+    figures = [Figure(result.folder, name, result.command, result.recency) for name, result in named]
     write.write_report(figures, [Path(sample) for sample in samples], Path(folder))
     return Path(folder) / "report.html"
 
 
 def splits(dataset: Any) -> list[str]:
     """Which of train, validation and test the dataset has."""
-    from stages.download import splits_of
+    from stages.config.splits import existing_splits
 
-    return Call.of({"dataset": dataset}).ask(splits_of)
+    request = request_from({"dataset": dataset})
+    return request.ask("splits", lambda build: existing_splits(build.resolver.config.dataset, build.pins))
 
 
 def documents(dataset: Any, role: str = "train") -> Ragged:
@@ -111,28 +120,69 @@ def documents(dataset: Any, role: str = "train") -> Ragged:
 
 def tokens(dataset: Any, tokenizer: Any, role: str = "train", **settings: Any) -> Ragged:
     """The documents' ids, as read-only maps."""
-    call = _tokenizing(dataset, tokenizer, role, {"dataset.defer": False} | settings)
-    return Ragged.open(call.make("tokenize").folder / "data")
+    request = _request(dataset, tokenizer, role, _ORIGINALS | {"dataset.defer": False} | settings)
+    return Ragged.open(request.make("tokenize")[-1].folder / "data")
 
 
 def draw(dataset: Any, tokenizer: Any, nsamples: int, seqlen: int, rng: Any) -> np.ndarray:
-    """`[nsamples, seqlen]` ids by the dataset's own sampler, from the caller's random generator."""
-    call = _tokenizing(dataset, tokenizer, "train", {})
-    made = call.make("tokenize")
-    return drawing.draw(made.folder, call.tokenizer, made.config["dataset"]["sampler"], nsamples, seqlen, rng)[0]
+    """`[nsamples, seqlen]` ids as the sample stage draws them, but from the caller's random generator."""
+    check_size(nsamples, seqlen)
+    request = _request(dataset, tokenizer, "train", _ORIGINALS | {"seqlen": seqlen, "nsamples": 1})
+    (output,) = replace(request, quiet=("chunk@train",)).make("chunk")
+    settings = replace(sample.Settings(**_settings_of(request, "sample")), nsamples=nsamples)
+    ids, _ = sample.draw(settings, output.folder, lambda: _tokenizer_of(request, "sample"), rng)
+    return ids
 
 
 def evaluation_ids(dataset: Any, tokenizer: Any, seqlen: int, rng: Any = None) -> np.ndarray:
     """The flat int64 ids that the `gptq` protocol cuts into windows."""
-    call = _tokenizing(dataset, tokenizer, "eval", {})
-    made = call.make("tokenize")
-    config = made.config["eval_dataset"]
-    if config["eval_draws"]:
-        return drawing.evaluation_spans(made.folder, call.tokenizer, config["eval_draws"], seqlen, rng)
-    end = config["eval_windows"] and config["eval_windows"] * seqlen
-    return np.array(Ragged.open(made.folder / "data").values[:end], np.int64)
+    request = _request(dataset, tokenizer, "eval", _ORIGINALS | {"seqlen": seqlen, "bos": "tokenizer"})
+    (output,) = request.make("tokenize")
+    settings = chunk.EvalSettings(**_settings_of(request, "chunk@eval"))
+    ids = chunk.evaluation_ids(settings, open_tokens(output.folder, lambda: _tokenizer_of(request, "chunk@eval")), rng)
+    return np.array(ids.values[: ids.offsets[-1]], np.int64)
 
 
-def _tokenizing(dataset: Any, tokenizer: Any, role: str, settings: dict[str, Any]) -> Call:
-    named = {} if tokenizer is None else {"model": tokenizer}
-    return Call.of({"dataset": dataset, "role": role, **named, **settings})
+def _request(dataset: Any, tokenizer: Any, role: str, settings: dict[str, Any]) -> Request:
+    given = {"dataset": dataset, "role": role}
+    if tokenizer is not None:
+        given["model"] = tokenizer
+    return request_from(given | settings)
+
+
+def _settings_of(request: Request, name: str) -> dict[str, Any]:
+    def resolve(build: "Build") -> dict[str, Any]:
+        step = build.resolver.step(name)
+        if step.skip_reason:
+            raise NoSuchRole(step.skip_reason)
+        return asdict(step.settings)
+
+    return request.ask(["settings", name], resolve)
+
+
+def _tokenizer_of(request: Request, name: str) -> Tokenizer:
+    """The tokenizer that the step of this name is given."""
+    build = request.build()
+    with build.running():
+        (source,) = (source for source in build.resolver.step(name).inputs if source.name == "tokenizer")
+        return build.runner.open_input(source)
+
+
+def _as_python_call(
+    model: Any, tokenizer: Any, dataset: Any, seqlen: int | None, reference: Any, settings: dict[str, Any]
+) -> str:
+    """The call as text, with a variable's name in place of each object."""
+
+    def shown(variable: str, value: Any, is_object: bool) -> str:
+        if is_object:
+            return variable
+        return repr(str(value) if isinstance(value, Path) else value)
+
+    words = [shown("model", model, not is_name(model)), shown("tokenizer", tokenizer, not is_name(tokenizer))]
+    for key, value in {"dataset": dataset, "seqlen": seqlen, **settings, "reference": reference}.items():
+        if value is None:
+            continue
+        is_object = is_in_memory(value) and key in ("dataset", "eval_dataset", "reference")
+        text = shown(key, value, is_object)
+        words.append(f"{key}={text}" if key.isidentifier() else f"**{{{key!r}: {text}}}")
+    return f"stages.perplexity({', '.join(words)})"

@@ -1,4 +1,4 @@
-"""Parts of work on Ray, which schedules them and runs again those whose worker died."""
+"""Runs the parts of a stage as Ray tasks. Ray schedules them, and retries those whose worker died."""
 
 import os
 import socket
@@ -19,7 +19,8 @@ def on_ray(work: Callable[[Any], Any], tasks: list[Any], workers: int | None, gp
     ray = _connect()
     resources = ray.cluster_resources()
     gpus = int(resources.get("GPU", 0)) if gpu else 0
-    in_flight = workers or 2 * (gpus or int(resources["CPU"]))
+    slots = gpus if gpus else int(resources["CPU"])
+    in_flight = workers if workers else 2 * slots
     proxies = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in PROXY_VARIABLES}
 
     # max_calls=0 keeps a GPU's worker, and so its model, from one part to the next.
@@ -45,8 +46,8 @@ def on_ray(work: Callable[[Any], Any], tasks: list[Any], workers: int | None, gp
         ) from None
 
 
-def leave() -> None:
-    """Disconnect, after which Ray prints nothing more."""
+def disconnect() -> None:
+    """Leave Ray, so that it prints nothing after a command's last line."""
     if "ray" in sys.modules:
         sys.modules["ray"].shutdown()
 

@@ -2,8 +2,9 @@
 
 import argparse
 
-from stages.pipeline import cli, workspace
+from stages.cli.dvc import configure
+from stages.cli.errors import run_command
 
 if __name__ == "__main__":
     argparse.ArgumentParser("python -m stages.configure", description=__doc__).parse_args()
-    cli.guarded(workspace.configure)
+    run_command(configure)

@@ -5,9 +5,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from stages.cli.errors import run_command
 from stages.messages import UserError, say
-from stages.pipeline import cli
-from stages.pipeline.home import PROJECT, Home
+from stages.paths import TEMPLATE
+from stages.store.home import Home
 
 COPIED = ("conf", "dvc.yaml", "params.yaml")
 
@@ -22,9 +23,9 @@ def init(folder: Path) -> None:
     if has_git and not (folder / ".git").exists():
         subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True)
     Home(folder).create(git=has_git)
-    shutil.copytree(PROJECT / "conf", folder / "conf", copy_function=shutil.copyfile)
+    shutil.copytree(TEMPLATE / "conf", folder / "conf", copy_function=shutil.copyfile)
     for name in COPIED[1:]:
-        shutil.copyfile(PROJECT / name, folder / name)
+        shutil.copyfile(TEMPLATE / name, folder / name)
     for name, line in ((".gitignore", "/out/\n/dvc_plots/"), (".dvcignore", "/.stages/")):
         with (folder / name).open("a") as file:
             file.write(f"\n{line}\n" if file.tell() else f"{line}\n")
@@ -40,4 +41,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.guarded(main)
+    run_command(main)

@@ -56,7 +56,7 @@ class Ragged:
         return self[index].tobytes().decode()
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """`values[start:stop]`, read past the map, so that a pass over a large file leaves nothing resident."""
+        """`values[start:stop]`. It bypasses the memory map, so that a pass over a large file keeps memory flat."""
         if not isinstance(self.values, np.memmap) or self.folder is None:
             return self.values[start:stop]
         count = max(min(stop, len(self.values)) - start, 0)

@@ -1,22 +1,26 @@
 """What `perplexity` returns."""
 
-import json
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stages.pipeline.summary import describe
+from stages.files import read_json
+from stages.reporting.formatting import describe
 
 
 class Result:
     """Each entry of `metrics` is also an attribute: `result.perplexity`, `result.kl_divergence`, and so on."""
 
     def __init__(self, folder: Path, model: str, command: str, keep: object = None) -> None:
-        self.metrics: dict[str, Any] = json.loads((folder / "metrics.json").read_bytes())
-        self.settings: dict[str, Any] = json.loads((folder / "manifest.json").read_bytes())["counts"]["definition"]
+        """`keep` is the temporary folder of a result that is not cached, which then lasts as long as the result."""
+        self.metrics: dict[str, Any] = read_json(folder / "metrics.json")
+        self.settings: dict[str, Any] = read_json(folder / "manifest.json")["counts"]["definition"]
         self.folder, self.model, self.command = folder, model, command
-        self._keep = keep  # a temporary folder lasts as long as its result
+        self._keep = keep
+        # Of two folders' results under one name the newer keeps it. Models in memory are numbered instead.
+        self.recency = time.time() if keep is None else None
 
     def __getattr__(self, name: str) -> Any:
         metrics = vars(self).get("metrics", {})
@@ -25,7 +29,8 @@ class Result:
         return metrics[name]
 
     def __repr__(self) -> str:
-        return f"<Result perplexity: {self.perplexity}, model: {self.model}, {describe(self.settings)}>"
+        shown = self.settings | {"head_only": self.metrics.get("head_only")}
+        return f"<Result perplexity: {self.perplexity}, model: {self.model}, {describe(shown)}>"
 
     @property
     def nll(self) -> np.ndarray:

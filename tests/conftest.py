@@ -12,6 +12,22 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+# These start processes or a browser, or load real models. So does any test that needs the real corpora.
+SLOW_FILES = (
+    "compat/ export/test_samples.py export/test_training.py pipeline/test_commands.py pipeline/test_dvc.py "
+    "pipeline/test_faults.py pipeline/test_keys.py pipeline/test_ray.py pipeline/test_sharing.py "
+    "reporting/test_page.py scoring/test_models.py tokens/test_exact.py tokens/test_frozen.py "
+    "test_docs.py test_packaging.py"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(tuple(SLOW_FILES.split())) or "shared" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
     """No test sees the user's cache, data or DVC settings."""
@@ -38,3 +54,9 @@ def corpora(shared, monkeypatch):
     """The real corpora, set as LMSTAGES_DATA."""
     monkeypatch.setenv("LMSTAGES_DATA", os.fspath(shared / "corpora"))
     return shared / "corpora"
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing them takes most of a report's time."""
+    monkeypatch.setattr("stages.reporting.page.chart", lambda column, labels: "")

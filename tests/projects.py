@@ -1,13 +1,22 @@
 """Small models, texts and projects, and commands run as a user runs them."""
 
+import csv
+import io
+import json
 import os
 import random
 import re
+import runpy
 import subprocess
 import sys
+import tarfile
+import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[1]
+FREE_TEXT = ROOT / "tests/data/lighthouses.txt"
 
 
 def prose(words, seed=0):
@@ -45,10 +54,31 @@ def write_model(folder, seed=0, tokenizer_seed=0, context=32):
     return folder
 
 
+def write_custom_model(folder):
+    """A GPT-2 whose own code, if it is trusted, halves the logits."""
+    write_model(folder)
+    (folder / "modeling_halved.py").write_text(
+        "from transformers import GPT2LMHeadModel\n\n\n"
+        "class Halved(GPT2LMHeadModel):\n"
+        "    def forward(self, input_ids, **options):\n"
+        "        return super().forward(input_ids, **options).logits / 2\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "modeling_halved.Halved"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def write_corpus(folder):
     folder.mkdir(parents=True)
     (folder / "train.txt").write_text(prose(1500, 1))
     (folder / "test.txt").write_text(prose(400, 2))
+    return folder
+
+
+def unpack_format1(folder):
+    """The `project` and `remote` that the release of format 1 wrote, and the `expected.json` of their content."""
+    with tarfile.open(ROOT / "tests/format1/project.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
     return folder
 
 
@@ -78,6 +108,32 @@ def shell(*words, succeeds=True, **options):
 
 def command(module, *words, **options):
     return shell(sys.executable, "-m", f"stages.{module}", *words, **options)
+
+
+def run_here(module, *words):
+    """Run a command in this process, which has done the imports. Returns the last line of its output as a path."""
+    printed = io.StringIO()
+    with patch.object(sys, "argv", [module, *words]), redirect_stdout(printed), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*found in sys.modules")
+        runpy.run_module(f"stages.{module}", run_name="__main__")
+    print(printed.getvalue(), end="")
+    return Path(printed.getvalue().rstrip().rpartition("\n")[2])
+
+
+def perplexities(report):
+    """The report's table: for each row, its perplexity in each column that it has one in."""
+    with (report / "table.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    columns = [name for name in (rows[0] if rows else []) if name.endswith(", perplexity")]
+    return {row["model"]: {name: float(row[name]) for name in columns if row[name]} for row in rows}
+
+
+def commands_in(report):
+    return [line for line in (report / "table.txt").read_text().splitlines() if "python -m stages.evaluate" in line]
+
+
+def perplexity_in(evaluation):
+    return json.loads((evaluation / "metrics.json").read_text())["perplexity"]
 
 
 def ran(stderr):

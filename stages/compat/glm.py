@@ -55,7 +55,7 @@ class LMDataset(Dataset[Item]):
             return _plain(tokens, self.plan.score_from[idx], self.max_seq_len)
         cut = 1 if start == 0 or self.unidirectional else self.max_seq_len - self.stride
         prompt, answer = [*tokens[:cut], self.infilling.mask], tokens[cut:]
-        item = self.infilling.item(prompt, answer, self.max_seq_len + (2 if answer else 3), eos=False)
+        item = self.infilling.item(prompt, answer, self.max_seq_len + (2 if answer else 3), eos=False)  # as in GLM
         if start and self.unidirectional:
             item["loss_mask"][: -self.stride] = 0
         return item

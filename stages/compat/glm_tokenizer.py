@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from stages.messages import UserError
-from stages.tokens.encoder import Encoder
 from stages.tokens.loading import load_tokenizer
+from stages.tokens.tokenizer import as_tokenizer
 
 
 class GLMTokenizer:
@@ -18,7 +18,7 @@ class GLMTokenizer:
 
     def __init__(self, tokenizer: Any, **commands: str | int) -> None:
         self.tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
-        self.encoder = Encoder(self.tokenizer, add_special_tokens=False)
+        self.encoder = as_tokenizer(self.tokenizer).encoder(add_special_tokens=False)
         defaults = {
             "ENC": self.tokenizer.cls_token or "[CLS]",
             "MASK": self.tokenizer.mask_token or "[MASK]",

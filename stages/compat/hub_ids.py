@@ -50,7 +50,7 @@ def with_validation(dataset: dict[str, Any], share: float) -> dict[str, dict[str
         raise UserError(f"The dataset has no train split, only {' and '.join(splits)}. Name a file with train in it.")
     if "validation" in splits:
         return splits
-    if share >= 1:  # a number of rows, as `train_test_split` reads it
+    if share >= 1:  # a number of rows, as in `train_test_split`; the share is rounded up, so aim half a row lower
         share = (share - 0.5) / len(api.documents(splits["train"]))
     carved = dataset | {"validation_share": share}
     return {"train": carved | {"split": "train-rest"}, "validation": carved | {"split": "validation"}}

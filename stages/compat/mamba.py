@@ -11,8 +11,8 @@ from stages.compat import hub_ids
 from stages.export.arrow import windows_dataset
 from stages.ragged import Ragged
 from stages.tokens import text8
-from stages.tokens.encoder import Encoder
 from stages.tokens.loading import load_tokenizer
+from stages.tokens.tokenizer import as_tokenizer
 from stages.windows.chunkers import chunk
 
 TOKENIZER = "EleutherAI/gpt-neox-20b"
@@ -34,7 +34,7 @@ def chunk_dataset(dataset: Any, args: Any, target_field: str | None = None, *, p
 
 
 def pretokenize_dataset(dataset: Any, tokenizer: Any, args: Any, target_field: str | None = None) -> Any:
-    field, encoder = _field(args, target_field), Encoder(tokenizer)
+    field, encoder = _field(args, target_field), as_tokenizer(tokenizer).encoder()
 
     def encode(batch: dict[str, list[str]]) -> dict[str, list[np.ndarray]]:
         tokens = encoder.encode_all(batch[field])

@@ -17,9 +17,9 @@ from stages.corpus.detokenizers import DETOKENIZERS
 from stages.export.arrow import lists, windows_dataset
 from stages.messages import UserError
 from stages.ragged import Ragged
-from stages.tokens.encoder import Encoder
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import split_strict
+from stages.tokens.tokenizer import as_tokenizer
 from stages.windows import shuffle
 from stages.windows.chunkers import chunk
 from stages.windows.plan import Plan
@@ -144,8 +144,10 @@ ONLINE_EVAL_DATA_REGISTRY = {
 def _passages(texts: Ragged, tokenizer: Any, seq_len: int) -> Any:
     if tokenizer.eos_token_id is None:
         raise UserError("LAMBADA's passages are padded with EOS, and this tokenizer has none. Set its eos_token.")
-    halves = Encoder(tokenizer).encode_all(
-        [half for row in range(len(texts)) for half in split_strict(texts.text(row))]
+    halves = (
+        as_tokenizer(tokenizer)
+        .encoder()
+        .encode_all([half for row in range(len(texts)) for half in split_strict(texts.text(row))])
     )
     contexts, lengths = halves.lengths[::2], np.diff(halves.offsets[::2])
     if lengths.max(initial=0) > seq_len:

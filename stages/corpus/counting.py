@@ -15,7 +15,7 @@ class _Tally:
     words: int = 0
     inner_spaces: int = 0  # between the first word and the last
     trailing_spaces: int = 0  # since the last word; they become inner if another follows
-    first: str = ""
+    first: str = ""  # the first and last characters so far
     last: str = ""
 
     def add(self, text: str) -> None:
@@ -23,12 +23,17 @@ class _Tally:
             return
         self.size += len(text.encode())
         if body := text.rstrip():
-            self.inner_spaces += self.trailing_spaces + body.count(" ") if self.words else body.lstrip().count(" ")
+            if self.words:
+                self.inner_spaces += self.trailing_spaces + body.count(" ")
+            else:
+                self.inner_spaces += body.lstrip().count(" ")
             self.trailing_spaces = 0
             word_goes_on = bool(self.last.strip() and text[0].strip())
             self.words += len(body.split()) - word_goes_on
         self.trailing_spaces += text.count(" ", len(body))
-        self.first, self.last = self.first or text[0], text[-1]
+        if not self.first:
+            self.first = text[0]
+        self.last = text[-1]
 
     def counts(self) -> tuple[int, int, int, int]:
         harness = max(self.words + self.first.isspace() + self.last.isspace(), 1)

@@ -7,8 +7,11 @@ import numpy as np
 
 from stages.corpus import counting, streams
 from stages.corpus.detokenizers import DETOKENIZERS
-from stages.messages import UserError
 from stages.ragged import Ragged
+
+DOCUMENTS = ("joined", "rows", "articles", "file")
+LINE_FORMATS = ("plain", "wikitext", "ptb")
+DETOKENIZE_BY = ("row", "article", "text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,55 +25,39 @@ class Layout:
     drop_final_newline: bool = False
     count: bool = False  # write original.npy
 
-    def __post_init__(self) -> None:
-        choices: dict[str, list[str | None]] = {
-            "documents": ["joined", "rows", "articles", "file"],
-            "lines": ["plain", "wikitext", "ptb"],
-            "detokenizer": [None, *DETOKENIZERS],
-            "detokenize_by": ["row", "article", "text"],
-        }
-        for key, allowed in choices.items():
-            if (value := getattr(self, key)) not in allowed:
-                names = ", ".join(name or "null" for name in allowed)
-                raise UserError(f"dataset.{key} is {value!r}; choose from {names}.")
-        if not isinstance(self.separator, str):
-            raise UserError(f"dataset.separator must be text, not {self.separator!r}: put it in quotes.")
-        if self.head is not None and (not isinstance(self.head, int) or self.head < 1):
-            raise UserError(f"dataset.head must be a positive number of rows or null, not {self.head!r}.")
-        if self.detokenizer and (self.documents, self.detokenize_by, self.lines) == ("rows", "article", "wikitext"):
-            raise UserError("dataset.detokenize_by=article joins rows, so it cannot go with dataset.documents=rows.")
-
 
 def write_documents(rows: Ragged, layout: Layout, out: Path) -> dict[str, int] | None:
-    """Write the documents, and their counts before detokenizing. None if that would only copy the rows."""
+    """Write the documents and count them. If they would equal the rows, write nothing and return None."""
     count = len(rows.offsets[1:][: layout.head])
     has_articles = layout.lines == "wikitext"
-    pages = has_articles and layout.documents == "articles"
-    restored = pages or (layout.documents == "file" and layout.lines != "plain")
-    separator = "" if restored else layout.separator
+    as_articles = has_articles and layout.documents == "articles"
+    as_file_lines = as_articles or (layout.documents == "file" and layout.lines != "plain")
+    separator = "" if as_file_lines else layout.separator
 
     # Masks over the rows: which closes a document, and which closes a unit of detokenizing.
     every, final = np.ones(count, bool), np.arange(count) == count - 1
     by_article = layout.detokenizer is not None and layout.detokenize_by == "article"
-    article_ends = _before_titles(rows, count) | final if has_articles and (pages or by_article) else every
+    article_ends = _before_titles(rows, count) | final if has_articles and (as_articles or by_article) else every
     document_ends = {"rows": every, "articles": article_ends}.get(layout.documents, final)
     unit_ends = {"row": every, "article": article_ends, "text": document_ends}[layout.detokenize_by]
 
-    changed = restored or layout.detokenizer or layout.drop_final_newline or count < len(rows)
+    changed = as_file_lines or layout.detokenizer or layout.drop_final_newline or count < len(rows)
     if not (changed or layout.count) and document_ends.all():
         return None
 
     def lines() -> streams.Stream:
-        return streams.file_lines(rows, layout.lines, count) if restored else streams.read(rows, count)
+        return streams.file_lines(rows, layout.lines, count) if as_file_lines else streams.read(rows, count)
 
     def finish(documents: streams.Stream) -> streams.Stream:
-        """The harness's pages lack their final line feed, but for the last, and a blank first page is left out."""
+        """As lm-evaluation-harness does, drop a blank first article and the line feed that ends all but the last."""
         index = np.arange(document_ends.sum())
-        trimmed = layout.drop_final_newline | (pages & (index < len(index) - 1))
+        trimmed = layout.drop_final_newline | (as_articles & (index < len(index) - 1))
         if trimmed.any():
             documents = streams.drop_newline(documents, trimmed)
-        if pages and len(index) > 1 and not any(rows.text(row).strip() for row in range(document_ends.argmax() + 1)):
-            documents = streams.select(documents, index > 0)
+        if as_articles and len(index) > 1:
+            first_article_rows = range(document_ends.argmax() + 1)
+            if not any(rows.text(row).strip() for row in first_article_rows):
+                documents = streams.select(documents, index > 0)
         return documents
 
     def original() -> streams.Stream:

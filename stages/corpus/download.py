@@ -23,13 +23,13 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         streams.write(_read(key, local, reading, Path(scratch)), out)
-        doubt = _doubt(key, Ragged.open(out))
+        caveat = _why_not_canonical(key, Ragged.open(out))
         if "percent" in key:
             streams.write(_part(_move(out, Path(scratch, "whole")), *key["percent"]), out)
         if "carve" in key:
-            streams.write(_carve(_move(out, Path(scratch, "train")), **key["carve"]), out)
+            streams.write(_hold_out(_move(out, Path(scratch, "train")), **key["carve"]), out)
     lengths = Ragged.open(out).lengths
-    notes = [doubt] if doubt else []
+    notes = [caveat] if caveat else []
     if reading.null_rows:
         notes.append(f"Rows left out because their text is null or missing: {reading.null_rows:,}.")
     return {
@@ -37,7 +37,7 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
         "bytes": int(lengths.sum()),
         "empty_rows": int((lengths == 0).sum()),
         "null_rows": reading.null_rows,
-        "canonical": doubt is None,
+        "canonical": caveat is None,
         "chat": bool(reading.chat),
         "notes": notes,
     }
@@ -47,7 +47,9 @@ def _read(key: dict[str, Any], local: dict[str, Any], reading: Reading, scratch:
     if "pydocs" in key:
         yield streams.piece_of(pydocs.rows(key["pydocs"]))
         return
-    paths = list(map(Path, local.get("paths", []))) or _fetch(key, local.get("copy"), scratch)
+    paths = [Path(path) for path in local.get("paths", [])]
+    if not paths:
+        paths = _fetch(key, local.get("copy"), scratch)
     size = 0
     with progress("Reading", None, "B") as bar:
         for path in paths:
@@ -74,7 +76,7 @@ def _fetch(key: dict[str, Any], copy: list[str] | None, scratch: Path) -> list[P
     return [fetch.fetch(origin, name, digest, scratch, advice) for name, digest in files]
 
 
-def _doubt(key: dict[str, Any], rows: Ragged) -> str | None:
+def _why_not_canonical(key: dict[str, Any], rows: Ragged) -> str | None:
     """Why these rows may not be the published split's; None if they are, or if nothing was published."""
     if not (published := key.get("published")):
         return key.get("caveat")
@@ -107,7 +109,7 @@ def _part(rows: Ragged, first: int, last: int) -> Iterator[streams.Piece]:
     yield streams.piece(b"", [0])
 
 
-def _carve(rows: Ragged, keep: str, share: float, seed: int) -> Iterator[streams.Piece]:
+def _hold_out(rows: Ragged, keep: str, share: float, seed: int) -> Iterator[streams.Piece]:
     validation = np.zeros(len(rows), bool)
     validation[held_out(len(rows), share, seed)[1]] = True
     return streams.select(streams.read(rows), validation if keep == "validation" else ~validation)

@@ -1,4 +1,4 @@
-"""Talking to the network: list a hub repository, and fetch a file and check its hash."""
+"""Lists a hub repository, and downloads a file and checks its hash."""
 
 import hashlib
 from collections.abc import Iterator
@@ -15,16 +15,17 @@ def list_repo(repo: str, revision: str | None, advice: str) -> tuple[str, dict[s
     """The commit, each file's hash, and the subsets that the dataset card declares."""
     from huggingface_hub import HfApi
 
-    with _failing(f"the file list of the dataset {repo}" + (f" at {revision}" if revision else ""), advice):
+    with _explain_failure(f"the file list of the dataset {repo}" + (f" at {revision}" if revision else ""), advice):
         info = HfApi().dataset_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT)
     files = {file.rfilename: file.lfs.sha256 if file.lfs else f"git:{file.blob_id}" for file in info.siblings or []}
-    return str(info.sha), files, (info.card_data and info.card_data.get("configs")) or []
+    configs = info.card_data.get("configs") if info.card_data else None
+    return str(info.sha), files, configs or []
 
 
 def fetch(origin: dict[str, str], name: str, digest: str, scratch: Path, advice: str) -> Path:
     """The file `name`, in the hub's cache or in `scratch`, with the given hash."""
     what = f"{name} from {origin.get('repo') or origin['url']}"
-    with _failing(what, advice):
+    with _explain_failure(what, advice):
         if "url" in origin:
             path = _from_url(f"{origin['url']}/{name}", scratch / Path(name).name)
         elif (cached := _cached(origin, name)) and _digest(cached, digest) == digest:
@@ -75,7 +76,7 @@ def _digest(path: Path, like: str) -> str:
 
 
 @contextmanager
-def _failing(what: str, advice: str) -> Iterator[None]:
+def _explain_failure(what: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's errors share no base class, and its HTTP library changes by version

@@ -5,7 +5,7 @@ import os
 from itertools import takewhile
 from pathlib import Path
 
-from stages.corpus import names
+from stages.corpus import filenames
 from stages.messages import UserError, warn
 
 
@@ -27,13 +27,14 @@ def find(given: str) -> tuple[Path, list[str], list[str]]:
         raise UserError(f"{root / broken[0]} is a broken link or not an ordinary file. Repair or remove it.")
 
     # A pattern that spells out its suffix, such as *.py, asks for those files whatever they are.
-    spelt_out = Path(parts[-1]).suffix and not glob.has_magic(Path(parts[-1]).suffix)
-    candidates = [name for name in found if not names.is_about_the_data(name)]
-    data = [name for name in candidates if spelt_out or names.is_data(name)]
+    suffix = Path(parts[-1]).suffix
+    spelt_out = suffix != "" and not glob.has_magic(suffix)
+    candidates = [name for name in found if not filenames.is_about_the_data(name)]
+    data = [name for name in candidates if spelt_out or filenames.is_data(name)]
     if not data:
-        raise names.no_data(given, found)
+        raise filenames.no_data(given, found)
     if others := sorted(set(candidates) - set(data)):
-        warn(f"{given}: left out {len(others)} of its files, such as {others[0]}, that are not {names.NEEDED}.")
+        warn(f"{given}: left out {len(others)} of its files, such as {others[0]}, that are not {filenames.NEEDED}.")
     folders = {root / name for depth in range(1, len(parts)) for name in _glob(root, (*parts[:depth], ""))}
     return root, data, [str(item) for item in (root, *sorted(folders), *(root / name for name in data))]
 

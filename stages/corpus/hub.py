@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from stages.corpus import fetch, names
+from stages.corpus import fetch, filenames
 from stages.messages import UserError
 
 ADVICE = "With the data files on this machine, use dataset=files dataset.path=FOLDER."
@@ -31,9 +31,9 @@ def full_id(name: str) -> str:
 def look_up(repo: str, subset: str | None, revision: str | None) -> dict[str, Any]:
     """The commit, and for each split its files in order, as [name, hash]."""
     commit, hashes, configs = fetch.list_repo(repo, revision, ADVICE)
-    data = sorted(filter(names.is_data, hashes))
+    data = sorted(filter(filenames.is_data, hashes))
     if not data:
-        raise names.no_data(f"The dataset {repo}", hashes)
+        raise filenames.no_data(f"The dataset {repo}", hashes)
     if configs:
         config = _choose(repo, configs, subset)
     elif subset in (None, "default"):
@@ -42,7 +42,7 @@ def look_up(repo: str, subset: str | None, revision: str | None) -> dict[str, An
         config = _choose(repo, [{"config_name": name, "data_dir": name} for name in _top_folders(data)], subset)
     splits = {split: files for split, files in _splits(config, data).items() if files}
     if not splits:
-        raise names.no_data(f"The subset {config['config_name']} of {repo}", hashes)
+        raise filenames.no_data(f"The subset {config['config_name']} of {repo}", hashes)
     return {"commit": commit, "splits": {split: [[name, hashes[name]] for name in splits[split]] for split in splits}}
 
 
@@ -59,7 +59,11 @@ def _top_folders(files: list[str]) -> list[str]:
 def _choose(repo: str, configs: list[dict[str, Any]], subset: str | None) -> dict[str, Any]:
     by_name = {str(config["config_name"]): config for config in configs}
     defaults = [name for name, config in by_name.items() if config.get("default") or name == "default"]
-    name = subset or next(iter(defaults or (by_name if len(by_name) == 1 else [])), None)
+    name = subset
+    if not subset and defaults:
+        name = defaults[0]
+    elif not subset and len(by_name) == 1:
+        name = next(iter(by_name))
     if name not in by_name:
         problem = f"has no subset {subset!r}" if subset else "has several subsets"
         raise UserError(f"{repo} {problem}. Set dataset.subset to one of: {', '.join(by_name) or 'null'}.")
@@ -71,16 +75,17 @@ def _splits(config: dict[str, Any], files: list[str]) -> dict[str, list[str]]:
     if not config.get("data_files"):
         inside = matching(posixpath.join(folder, "**"), files)
         # As in `datasets`: files of the commonest format, and only those that name a split if any does.
-        formats = Counter(names.kind(name)[0] for name in inside)
+        formats = Counter(filenames.kind(name)[0] for name in inside)
         commonest = max(formats, key=lambda form: (formats[form], form == "parquet", form == "json"), default=None)
-        inside = [name for name in inside if names.kind(name)[0] == commonest]
-        return names.by_split([name for name in inside if names.split_of(name)] or inside)
+        inside = [name for name in inside if filenames.kind(name)[0] == commonest]
+        with_split = [name for name in inside if filenames.split_of(name)]
+        return filenames.by_split(with_split if with_split else inside)
     splits: dict[str, list[str]] = {}
     for entry in _listed(config["data_files"]):
         split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         for pattern in _listed(patterns):
             splits.setdefault(split, []).extend(matching(posixpath.join(folder, pattern), files))
-    for word, split in names.SPLITS.items():
+    for word, split in filenames.SPLITS.items():
         if word in splits and split not in splits:
             splits[split] = splits[word]
     return splits

@@ -9,8 +9,7 @@ TEST_TOPICS = ("debugger", "formatstrings")
 
 
 def path() -> str:
-    package = find_spec("pydoc_data")
-    module = package and find_spec("pydoc_data.topics")
+    module = find_spec("pydoc_data.topics") if find_spec("pydoc_data") else None
     if module is None or module.origin is None:
         raise UserError("This Python was installed without pydoc_data, the text of dataset=pydocs. Choose another.")
     return module.origin

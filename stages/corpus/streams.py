@@ -40,7 +40,11 @@ def read(rows: Ragged, count: int | None = None) -> Iterator[Piece]:
 
 def character_start(rows: Ragged, position: int) -> int:
     """The first position from `position` on that is not inside a character."""
-    return position + int(np.cumprod(rows.read(position, position + 3) & 0xC0 == 0x80).sum())
+    for byte in rows.read(position, position + 3).tolist():
+        if byte & 0xC0 != 0x80:  # not one of UTF-8's continuation bytes
+            break
+        position += 1
+    return position
 
 
 def write(stream: Stream, out: Path) -> tuple[int, int]:

@@ -4,9 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+from stages.cli.errors import run_command
+from stages.cli.stage import make, requests_from
 from stages.export import megatron, samples
 from stages.messages import UserError
-from stages.pipeline import cli
 
 
 def main() -> None:
@@ -30,13 +31,18 @@ def main() -> None:
     if arguments.format == "dataset":
         if destination.exists() and not (destination / "dataset_info.json").exists() and _occupied(destination):
             raise UserError(f"{destination} holds something other than a saved dataset. Name a new folder.")
-        samples.to_dataset(cli.make("sample", settings)).save_to_disk(destination)
+        samples.to_dataset(_folder("sample", settings)).save_to_disk(destination)
     elif arguments.format == "text":
-        samples.write_text(cli.make("sample", settings), destination)
+        samples.write_text(_folder("sample", settings), destination)
     else:
         eod = _eos(settings) if arguments.append_eod else None
-        megatron.write_megatron(cli.make("tokenize", ["role=train", *settings]), destination, eod)
+        megatron.write_megatron(_folder("tokenize", ["role=train", *settings]), destination, eod)
     print(destination)
+
+
+def _folder(stage: str, settings: list[str]) -> Path:
+    (request,) = requests_from(settings)
+    return make(stage, request)[-1].folder
 
 
 def _occupied(path: Path) -> bool:
@@ -44,11 +50,11 @@ def _occupied(path: Path) -> bool:
 
 
 def _eos(settings: list[str]) -> int:
-    eos = json.loads((cli.make("tokenizer", settings) / "specials.json").read_bytes())["eos"]
+    eos = json.loads((_folder("tokenizer", settings) / "specials.json").read_bytes())["eos"]
     if eos is None:
         raise UserError("This tokenizer has no EOS token. Leave out --append-eod.")
     return eos
 
 
 if __name__ == "__main__":
-    cli.guarded(main)
+    run_command(main)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Dataset, config
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stages.export.files import replacing
+from stages.files import atomic_file
 from stages.ragged import Ragged
 from stages.windows.plan import Plan
 
@@ -39,7 +39,7 @@ def windows_dataset(
             yield pa.record_batch([lists(array) for array in block], schema)
 
     if not _holds(path, batches()):
-        with replacing(path) as file, pa.ipc.new_stream(file, schema) as writer:
+        with atomic_file(path) as file, pa.ipc.new_stream(file, schema) as writer:
             for batch in batches():
                 writer.write_batch(batch)
     return Dataset.from_file(str(path))

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.export.files import DEFERRED, manifest_of, replacing
+from stages.export.manifests import DEFERRED, manifest_of
+from stages.files import atomic_file
 from stages.messages import UserError
 from stages.ragged import Ragged
 from stages.windows.chunkers import separated
@@ -25,7 +26,12 @@ def write_megatron(folder: Path | str, prefix: Path | str, eod: int | None = Non
 def write_indexed(tokens: Ragged, vocab_size: int, prefix: Path | str, eod: int | None = None) -> None:
     """The same for any documents whose ids are below `vocab_size`."""
     vocab_size = max(vocab_size, (eod or 0) + 1)
-    dtype = "<u2" if vocab_size < 65_500 else "<i4" if vocab_size <= 2**31 else "<i8"  # 65,500 is Megatron's own line
+    if vocab_size < 65_500:  # Megatron's own threshold
+        dtype = "<u2"
+    elif vocab_size <= 2**31:
+        dtype = "<i4"
+    else:
+        dtype = "<i8"
     filled = tokens.lengths > 0
     lengths = tokens.lengths[filled] + (eod is not None)
     if not len(lengths):
@@ -33,7 +39,7 @@ def write_indexed(tokens: Ragged, vocab_size: int, prefix: Path | str, eod: int 
     if lengths.max() > LONGEST:
         raise UserError(f"Megatron's documents hold at most {LONGEST} tokens. Split this text: dataset.documents=rows.")
 
-    with replacing(f"{prefix}.idx") as index, replacing(f"{prefix}.bin") as data:
+    with atomic_file(f"{prefix}.idx") as index, atomic_file(f"{prefix}.bin") as data:
         ends = tokens.offsets[1:][filled] if eod is not None else np.empty(0, np.int64)
         for block, _ in separated(tokens, ends, eod or 0, dtype):
             data.write(block.data)

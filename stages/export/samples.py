@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.export.files import manifest_of, replacing
+from stages.export.manifests import manifest_of
+from stages.files import atomic_file
 from stages.messages import UserError
 
 
@@ -31,10 +32,12 @@ def write_text(folder: Path | str, destination: Path | str) -> None:
     from tokenizers import Tokenizer
 
     samples = _load(folder).tolist()
+    if '"model":' not in (Path(folder) / "backend.json").read_text("utf-8"):
+        raise UserError("Only samples of a tokenizer with a `tokenizers` backend can be exported as text.")
     tokenizer = Tokenizer.from_file(os.fspath(Path(folder) / "backend.json"))
     added = tokenizer.encode("").ids[:1]
     texts = [tokenizer.decode(ids[1:] if ids[:1] == added else ids, skip_special_tokens=False) for ids in samples]
-    with replacing(destination) as file:
+    with atomic_file(destination) as file:
         # A window may begin or end inside a character, whose bytes decode to U+FFFD.
         file.write(("\n\n".join(text.strip("\ufffd") for text in texts) + "\n").encode())
 

@@ -1,6 +1,6 @@
 """A chunk folder as a torch `Dataset`, and batches of it that can start from any step."""
 
-import json
+import math
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, Dataset, DistributedSampler, Sampler
 
-from stages.export.files import DEFERRED, manifest_of
+from stages.export.manifests import DEFERRED, manifest_of
 from stages.messages import UserError
 from stages.ragged import Ragged
-from stages.windows.plan import Plan
+from stages.windows.plan import NO_PREFIX, Plan
 
 
 class ChunkDataset(Dataset[dict[str, torch.Tensor]]):
@@ -22,17 +22,15 @@ class ChunkDataset(Dataset[dict[str, torch.Tensor]]):
     """
 
     def __init__(self, folder: Path | str) -> None:
-        manifest_of(folder, "chunk")
-        self.folder = Path(folder).absolute()
-        data = self.folder / "data"
-        facts = json.loads((data / "facts.json").read_bytes())
-        if facts.get("deferred"):
+        counts = manifest_of(folder, "chunk")["counts"]
+        if counts.get("deferred"):
             raise UserError(DEFERRED)
-        self.ids, self.plan = Ragged.open(data).values, Plan.open(data / "plan.npy")
-        self.pad_id = facts["pad_id"]
-        self.width = max(
-            facts.get("width", facts["seqlen"]), int((self.plan.length + (self.plan.prefix >= 0)).max(initial=0))
-        )
+        self.folder = Path(folder).absolute()
+        self.ids = Ragged.open(self.folder / "data").values
+        self.plan = Plan.open(self.folder / "data/plan.npy")
+        self.pad_id = counts["pad_id"]
+        longest = int((self.plan.length + (self.plan.prefix != NO_PREFIX)).max(initial=0))
+        self.width = max(counts.get("width", counts["seqlen"]), longest)
 
     def __len__(self) -> int:
         return len(self.plan)
@@ -71,7 +69,7 @@ class Steps(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         per_epoch = len(self.batches)
-        for epoch in range(self.start // per_epoch, -(-self.stop // per_epoch)):
+        for epoch in range(self.start // per_epoch, math.ceil(self.stop / per_epoch)):
             self.sampler.set_epoch(epoch)
             first = epoch * per_epoch
             yield from islice(self.batches, max(self.start - first, 0), self.stop - first)

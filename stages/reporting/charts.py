@@ -1,4 +1,4 @@
-"""One SVG chart for each setup: intervals beside loss by position."""
+"""One SVG chart for each column: intervals beside loss by position."""
 
 import io
 import re
@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stages.reporting.figures import Figure, Setup
+from stages.reporting.columns import Column
+from stages.reporting.figures import Figure
 from stages.reporting.tables import headlines
-from stages.reporting.words import METRICS
+from stages.scoring.metrics import METRICS
 from stages.windows.plan import NO_PREFIX, Plan
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ STYLE = {
 }
 
 
-def chart(setup: Setup, labels: list[str]) -> str:
+def chart(column: Column, labels: list[str]) -> str:
     """`labels` are the rows of the whole report, so that a model has one colour throughout."""
     import matplotlib.figure
     import matplotlib.style
@@ -47,12 +48,12 @@ def chart(setup: Setup, labels: list[str]) -> str:
     }
     svg = io.StringIO()
     # A fixed salt and no date make the bytes repeat.
-    with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": setup.title}]), warnings.catch_warnings():
+    with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": column.title}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
-        canvas = matplotlib.figure.Figure((11, max(2.6, 1 + 0.35 * len(setup.rows))), layout="constrained")
+        canvas = matplotlib.figure.Figure((11, max(2.6, 1 + 0.35 * len(column.rows))), layout="constrained")
         left, right = canvas.subplots(1, 2, width_ratios=(2, 3), gridspec_kw={"wspace": 0.06})
-        _intervals(left, setup.rows, headlines(setup)[0], styles)
-        _positions(right, setup.rows, styles)
+        _intervals(left, column.rows, headlines(column)[0], styles)
+        _positions(right, column.rows, styles)
         canvas.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     # Groups are numbered from 1 in each chart, and a page may not hold an id twice.
     return re.sub(r'<g id="[^"]*"', "<g", svg.getvalue()[svg.getvalue().index("<svg") :])

@@ -106,7 +106,9 @@ def _folded(labels: list[list[str]], columns: list[list[str]]) -> list[list[list
 
 
 def _width(text: str) -> int:
-    return sum(0 if unicodedata.combining(one) else 1 + (unicodedata.east_asian_width(one) in "WF") for one in text)
+    """Terminal cells: none for a combining mark, and two for a wide East Asian character."""
+    spacing = [character for character in text if not unicodedata.combining(character)]
+    return len(spacing) + sum(unicodedata.east_asian_width(character) in "WF" for character in spacing)
 
 
 def _markdown(text: str) -> str:

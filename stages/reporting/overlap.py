@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.reporting.figures import Figure, Setup, definition_of
-from stages.reporting.words import printable, setting
+from stages.files import read_json
+from stages.reporting.columns import Column
+from stages.reporting.figures import Figure
+from stages.reporting.formatting import printable, setting
 
 GRAM = 13
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -27,24 +29,26 @@ class Overlap:
         )
 
 
-def overlaps(setups: list[Setup], samples: list[Path]) -> list[Overlap]:
-    """Every sample and setup that share a 13-gram. Ids compare only under one tokenizer."""
-    texts = {(index, one.definition["tokenizer"]): one for index, setup in enumerate(setups) for one in setup.figures}
+def overlaps(columns: list[Column], samples: list[Path]) -> list[Overlap]:
+    """Every sample and column that share a 13-gram. Ids compare only under one tokenizer."""
+    by_tokenizer = [{figure.definition.model.tokenizer: figure for figure in column.figures} for column in columns]
     scored: dict[Figure, np.ndarray] = {}
     found = set()
     for folder in samples:
-        definition = definition_of(folder)
-        matches = [(setups[index], one) for (index, name), one in texts.items() if name == definition["tokenizer"]]
+        definition = read_json(folder / "manifest.json")["counts"]["definition"]
+        tokenizer = definition["tokenizer"]
+        pairs = zip(columns, by_tokenizer, strict=True)
+        matches = [(column, figures[tokenizer]) for column, figures in pairs if tokenizer in figures]
         if not matches:
             continue
         drawn = np.sort(_hashes(np.load(folder / "input_ids.npy")), axis=None)
         settings = ", ".join(setting(key, definition[key]) for key in ("nsamples", "seqlen", "seed"))
-        for setup, figure in matches:
+        for column, figure in matches:
             if figure not in scored:
                 scored[figure] = _scored_grams(figure)
             if share := _share(scored[figure], drawn):
                 sample = f"{printable(definition['dataset'])} ({settings})"
-                found.add(Overlap(sample, setup.title, share, _share(drawn, scored[figure])))
+                found.add(Overlap(sample, column.title, share, _share(drawn, scored[figure])))
     return sorted(found)
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from stages.reporting import tables
 from stages.reporting.charts import chart
-from stages.reporting.figures import Figure, Setup
-from stages.reporting.words import METRICS, printable, setting
+from stages.reporting.columns import MARKED, Column, known_facts
+from stages.reporting.figures import Figure
+from stages.reporting.formatting import is_on, setting
+from stages.scoring.metrics import METRICS
 
 
-def page(setups: list[Setup], warnings: list[str]) -> str:
+def page(columns: list[Column], warnings: list[str]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -20,30 +22,28 @@ def page(setups: list[Setup], warnings: list[str]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["printable"] = printable
-    overview = tables.overview(setups)
+    overview = tables.overview(columns)
     labels = [str(row[0]) for row in overview.rows]
-    figures = [figure for setup in setups for figure in setup.figures]
+    figures = [figure for column in columns for figure in column.figures]
     return environment.get_template("page.html").render(
         overview=overview,
         warnings=warnings,
-        sections=[_section(setup, labels) for setup in setups],
+        sections=[_section(column, labels) for column in columns],
         anchors={figure: f"figure-{number}" for number, figure in enumerate(figures, 1)},
         metrics=[metric for key, metric in METRICS.items() if any(key in figure.metrics for figure in figures)],
     )
 
 
-def _section(setup: Setup, labels: list[str]) -> dict[str, Any]:
-    shared = {
-        key: value for key, value in setup.figures[0].definition.items() if key not in (*setup.mixed, "reference")
-    }
+def _section(column: Column, labels: list[str]) -> dict[str, Any]:
+    facts = known_facts(column.figures[0])
+    shared = column.settings | {key: facts[key] for key in MARKED if key in facts and key not in column.mixed}
     return {
-        "setup": setup,
-        "settings": [setting(key, value) for key, value in sorted(shared.items())],
-        "details": tables.details(setup),
-        "comparison": tables.comparison(setup),
-        "chart": chart(setup, labels),
-        "losses": [(figure, passages) for figure in setup.figures if (passages := _passages(figure))],
+        "column": column,
+        "settings": [setting(key, value) for key, value in sorted(shared.items()) if is_on(value)],
+        "details": tables.details(column),
+        "comparison": tables.comparison(column),
+        "chart": chart(column, labels),
+        "losses": [(figure, passages) for figure in column.figures if (passages := _passages(figure))],
     }
 
 
@@ -53,7 +53,7 @@ def _passages(figure: Figure) -> list[dict[str, Any]]:
         return []
     passages = json.loads((figure.folder / "passages.json").read_bytes())
     tokens = [token for passage in passages for token in passage["tokens"]]
-    largest = max((abs(token["nll"] - token["reference_nll"]) for token in tokens), default=0) or 1
+    largest = max((abs(token["nll"] - token["reference_nll"]) for token in tokens), default=1)
     for token in tokens:
-        token["shade"] = (token["nll"] - token["reference_nll"]) / largest
+        token["shade"] = (token["nll"] - token["reference_nll"]) / max(largest, 1e-9)
     return passages

@@ -1,13 +1,11 @@
 """The stretches of text on which a model loses most to its reference."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from stages.tokens.decoder import Decoder
 from stages.windows.plan import Plan
-
-if TYPE_CHECKING:
-    from stages.tokens.surface import Surface
 
 PASSAGES = 5
 SPAN = 48  # scored tokens in a passage, at most
@@ -15,7 +13,7 @@ SHOWN = 72  # with the context before them
 ROUNDING = 1e-3  # nats by which two runs of one model may differ
 
 
-def worst(arrays: dict[str, np.ndarray], plan: Plan, ids: np.ndarray, surface: "Surface") -> list[dict[str, Any]]:
+def worst(arrays: dict[str, np.ndarray], plan: Plan, ids: np.ndarray, decoder: Decoder) -> list[dict[str, Any]]:
     """The passages with the most extra loss, worst first. None overlaps another or leaves its window."""
     running = np.r_[0, np.cumsum(np.asarray(arrays["nll"], np.float64) - arrays["reference_nll"])]
     window = np.repeat(np.arange(len(plan)), plan.scored)
@@ -29,7 +27,7 @@ def worst(arrays: dict[str, np.ndarray], plan: Plan, ids: np.ndarray, surface: "
         start = excess.argmax()
         end, index = ends[start], window[start]
         stop = plan.start[index] + plan.length[index] - (window_ends[index] - end)
-        pieces = surface.pieces(ids[max(stop - SHOWN, plan.start[index]) : stop])
+        pieces = decoder.pieces(ids[max(stop - SHOWN, plan.start[index]) : stop])
         context = len(pieces) - (end - start)
         losses = zip(pieces[context:], arrays["nll"][start:end], arrays["reference_nll"][start:end], strict=True)
         passages.append(

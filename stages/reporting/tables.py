@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stages.reporting.figures import Figure, Setup, differing
-from stages.reporting.words import COMPARISONS, METRICS, number, printable, setting
+from stages.reporting.columns import Column, differing, known_facts
+from stages.reporting.figures import Figure
+from stages.reporting.formatting import HEAD_ONLY, number, setting
+from stages.scoring.metrics import METRICS
 
 NOT_CANONICAL = "canonical: false"
+COMPARISONS = [name for name, metric in METRICS.items() if metric.needs_reference]
 
 
 @dataclass(frozen=True)
@@ -42,67 +45,82 @@ class Table:
 def cell(figure: Figure | None, metric: str, marked: list[str]) -> Cell | None:
     if figure is None or metric not in figure.metrics:
         return None
-    marks = [setting(key, figure.definition.get(key)) for key in marked]
-    return Cell(figure, metric, tuple(marks if figure.definition["canonical"] else [*marks, NOT_CANONICAL]))
+    facts = known_facts(figure)
+    marks = [setting(key, facts[key]) for key in marked if key in facts]
+    if not figure.definition.settings["canonical"]:
+        marks.append(NOT_CANONICAL)
+    return Cell(figure, metric, tuple(marks))
 
 
-def headlines(setup: Setup) -> list[str]:
+def headlines(column: Column) -> list[str]:
     """The metrics that are published for a protocol, and one that compares across tokenizers if these are mixed."""
     wanted = ["accuracy", "last_token_accuracy", "adjusted_perplexity"]
-    wanted += ["word_perplexity"] * (setup.settings["protocol"] == "lm_eval") + ["perplexity"]
-    return _present(setup.figures, wanted + ["bits_per_byte"] * ("tokenizer" in setup.mixed))
+    if column.settings["protocol"] == "lm_eval" or column.settings.get("words") == "harness":
+        wanted.append("word_perplexity")
+    wanted.append("perplexity")
+    if "tokenizer" in column.mixed:
+        wanted.append("bits_per_byte")
+    return _present(column.figures, wanted)
 
 
-def overview(setups: list[Setup]) -> Table:
-    columns = [(setup, metric) for setup in setups for metric in headlines(setup)]
-    header = [[setup.dataset, setup.qualifiers, METRICS[metric].name] for setup, metric in columns]
+def overview(columns: list[Column]) -> Table:
+    headings = [(column, metric) for column in columns for metric in headlines(column)]
+    header = [[column.dataset, column.qualifiers, METRICS[metric].name] for column, metric in headings]
     rows: list[list[str | Cell | None]] = [
-        [label, *(cell(setup.rows.get(label), metric, setup.mixed) for setup, metric in columns)]
-        for label in sorted({label for setup in setups for label in setup.rows})
+        [label, *(cell(column.rows.get(label), metric, column.mixed) for column, metric in headings)]
+        for label in sorted({label for column in columns for label in column.rows})
     ]
     return Table("Models by datasets, with 95% intervals", [["model"], *header], rows)
 
 
-def details(setup: Setup) -> Table:
-    metrics = _present(setup.figures, [metric for metric in METRICS if metric not in COMPARISONS])
+def details(column: Column) -> Table:
+    metrics = _present(column.figures, [metric for metric in METRICS if metric not in COMPARISONS])
     rows: list[list[str | Cell | None]] = [
-        [label, *_cells(setup, figure, metrics)] for label, figure in setup.rows.items()
+        [label, *_cells(column, figure, metrics)] for label, figure in column.rows.items()
     ]
-    return Table(setup.title, [["model"], *([METRICS[metric].name] for metric in metrics)], rows)
+    return Table(column.title, [["model"], *([METRICS[metric].name] for metric in metrics)], rows)
 
 
-def comparison(setup: Setup) -> Table:
+def comparison(column: Column) -> Table:
     """Each model beside its reference. It has no rows if none had one."""
     rows: list[list[str | Cell | None]] = [
-        [setup.label(figure), printable(figure.reference), *_cells(setup, figure, COMPARISONS)]
-        for figure in setup.figures
+        [column.labels[figure], column.references[figure], *_cells(column, figure, COMPARISONS)]
+        for figure in column.figures
         if figure.reference
     ]
     header = [["model"], ["reference"], *([METRICS[metric].name] for metric in COMPARISONS)]
-    return Table(f"Against a reference: {setup.title}", header, rows, labels=2)
+    return Table(f"Against a reference: {column.title}", header, rows, labels=2)
 
 
-def cautions(setups: list[Setup]) -> list[str]:
+def cautions(columns: list[Column]) -> list[str]:
     """Where the tables invite a comparison that does not hold."""
     found = []
-    for dataset in dict.fromkeys(setup.dataset for setup in setups):
-        keys = differing([setup.settings for setup in setups if setup.dataset == dataset])
+    for dataset in dict.fromkeys(column.dataset for column in columns):
+        keys = differing([column.settings for column in columns if column.dataset == dataset])
         if keys:
             found.append(f"Do not compare across the columns of {dataset}: they differ in {', '.join(keys)}.")
-    for setup in setups:
-        if setup.mixed:
-            advice = " Across tokenizers, compare bits per byte." if "tokenizer" in setup.mixed else ""
-            if advice and setup.settings.get("limit"):
+    for column in columns:
+        if column.mixed:
+            advice = " Across tokenizers, compare bits per byte." if "tokenizer" in column.mixed else ""
+            if advice and column.settings.get("limit"):
                 advice += " Beware that a limit on windows ends at another place in the text for each tokenizer."
-            found.append(f"The figures of {setup.title} differ in {' and '.join(setup.mixed)}, as marked.{advice}")
-        if not setup.settings["canonical"]:
-            found.append(f"The text of {setup.title} is not the published split ({NOT_CANONICAL}).")
+            found.append(f"The figures of {column.title} differ in {' and '.join(column.mixed)}, as marked.{advice}")
+        if not column.settings["canonical"]:
+            found.append(f"The text of {column.title} is not the published split ({NOT_CANONICAL}).")
+        if any(figure.head_only for figure in column.figures):
+            found.append(f"The windows of {column.title} are {HEAD_ONLY}")
+    old = sorted({row for column in columns for row, figure in column.rows.items() if figure.is_format1})
+    if old:
+        found.append(
+            f"Figures of {', '.join(old)} are stored in format 1, whose intervals are too narrow below 30 windows. "
+            "Running their commands replaces them."
+        )
     return found
 
 
-def _cells(setup: Setup, figure: Figure, metrics: Sequence[str]) -> list[Cell | None]:
-    """A row that is all one evaluation names its own settings once."""
-    return [cell(figure, metric, [] if index else setup.mixed) for index, metric in enumerate(metrics)]
+def _cells(column: Column, figure: Figure, metrics: Sequence[str]) -> list[Cell | None]:
+    """The cells of one evaluation. Only the first carries its marks."""
+    return [cell(figure, metric, [] if index else column.mixed) for index, metric in enumerate(metrics)]
 
 
 def _present(figures: list[Figure], metrics: list[str]) -> list[str]:

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from stages.files import write_atomically
 from stages.reporting import formats, tables
-from stages.reporting.figures import Figure, arrange
+from stages.reporting.columns import arrange
+from stages.reporting.figures import Figure
 from stages.reporting.overlap import overlaps
 from stages.reporting.page import page
 
@@ -15,20 +17,19 @@ def write_report(figures: list[Figure], samples: list[Path], out: Path) -> str:
 
     Returns the tables and warnings for the terminal.
     """
-    setups = arrange(figures)
-    warnings = [*tables.cautions(setups), *map(str, overlaps(setups, samples))]
-    overview = tables.overview(setups)
-    shown = [table for table in (overview, *map(tables.comparison, setups)) if table.rows]
-    commands = list(dict.fromkeys(figure.command for setup in setups for figure in setup.figures))
-    summary = formats.terminal(shown, warnings) or NOTHING
+    columns = arrange(figures)
+    warnings = [*tables.cautions(columns), *map(str, overlaps(columns, samples))]
+    overview = tables.overview(columns)
+    shown = [table for table in (overview, *map(tables.comparison, columns)) if table.rows]
+    commands = list(dict.fromkeys(figure.command for column in columns for figure in column.figures))
+    summary = formats.terminal(shown, warnings) if columns else NOTHING
     files = {
-        "report.html": page(setups, warnings),
+        "report.html": page(columns, warnings),
         "table.md": formats.markdown(shown, warnings, commands),
         "table.csv": formats.spreadsheet(overview),
         "table.tex": formats.latex(shown, warnings, commands),
         "table.txt": "\n".join([summary, "", *commands, ""]),
     }
-    out.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        (out / name).write_bytes(text.encode(errors="backslashreplace"))  # a file's name need not be UTF-8
+        write_atomically(out / name, text.encode(errors="backslashreplace"))  # a path need not be UTF-8
     return summary

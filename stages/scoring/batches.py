@@ -1,4 +1,4 @@
-"""Which windows run together. NumPy only."""
+"""Groups windows into padded batches, with NumPy alone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ def input_lengths(plan: Plan) -> np.ndarray:
 
 
 def longest_first(plan: Plan) -> np.ndarray:
-    """The windows that score anything. Like lengths need little padding, and a lack of memory shows at once."""
+    """The windows that score anything. In this order batches need little padding, and the largest runs first."""
     order = np.argsort(-input_lengths(plan), kind="stable")
     return order[plan.scored[order] > 0]
 
@@ -33,9 +33,9 @@ def token_indices(plan: Plan, windows: np.ndarray) -> np.ndarray:
 
 
 def spans(lengths: np.ndarray, tokens: int, windows: int | None = None, boundary: int = 0) -> Iterator[slice]:
-    """Runs of descending `lengths` with `windows` each or, by default, at most `tokens` once padded.
+    """Cut descending `lengths` into batches of `windows` each or, by default, of at most `tokens` once padded.
 
-    No run pads a window from within `boundary` to beyond it.
+    Windows longer than `boundary` never share a batch with shorter ones.
     """
     first, beyond = 0, int((lengths > boundary).sum())
     while first < len(lengths):
@@ -61,6 +61,6 @@ def largest_id(ids: np.ndarray, plan: Plan) -> int:
     return int(max(ids[plan.start.min() : (plan.start + plan.length).max()].max(), plan.prefix.max()))
 
 
-def opening(ids: np.ndarray, plan: Plan) -> np.ndarray:
+def first_tokens(ids: np.ndarray, plan: Plan) -> np.ndarray:
     """The first few inputs of the first batch."""
     return plan.window(ids, int(longest_first(plan)[0]))[:-1][:8]

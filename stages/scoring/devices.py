@@ -1,4 +1,4 @@
-"""Where a model runs, and how to keep that device busy: no page faults on a CPU, no waiting for copies on a GPU."""
+"""Finds a model's devices, and avoids page faults on a CPU and waits for copies on a GPU."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -13,9 +13,11 @@ def devices_of(model: nn.Module) -> list[torch.device]:
     found = []
     for module in model.modules():
         hooked = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-        found += [] if hooked is None else [torch.device(hooked)]
+        if hooked is not None:
+            found.append(torch.device(hooked))
         found += [tensor.device for tensor in chain(module.parameters(False), module.buffers(False))]
-    return [device for device in dict.fromkeys(found) if device.type != "meta"] or [torch.device("cpu")]
+    devices = [device for device in dict.fromkeys(found) if device.type != "meta"]
+    return devices if devices else [torch.device("cpu")]
 
 
 def keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """From final hidden states to losses, a block of the vocabulary at a time, so that whole logits never exist."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -84,7 +85,10 @@ def losses(head: Head, states: Tensor, targets: Tensor, accuracy: bool) -> Itera
         softmax = _Softmax(targets[rows], accuracy)
         for start, block in zip(edges, head.blocks(states[rows], edges), strict=False):
             softmax.add(block, start)
-        yield {"nll": softmax.nll} | ({} if softmax.best is None else {"correct": softmax.best == targets[rows]})
+        arrays = {"nll": softmax.nll}
+        if softmax.best is not None:
+            arrays["correct"] = softmax.best == targets[rows]
+        yield arrays
 
 
 def compared(
@@ -128,7 +132,9 @@ def _tiles(states: Tensor, *heads: Head) -> Iterator[tuple[slice, list[int]]]:
     widths = [head.width for head in heads]
     if any(head.module is not None for head in heads):
         most = min(most, max(1, max(WHOLE_LOGITS, size) // max(widths)))
-    step = -(-len(states) // -(-len(states) // most))
-    edges = sorted({*range(0, max(widths), max(64, size // step // 64 * 64)), *widths})
+    runs = math.ceil(len(states) / most)
+    step = math.ceil(len(states) / runs)
+    block_width = max(64, size // step // 64 * 64)  # a multiple of 64, which matrix kernels prefer
+    edges = sorted({*range(0, max(widths), block_width), *widths})
     for first in range(0, len(states), step):
         yield slice(first, first + step), edges

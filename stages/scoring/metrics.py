@@ -1,7 +1,7 @@
-"""Every figure, derived from per-token losses.
+"""Every metric: what it means, and how it is derived from per-token losses.
 
-A figure is a function of one sum divided by another. Its interval comes from resampling the plan's groups, since the
-tokens of one window are not independent. All figures share the same draws, so comparisons are paired.
+A metric is a function of one total divided by another. Its interval treats the plan's groups as the independent
+draws, since the tokens of one window are not independent.
 """
 
 import math
@@ -10,19 +10,106 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stages.scoring.intervals import ratio_interval, share_interval
 from stages.windows.plan import Plan
 
-RESAMPLES = 1000
+
+class Metric(NamedTuple):
+    name: str
+    digits: str  # a format specification
+    meaning: str
+    in_summary: bool = False  # whether a command prints it
+    needs_reference: bool = False
+
+
+# The metrics that a report shows, in its order.
+METRICS = {
+    "perplexity": Metric(
+        "perplexity",
+        ".2f",
+        "The exponential of the mean loss of a token or, under the LAMBADA protocols, of a passage's whole target. "
+        "Lower is better. Per token, it compares only models that share a tokenizer.",
+        in_summary=True,
+    ),
+    "token_perplexity": Metric("token perplexity", ".2f", "The perplexity of the targets, per token."),
+    "word_perplexity": Metric(
+        "word perplexity",
+        ".2f",
+        "The same total loss, per word of the scored text. It compares across tokenizers.",
+        in_summary=True,
+    ),
+    "byte_perplexity": Metric("byte perplexity", ".4f", "The same total loss, per UTF-8 byte of the scored text."),
+    "bits_per_byte": Metric(
+        "bits per byte",
+        ".4f",
+        "Bits needed to code a byte of the scored text. It compares across tokenizers.",
+        in_summary=True,
+    ),
+    "glm_perplexity": Metric("GLM perplexity", ".2f", "The total loss divided by all the text's tokens but one."),
+    "adjusted_perplexity": Metric(
+        "adjusted perplexity", ".2f", "GLM's figure per word, with words counted before detokenizing.", in_summary=True
+    ),
+    "accuracy": Metric(
+        "accuracy",
+        ".2%",
+        "The share of passages in which each token of the last word was the model's first choice.",
+        in_summary=True,
+    ),
+    "last_token_accuracy": Metric(
+        "last-token accuracy",
+        ".2%",
+        "The share of passages whose last token was the model's first choice.",
+        in_summary=True,
+    ),
+    "perplexity_ratio": Metric(
+        "perplexity ratio",
+        ".4f",
+        "The model's perplexity divided by its reference's, on the same tokens. If the interval leaves out 1, the two "
+        "differ, even where their own intervals overlap.",
+        in_summary=True,
+        needs_reference=True,
+    ),
+    "kl_divergence": Metric(
+        "KL divergence",
+        ".4g",
+        "The mean KL(reference || model) over the whole vocabulary, in nats. It is 0 for identical predictions.",
+        in_summary=True,
+        needs_reference=True,
+    ),
+    "kl_p50": Metric("median KL", ".4g", "Half of the tokens have a smaller KL divergence.", needs_reference=True),
+    "kl_p99": Metric(
+        "KL, 99th percentile", ".4g", "One token in a hundred has a larger KL divergence.", needs_reference=True
+    ),
+    "top1_agreement": Metric(
+        "top-1 agreement",
+        ".2%",
+        "The share of tokens at which both have the same first choice.",
+        in_summary=True,
+        needs_reference=True,
+    ),
+}
 KL_PERCENTILES = {"kl_p50": 50, "kl_p90": 90, "kl_p95": 95, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
+COUNTS = ("tokens_scored", "words_scored", "bytes_scored", "windows")
 GLM_LOSS_CAP = 20
+
+# A protocol names its accuracy metric, and must not take the name of anything else in metrics.json.
+_OTHER_NAMES = [name for name in (*METRICS, "loss", "reference_perplexity") if not name.endswith("accuracy")]
+RESERVED_NAMES = (
+    *(name + suffix for name in _OTHER_NAMES for suffix in ("", "_low", "_high")),
+    *KL_PERCENTILES,
+    *COUNTS,
+    "canonical",
+    "head_only",
+)
 
 
 class _Rate(NamedTuple):
-    """The figure `shown(total of one column / total of another)`."""
+    """The metric `transform(total of one column / total of another)`. The ratio cannot leave `bounds`."""
 
-    amount: str
-    per: str
-    shown: Callable[[np.ndarray], np.ndarray] = np.asarray
+    numerator: str
+    denominator: str
+    transform: Callable[[np.ndarray], np.ndarray] = np.asarray
+    bounds: tuple[float, float] = (0, math.inf)
 
 
 def summarize(
@@ -50,9 +137,11 @@ def summarize(
     tokens = int(plan.scored.sum())
     if unit == "passage":
         rates["token_perplexity"] = _Rate("nll", "token", np.exp)
-    if accuracy_name:
-        columns["right"] = columns["correct"] == plan.scored if unit == "passage" else columns["correct"]
-        rates[accuracy_name] = _Rate("right", unit)
+    if accuracy_name and unit == "passage":
+        columns["passage_correct"] = columns["correct"] == plan.scored
+        rates[accuracy_name] = _Rate("passage_correct", "passage", bounds=(0, 1))
+    elif accuracy_name:
+        rates[accuracy_name] = _Rate("correct", "token", bounds=(0, 1))
     if glm:
         for name, count in (("glm_perplexity", glm["tokens"]), ("adjusted_perplexity", glm["words"])):
             if count > 1:
@@ -60,16 +149,20 @@ def summarize(
     if "reference_nll" in arrays:
         columns["excess"] = columns["nll"] - columns["reference_nll"]
         rates["reference_perplexity"] = _Rate("reference_nll", unit, np.exp)
-        rates["perplexity_ratio"] = _Rate("excess", unit, np.exp)
+        rates["perplexity_ratio"] = _Rate("excess", unit, np.exp, bounds=(-math.inf, math.inf))
         rates["kl_divergence"] = _Rate("kl", "token")
-        rates["top1_agreement"] = _Rate("agree", "token")
+        rates["top1_agreement"] = _Rate("agree", "token", bounds=(0, 1))
 
-    metrics = _estimate(rates, columns, plan.group)
+    group = np.unique(plan.group, return_inverse=True)[1]
+    group_totals = {name: np.bincount(group, column) for name, column in columns.items()}
+    metrics: dict[str, float | None] = {}
+    for name, rate in rates.items():
+        metrics |= _estimate(name, rate, group_totals)
     if "kl" in arrays:
         percentiles = np.percentile(np.asarray(arrays["kl"], np.float64), list(KL_PERCENTILES.values()))
         metrics |= dict(zip(KL_PERCENTILES, map(_finite, percentiles), strict=True))
     size, words = (round(float(total)) for total in text.sum(axis=0))
-    return metrics | {"tokens_scored": tokens, "words_scored": words, "bytes_scored": size, "windows": len(plan)}
+    return metrics | dict(zip(COUNTS, (tokens, words, size, len(plan)), strict=True))
 
 
 def window_sums(values: np.ndarray, plan: Plan) -> np.ndarray:
@@ -82,32 +175,20 @@ def _glm_rate(scale: float) -> _Rate:
     return _Rate("nll", "token", lambda loss: np.exp(np.minimum(loss * scale, GLM_LOSS_CAP)))
 
 
-def _estimate(rates: dict[str, _Rate], columns: dict[str, np.ndarray], group: np.ndarray) -> dict[str, float | None]:
-    group = np.unique(group, return_inverse=True)[1]
-    table = np.stack([np.bincount(group, column) for column in columns.values()])
-    totals = dict(zip(columns, table.sum(axis=1), strict=True))
-    resampled = dict(zip(columns, _resample(table), strict=True))
-
-    metrics: dict[str, float | None] = {}
-    for name, (amount, per, shown) in rates.items():
-        if totals[per] <= 0:
-            continue
-        values = {name: totals[amount] / totals[per]}
-        if np.count_nonzero(np.bincount(group, columns[per])) > 1:
-            usable = resampled[per] > 0
-            low, high = np.percentile(resampled[amount][usable] / resampled[per][usable], [2.5, 97.5])
-            values |= {f"{name}_low": low, f"{name}_high": high}
-        with np.errstate(over="ignore"):
-            metrics |= {key: _finite(shown(value)) for key, value in values.items()}
-    return metrics
-
-
-def _resample(table: np.ndarray) -> np.ndarray:
-    """[columns, groups] -> [columns, RESAMPLES] totals. Not a BLAS product, whose rounding varies with its threads."""
-    rng = np.random.default_rng(0)
-    groups = table.shape[1]
-    draws = (np.bincount(rng.integers(groups, size=groups), minlength=groups) for _ in range(RESAMPLES))
-    return np.stack([np.einsum("cg,g->c", table, times.astype(np.float64)) for times in draws], axis=1)
+def _estimate(name: str, rate: _Rate, group_totals: dict[str, np.ndarray]) -> dict[str, float | None]:
+    """The metric, with its interval if at least two groups count towards it."""
+    numerators, denominators = group_totals[rate.numerator], group_totals[rate.denominator]
+    if denominators.sum() <= 0:
+        return {}
+    ratios = {name: numerators.sum() / denominators.sum()}
+    if np.count_nonzero(denominators) > 1:
+        if rate.numerator == "passage_correct":
+            interval = share_interval(numerators.sum(), denominators.sum())
+        else:
+            interval = ratio_interval(numerators, denominators)
+        ratios[f"{name}_low"], ratios[f"{name}_high"] = np.clip(interval, *rate.bounds)
+    with np.errstate(over="ignore"):
+        return {key: _finite(rate.transform(ratio)) for key, ratio in ratios.items()}
 
 
 def _finite(value: np.ndarray) -> float | None:

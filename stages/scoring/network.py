@@ -1,8 +1,8 @@
-"""Any causal model as a body and a head, found by watching one short forward pass and never by its layers' names."""
+"""Splits a causal model into a body and a head by watching one short forward pass, not by its layers' names."""
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,25 +13,29 @@ from stages.messages import UserError
 from stages.scoring.gelu import fused_gelu
 from stages.scoring.head import Head
 
-_SMALL, _HUGE = 2.0**-20, 2.0**40  # what the model makes of these two logits is its scale, and its cap
+_SMALL, _HUGE = 2.0**-20, 2.0**40  # test logits: the model's output for them shows its scale and its cap
 
 
 @dataclass(frozen=True)
 class Network:
     model: nn.Module
     head: Head
-    cut: nn.Module | None  # the layer before which the body ends; None if the model must run to its logits
+    output_layer: nn.Module | None  # the body ends before this; None if the model must run to its logits
     sample: Tensor  # the states of a few real positions
+
+    @property
+    def head_device(self) -> torch.device:
+        return self.sample.device if self.head.weight is None else self.head.weight.device
 
     def states(self, ids: Tensor) -> Tensor:
         """What `head` takes, for each position of a batch."""
-        if self.cut is None:
+        if self.output_layer is None:
             return own_logits(self.model, ids)
 
         def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             raise _BodyDone(inputs[0])
 
-        with self.cut.register_forward_pre_hook(stop, prepend=True):
+        with self.output_layer.register_forward_pre_hook(stop, prepend=True):
             try:
                 own_logits(self.model, ids)
             except _BodyDone as done:
@@ -113,7 +117,7 @@ def split(model: nn.Module, ids: Tensor, vocab_size: int) -> Network:
 
     if layer is not None and len(calls) == len(entered) == 1 and calls[0][1].shape == logits.shape:
         states, raw = calls[0]
-        head = _fit(layer, states[0], raw, logits.to(raw.device, torch.float32))
+        head = _matching_head(layer, states[0], raw, logits.to(raw.device, torch.float32))
         if head is not None:
             return Network(model, head, layer, states[0])
     return Network(model, Head(logits.shape[-1]), None, logits[0])
@@ -126,7 +130,8 @@ def _output_layer(model: nn.Module) -> nn.Module | None:
     return stated if stated is not None else next(reversed(linear), None)
 
 
-def _fit(layer: nn.Module, states: Tensor, raw: Tensor, logits: Tensor) -> Head | None:
+def _matching_head(layer: nn.Module, states: Tensor, raw: Tensor, logits: Tensor) -> Head | None:
+    """The cheapest head that turns the output layer's `raw` values into the model's `logits`, if any does."""
     scale, top = logits[2, 0, 0].item() / _SMALL, logits[2, -1, -1].item()
     if not (scale > 0 and top > 0):
         return None
@@ -160,6 +165,13 @@ def _check_causal(model: nn.Module, logits: Tensor) -> None:
             f"{type(model).__name__} is not a causal language model: its predictions change with later tokens, as a "
             "masked model's do, so its perplexity would mean nothing. Use a left-to-right model."
         )
+
+
+def input_size(model: nn.Module) -> int | None:
+    """How many ids the model takes, if that can be told without running it. A bad id would end a CUDA context."""
+    with suppress(AttributeError, NotImplementedError):
+        return model.get_input_embeddings().num_embeddings  # type: ignore[operator]
+    return max((layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)), default=None)
 
 
 def dtype_of(model: nn.Module) -> str:

@@ -17,16 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stages.executor import Arrays, Executor
 from stages.messages import UserError
-from stages.parts import Arrays, Runner
 from stages.ragged import Ragged
-from stages.scoring.batches import opening
-from stages.scoring.devices import devices_of, upload
+from stages.scoring.checkpoint import Checkpoint
+from stages.scoring.devices import upload
 from stages.scoring.head import Head
-from stages.scoring.job import Job, check_finite
-from stages.scoring.models import Checkpoint
-from stages.scoring.network import Network, evaluating, own_logits, same_logits
+from stages.scoring.network import Network, evaluating, same_logits
 from stages.scoring.session import Session
+from stages.scoring.workload import Workload, check_finite
 from stages.windows.plan import Plan
 
 LOGITS_PER_PART = 2**26
@@ -45,12 +44,16 @@ class Reference:
         return cls(folder, facts)
 
     def head(self, device: torch.device) -> Head:
-        paths = (self.folder / "weight.npy", self.folder / "bias.npy")
-        weight, bias = (_tensor(np.load(path, mmap_mode="c")).to(device) if path.exists() else None for path in paths)
+        weight, bias = self._matrix("weight.npy", device), self._matrix("bias.npy", device)
         return Head(self.facts["width"], weight, bias, scale=self.facts["scale"], cap=self.facts["cap"])
 
     def states(self, tokens: np.ndarray, device: torch.device) -> Tensor:
         return upload(_tensor(np.load(self.folder / "states.npy", mmap_mode="r")[tokens]), device)
+
+    def _matrix(self, name: str, device: torch.device) -> Tensor | None:
+        if not (self.folder / name).exists():
+            return None
+        return _tensor(np.load(self.folder / name, mmap_mode="c")).to(device)
 
 
 def write_reference(
@@ -62,23 +65,23 @@ def write_reference(
     seqlen: int,
     vocab_size: int,
     batch_size: int | None = None,
-    runner: Runner = Runner(),  # noqa: B008 (frozen)
+    executor: Executor = Executor(),  # noqa: B008 (frozen)
 ) -> dict[str, Any]:
     """Write the folder that `score(reference=...)` reads, and return the run's facts."""
-    job = Job(model, ids, plan, seqlen, vocab_size, batch_size)
-    matrices = job.once(_export_head, runner)
+    workload = Workload(model, ids, plan, seqlen, vocab_size, batch_size)
+    matrices = workload.once(_export_head, executor)
     head = json.loads(matrices.pop("head").item())
     out.mkdir(parents=True, exist_ok=True)
     for name, matrix in matrices.items():
         np.save(out / f"{name}.npy", matrix)
     if not matrices:
-        job.part_tokens = min(job.part_tokens, LOGITS_PER_PART // head["width"])
+        workload.part_tokens = min(workload.part_tokens, LOGITS_PER_PART // head["width"])
 
     firsts = np.cumsum(plan.scored) - plan.scored
-    # Written, not mapped: on a full disk a write raises an error where a map kills the process.
+    # A memory map is avoided here, because on a full disk it kills the process where a write raises an error.
     with (out / "states.npy").open("wb") as file:
         origin = 0
-        for windows, part in job.run(partial(_states, plan, not matrices), runner, "Running the reference"):
+        for windows, part in workload.run(partial(_states, plan, not matrices), executor, "Running the reference"):
             states = part["states"]
             if not origin:
                 shape = (int(plan.scored.sum()), states.shape[1])
@@ -88,9 +91,9 @@ def write_reference(
             for window, rows in zip(windows, np.split(states, np.cumsum(plan.scored[windows])[:-1]), strict=True):
                 file.seek(origin + int(firsts[window]) * states[0].nbytes)
                 file.write(rows.data)
-    facts = head | {"dtype": job.facts["dtype"], "plan": _plan_digest(plan)}
+    facts = head | {"dtype": workload.facts["dtype"], "plan": _plan_digest(plan)}
     (out / "head.json").write_text(json.dumps(facts, indent=2) + "\n")
-    return job.facts
+    return workload.facts
 
 
 def _export_head(session: Session) -> Arrays:
@@ -101,7 +104,7 @@ def _export_head(session: Session) -> Arrays:
 
 
 def _as_matrix(network: Network) -> Head:
-    """A quantized or offloaded head is still a matrix, however it is packed. Unit vectors reveal its columns."""
+    """The head as a plain matrix. For a quantized or offloaded head, each column is its output for a unit vector."""
     head, sample = network.head, network.sample
     if head.module is None:
         return head
@@ -137,38 +140,3 @@ def _tensor(array: np.ndarray) -> Tensor:
 
 def _plan_digest(plan: Plan) -> str:
     return hashlib.sha256(np.stack([plan.start, plan.length, plan.score_from, plan.prefix]).tobytes()).hexdigest()[:16]
-
-
-def fingerprint(module: nn.Module, ids: Ragged, plan: Plan) -> str:
-    """A key for a model in memory. Its logits on a few tokens stand in for what weights do not show, such as hooks."""
-    digest = hashlib.sha256(repr(module).encode())
-    if hasattr(config := getattr(module, "config", None), "to_dict"):
-        settings = {key: value for key, value in config.to_dict().items() if key != "_name_or_path"}  # type: ignore[union-attr]
-        digest.update(repr(sorted(settings.items())).encode())
-    for name, value in module.state_dict().items():
-        if isinstance(value, Tensor) and value.is_meta:
-            owner, _, leaf = name.rpartition(".")
-            value = module.get_submodule(owner)._hf_hook.weights_map[leaf]  # type: ignore[union-attr,index]
-        digest.update(name.encode())
-        _absorb(digest, value)
-    with evaluating(module):
-        tokens = torch.from_numpy(opening(ids.values, plan))
-        try:
-            _absorb(digest, own_logits(module, tokens[None].to(devices_of(module)[0])))
-        except IndexError:
-            raise UserError("The tokenizer does not match the reference model: it gave ids that it lacks.") from None
-    return digest.hexdigest()
-
-
-def _absorb(digest: Any, value: Any) -> None:
-    if isinstance(value, tuple | list):
-        for item in value:
-            _absorb(digest, item)
-    elif hasattr(value, "__tensor_flatten__"):  # a packed tensor, made of plain ones
-        _absorb(digest, [getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    elif isinstance(value, Tensor):
-        plain = (value.dequantize() if value.is_quantized else value).detach().cpu().contiguous()
-        digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
-        digest.update(plain.reshape(-1).view(torch.uint8).numpy())
-    else:
-        digest.update(repr(value).encode())

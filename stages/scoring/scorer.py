@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from stages.executor import Arrays, Executor
 from stages.messages import UserError
-from stages.parts import Arrays, Runner
 from stages.ragged import Ragged
 from stages.scoring.batches import token_indices
+from stages.scoring.checkpoint import Checkpoint
 from stages.scoring.head import compared, losses
-from stages.scoring.job import Job, check_finite
-from stages.scoring.models import Checkpoint
 from stages.scoring.reference import Reference
 from stages.scoring.session import Session
+from stages.scoring.workload import Workload, check_finite
 from stages.windows.plan import Plan
 
 
@@ -35,20 +35,21 @@ def score(
     seqlen: int,
     vocab_size: int,
     batch_size: int | None = None,
-    runner: Runner = Runner(),  # noqa: B008 (frozen)
+    executor: Executor = Executor(),  # noqa: B008 (frozen)
     reference: Path | None = None,
     accuracy: bool = False,
 ) -> Scores:
     """`nll`; with `accuracy` also `correct`; with a `reference` folder also `reference_nll`, `kl` and `agree`."""
-    job = Job(model, ids, plan, seqlen, vocab_size, batch_size)
+    workload = Workload(model, ids, plan, seqlen, vocab_size, batch_size)
     work = partial(_score_part, plan, Reference.open(reference, plan) if reference else None, accuracy)
     arrays: Arrays = {}
-    for windows, part in job.run(work, runner, "Scoring"):
-        arrays = arrays or {name: np.empty(plan.scored.sum(), values.dtype) for name, values in part.items()}
+    for windows, part in workload.run(work, executor, "Scoring"):
+        if not arrays:
+            arrays = {name: np.empty(plan.scored.sum(), values.dtype) for name, values in part.items()}
         indices = token_indices(plan, windows)
         for name, values in part.items():
             arrays[name][indices] = values
-    return Scores(arrays, job.facts)
+    return Scores(arrays, workload.facts)
 
 
 def _score_part(
@@ -59,7 +60,8 @@ def _score_part(
     def reduce(states: Tensor, targets: Tensor, tokens: slice) -> Iterator[dict[str, Tensor]]:
         if reference is None:
             return losses(head, states, targets, accuracy)
-        session.reference_head = session.reference_head or reference.head(states.device)
+        if session.reference_head is None:
+            session.reference_head = reference.head(states.device)
         return compared(head, states, session.reference_head, reference.states(indices[tokens], states.device), targets)
 
     arrays = {name: values.numpy() for name, values in session.run(plan[windows], reduce).items()}

@@ -1,4 +1,4 @@
-"""A serialized `tokenizers` backend, read without parsing its vocabulary, which would cost more than most texts."""
+"""A serialized `tokenizers` backend. Its vocabulary is parsed only on demand, since that is slow."""
 
 import json
 import re
@@ -18,7 +18,7 @@ def compact(value: object) -> str:
 class Backend:
     """The JSON of `Tokenizer.to_str()`: a small `head` of rules and added tokens, then the large model.
 
-    Padding and truncation are dropped: they are options of whichever call came last.
+    Padding and truncation are dropped, because they only record the options of the tokenizer's last call.
     """
 
     def __init__(self, text: str) -> None:
@@ -58,7 +58,7 @@ class Backend:
         return Tokenizer.from_str(compact(self.head | {"added_tokens": [], "model": model}))
 
     @cached_property
-    def wrapping(self) -> tuple[list[int], list[int]]:
+    def added_ids(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before and after each document."""
         encoding = self.rules.post_process(Tokenizer(self.rules.model).encode("a"))
         mask = encoding.special_tokens_mask

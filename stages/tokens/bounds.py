@@ -24,9 +24,12 @@ def most_tokens(backend: Backend, byte_lengths: np.ndarray) -> np.ndarray:
         is_metaspace = step["type"] == "Metaspace"
         if is_metaspace and not _is_one_token(backend, step["replacement"]):
             return np.full(len(byte_lengths), UNBOUNDED)
-        if step["prepend_scheme"] != "never" if is_metaspace else step.get("add_prefix_space"):
-            factor, prefixes = (factor, prefixes + 1) if position == 0 else (2 * factor, 2 * prefixes)
-    # Each added token starts a text anew, with its prefixes; it pays for them if it has bytes to spare.
+        adds_space = step["prepend_scheme"] != "never" if is_metaspace else step.get("add_prefix_space")
+        if adds_space and position == 0:
+            prefixes += 1
+        elif adds_space:  # a later step may put a space before every word that an earlier one split off
+            factor, prefixes = 2 * factor, 2 * prefixes
+    # The text after an added token gets the prefixes again. A long added token has enough bytes to cover them.
     if any(len(token["content"].encode()) <= prefixes for token in backend.added):
         factor *= 1 + prefixes
     return factor * (np.asarray(byte_lengths, np.int64) + prefixes)

@@ -2,8 +2,8 @@
 
 A cut lies between a letter or digit and a space, line break, comma or full stop. The piece after it is encoded with
 that letter in front, its anchor, and the anchor's ids are then dropped. Whatever a tokenizer does at the start of a
-text (a prefix space, stripping) thus happens to the anchor. It remains to know that nothing reaches across the cut:
-every rule must be of a kind that looks no further than the word at hand, and the two characters must always part.
+text (a prefix space, stripping) thus happens to the anchor. The cut is safe if nothing else reaches across it:
+every rule must be local, looking no further than the current word, and the two characters must never share a token.
 """
 
 import re
@@ -44,7 +44,7 @@ class Cutter:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._verdicts: dict[bytes, bool] = {}
-        self.local = (
+        self.can_cut = (
             all(_is_local_normalizer(step, backend) for step in backend.normalizers)
             and all(map(_is_local_pre_tokenizer, backend.pre_tokenizers))
             and not backend.model.get("dropout")
@@ -52,7 +52,7 @@ class Cutter:
 
     def first(self, data: bytes, start: int, stop: int) -> int | None:
         """The first cut in `data[start:stop]`. Its anchor may lie before `start`."""
-        if self.local and start < stop:
+        if self.can_cut and start < stop:
             for match in _CANDIDATE.finditer(data, start, stop):
                 if self.allows(data[anchor_start(data, match.start()) : match.end()]):
                     return match.start()
@@ -69,7 +69,7 @@ class Cutter:
         """Whether a cut between these two characters is safe in every text."""
         if pair not in self._verdicts:
             text = pair.decode(errors="ignore")  # a buffer may begin inside a character
-            self._verdicts[pair] = self.local and len(text) == 2 and self._is_safe(text[0], text[1])
+            self._verdicts[pair] = self.can_cut and len(text) == 2 and self._is_safe(text[0], text[1])
         return self._verdicts[pair]
 
     def _is_safe(self, letter: str, mark: str) -> bool:
@@ -92,7 +92,9 @@ class Cutter:
         words, anchor = self._words(whole), self._words(left)
         if words[: len(anchor)] == anchor:
             return True
-        return self._never_merge(anchor[-1][-1], words[len(anchor) - 1][len(anchor[-1])]) if anchor else False
+        # The pre-tokenizer leaves both characters in one word, so only the model can keep them apart.
+        last_word = anchor[-1]
+        return self._never_merge(last_word[-1], words[len(anchor) - 1][len(last_word)])
 
     def _words(self, text: str) -> list[str]:
         return [word for word, _ in self._backend.rules.pre_tokenizer.pre_tokenize_str(text)]

@@ -1,63 +1,56 @@
-"""Documents to ids, each exactly as `tokenizer(text).input_ids`, whatever its size and whichever engine runs."""
+"""Documents to ids, each exactly as `tokenizer(text).input_ids`. There is an encoder for each kind of tokenizer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
+from stages.executor import Arrays
 from stages.messages import warn
-from stages.parts import Arrays
 from stages.ragged import Ragged
 from stages.tokens import bounds
 from stages.tokens.cuts import anchor_start
 from stages.tokens.engine import Engine, engine_for
-from stages.tokens.fast import Disagreement
-from stages.tokens.frozen import Frozen, can_freeze, freeze
+from stages.tokens.fast_engine import Disagreement
 from stages.tokens.shards import Shard, shards
 
 Result = TypeVar("Result")
-_SHORT = 1000  # characters that `tokenizers` encodes in little more time than it takes to arrange anything faster
+_SHORT = 1000  # characters that `tokenizers` encodes in little more time than it takes to set up anything faster
 
 
-class Encoder:
-    """Takes a frozen tokenizer or a transformers one. One that cannot be frozen is simply called on each document."""
+class Encoder(ABC):
+    """Encodes a corpus shard by shard. A subclass says how one shard is encoded."""
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        *,
-        add_special_tokens: bool = True,
-        specials_as_text: bool = False,
-        workers: int | None = None,
-    ) -> None:
-        self.tokenizer: Any = freeze(tokenizer) if can_freeze(tokenizer) else tokenizer
-        self.add_special_tokens = add_special_tokens
-        self.specials_as_text = specials_as_text
-        self.workers = workers
-        self.trusts_fast_engine = True
+    def __init__(self, vocab_size: int) -> None:
+        self.dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
+        self.use_fast_engine = True
 
-    @cached_property
-    def dtype(self) -> np.dtype:
-        size = self.tokenizer.specials["vocab_size"] if isinstance(self.tokenizer, Frozen) else len(self.tokenizer)
-        return np.dtype(np.uint16 if size <= 1 << 16 else np.uint32)
+    @abstractmethod
+    def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
+        """The shard's `ids`, the `ends` of documents among them, and the ids of the `specials` spelt in its text."""
 
-    @property
-    def engine(self) -> Engine | None:
-        """Held by the process and not by the encoder, which can therefore be sent to another."""
-        if not isinstance(self.tokenizer, Frozen):
-            return None
-        return engine_for(self.tokenizer.backend, self.specials_as_text or self.tokenizer.specials["as_text"])
+    def shards(self, documents: Ragged) -> list[Shard]:
+        return list(shards(documents, None))
+
+    def most_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
+        """An upper bound on the tokens of documents of these sizes. It is huge where no bound can be proven."""
+        return np.full(len(byte_lengths), bounds.UNBOUNDED)
+
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that are known to be put before and after each document, such as BOS and EOS."""
+        return [], []
+
+    def special_tokens(self) -> dict[int, str]:
+        """The special tokens that are recognized in the text, by id."""
+        return {}
 
     def encode(self, text: str) -> np.ndarray:
-        if len(text) > _SHORT or (engine := self.engine) is None:
-            return self.encode_all([text]).values
-        (encoding,) = engine.reference.encode_batch_fast([text], add_special_tokens=self.add_special_tokens)
-        return np.array(encoding.ids, self.dtype)
+        return self.encode_all([text]).values
 
     def encode_all(self, texts: Ragged | Sequence[str]) -> Ragged:
         documents = texts if isinstance(texts, Ragged) else Ragged.of_texts(texts)
-        parts = self.guarded(lambda: [self.encode_shard(documents, shard) for shard in self.shards(documents)])
+        parts = self.with_fallback(lambda: [self.encode_shard(documents, shard) for shard in self.shards(documents)])
         values, offsets, size = [np.empty(0, self.dtype)], [np.zeros(1, np.int64)], 0
         for part in parts:
             values.append(part["ids"])
@@ -65,80 +58,121 @@ class Encoder:
             size += len(part["ids"])
         return Ragged(np.concatenate(values), np.concatenate(offsets))
 
-    def most_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
-        """An upper bound on the tokens of documents of these sizes; huge where none can be proven."""
-        if (engine := self.engine) is None:
-            return np.full(len(byte_lengths), bounds.UNBOUNDED)
-        return bounds.most_tokens(engine.backend, byte_lengths) + sum(map(len, self._wrapping(engine)))
-
-    def guarded(self, work: Callable[[], Result]) -> Result:
-        """`work()`, done again from its start without the fast engine if that is caught giving a wrong id."""
+    def with_fallback(self, work: Callable[[], Result]) -> Result:
+        """Run `work`. If the fast engine is caught giving a wrong id, run it again from the start without that."""
         try:
             return work()
         except Disagreement as error:
             warn(f"{error} Tokenizing again with tokenizers alone, which is slower.")
-            self.trusts_fast_engine = False
+            self.use_fast_engine = False
             return work()
 
-    def shards(self, documents: Ragged) -> list[Shard]:
-        engine = self.engine
-        return list(shards(documents, engine.cutter if engine else None))
+
+class PythonEncoder(Encoder):
+    """Calls a tokenizer that is written in Python on each whole document."""
+
+    def __init__(self, tokenizer: Any, add_special_tokens: bool, specials_as_text: bool) -> None:
+        super().__init__(len(tokenizer))
+        self._tokenizer = tokenizer
+        # An option is passed only when it is needed, since a custom tokenizer may not accept it.
+        self._options = {}
+        if not add_special_tokens:
+            self._options["add_special_tokens"] = False
+        if specials_as_text:
+            self._options["split_special_tokens"] = True
 
     def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
-        """The shard's `ids`, the `ends` of documents among them, and the ids of special tokens `met` in its text."""
-        if (engine := self.engine) is None:
-            return self._call_tokenizer([documents.text(index) for index in range(shard.first, shard.last)])
+        texts = (documents.text(index) for index in range(shard.first, shard.last))
+        tokens = Ragged.of((self._tokenizer(text, **self._options)["input_ids"] for text in texts), self.dtype)
+        return {"ids": tokens.values, "ends": tokens.offsets[1:], "specials": np.empty(0, self.dtype)}
+
+
+class BackendEncoder(Encoder):
+    """Runs a `tokenizers` backend, cutting long documents wherever that leaves their ids unchanged."""
+
+    def __init__(
+        self, backend_json: str, vocab_size: int, add_special_tokens: bool, specials_as_text: bool, workers: int | None
+    ) -> None:
+        super().__init__(vocab_size)
+        self._backend_json = backend_json
+        self._add_special_tokens = add_special_tokens
+        self._specials_as_text = specials_as_text
+        self._workers = workers
+
+    @property
+    def engine(self) -> Engine:
+        """Engines are cached by the process and not kept here, so that an encoder can be pickled."""
+        return engine_for(self._backend_json, self._specials_as_text)
+
+    def shards(self, documents: Ragged) -> list[Shard]:
+        return list(shards(documents, self.engine.cutter))
+
+    def most_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
+        before, after = self.added_ids()
+        return bounds.most_tokens(self.engine.backend, byte_lengths) + len(before) + len(after)
+
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        return self.engine.backend.added_ids if self._add_special_tokens else ([], [])
+
+    def special_tokens(self) -> dict[int, str]:
+        if self._specials_as_text:
+            return {}
+        return {token["id"]: token["content"] for token in self.engine.backend.added if token["special"]}
+
+    def encode(self, text: str) -> np.ndarray:
+        if len(text) > _SHORT:
+            return super().encode(text)
+        (encoding,) = self.engine.reference.encode_batch_fast([text], add_special_tokens=self._add_special_tokens)
+        return np.array(encoding.ids, self.dtype)
+
+    def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
         offsets = np.array(documents.offsets[shard.first : shard.last + 1])
-        continued, unfinished = shard.start > offsets[0], shard.stop > offsets[-1]
+        starts_inside_document = shard.start > offsets[0]
         origin = shard.start
-        if continued:
-            lead = documents.read(max(origin - 4, 0), origin).tobytes()
-            origin -= len(lead) - anchor_start(lead, len(lead))
+        if starts_inside_document:  # read the character before the cut too, which is its anchor
+            preceding = documents.read(max(origin - 4, 0), origin).tobytes()
+            origin -= len(preceding) - anchor_start(preceding, len(preceding))
         data = documents.read(origin, shard.stop).tobytes()
-        edges = np.array([shard.start, *offsets[1:].tolist(), *([shard.stop] if unfinished else [])]) - origin
-        ids, edges = engine.encode(
-            data, edges, trust=self.trusts_fast_engine, workers=self.workers, corpus_bytes=len(documents.values)
+        byte_edges = [shard.start, *offsets[1:].tolist()]
+        if shard.stop > offsets[-1]:  # the last document goes on in the next shard
+            byte_edges.append(shard.stop)
+        ids, edges = self.engine.encode(
+            data,
+            np.array(byte_edges) - origin,
+            use_fast=self.use_fast_engine,
+            workers=self._workers,
+            corpus_bytes=len(documents.values),
         )
         ids = ids.astype(self.dtype)
-        met = _specials_met(engine, ids, data)
+        specials = self._specials_in_text(ids, data)
+        first_started = int(starts_inside_document)
+        ids, ends = self._insert_added_ids(ids, edges[first_started:-1], edges[1 : len(offsets)], first_started)
+        return {"ids": ids, "ends": ends, "specials": specials}
 
-        ends = edges[1 : len(offsets)]
-        before, after = self._wrapping(engine)
-        if before or after:
-            starts = edges[int(continued) : -1]
-            places = np.concatenate([np.repeat(starts, len(before)), np.repeat(ends, len(after))])
-            tokens = np.array(before * len(starts) + after * len(ends), self.dtype)
-            # Where several fall on one place, as in an empty document, they go in by document.
-            turns = np.concatenate(
-                [
-                    np.repeat(np.arange(len(starts)) + continued, len(before)),
-                    np.repeat(np.arange(len(ends)), len(after)),
-                ]
-            )
-            order = np.argsort(turns, kind="stable")
-            ids = np.insert(ids, places[order], tokens[order])
-            ended = np.arange(1, len(ends) + 1)
-            ends = ends + ended * len(after) + (ended - int(continued)) * len(before)
-        return {"ids": ids, "ends": ends, "met": met}
+    def _insert_added_ids(
+        self, ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, first_started: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Put BOS at `starts` and EOS at `ends`. `first_started` is 1 if document 0 began in an earlier shard."""
+        before, after = self.added_ids()
+        if not before and not after:
+            return ids, ends
+        places = np.concatenate([np.repeat(starts, len(before)), np.repeat(ends, len(after))])
+        tokens = np.array(before * len(starts) + after * len(ends), self.dtype)
+        # Where several tokens fall on one place, as in an empty document, they go in by document.
+        started, ended = np.arange(len(starts)) + first_started, np.arange(len(ends))
+        documents = np.concatenate([np.repeat(started, len(before)), np.repeat(ended, len(after))])
+        order = np.argsort(documents, kind="stable")
+        added_so_far = (ended + 1) * len(after) + (ended + 1 - first_started) * len(before)
+        return np.insert(ids, places[order], tokens[order]), ends + added_so_far
 
-    def _wrapping(self, engine: Engine) -> tuple[list[int], list[int]]:
-        return engine.backend.wrapping if self.add_special_tokens else ([], [])
-
-    def _call_tokenizer(self, texts: list[str]) -> Arrays:
-        options = {} if self.add_special_tokens else {"add_special_tokens": False}
-        options |= {"split_special_tokens": True} if self.specials_as_text else {}
-        tokens = Ragged.of((self.tokenizer(text, **options)["input_ids"] for text in texts), self.dtype)
-        return {"ids": tokens.values, "ends": tokens.offsets[1:], "met": np.empty(0, self.dtype)}
-
-
-def _specials_met(engine: Engine, ids: np.ndarray, data: bytes) -> np.ndarray:
-    specials = {token["id"]: token["content"] for token in engine.backend.added if token["special"]}
-    if engine.specials_as_text or not specials:
-        return ids[:0]
-    met = ids[(ids >= min(specials)) & (ids <= max(specials))]
-    if not len(met):
-        return met
-    # The id of <unk> also stands for characters that the vocabulary lacks; those were not met as special tokens.
-    counts = zip(*(column.tolist() for column in np.unique(met, return_counts=True)), strict=True)
-    spelt = {index: min(count, data.count(specials[index].encode())) for index, count in counts if index in specials}
-    return np.repeat(np.array(list(spelt), ids.dtype), list(spelt.values()))
+    def _specials_in_text(self, ids: np.ndarray, data: bytes) -> np.ndarray:
+        specials = self.special_tokens()
+        if not specials:
+            return ids[:0]
+        candidates, counts = np.unique(ids[(ids >= min(specials)) & (ids <= max(specials))], return_counts=True)
+        found = {}
+        for token_id, count in zip(candidates.tolist(), counts.tolist(), strict=True):
+            if token_id in specials:
+                # The id of <unk> also stands for characters that the vocabulary lacks. Those are not counted.
+                found[token_id] = min(count, data.count(specials[token_id].encode()))
+        return np.repeat(np.array(list(found), ids.dtype), list(found.values()))

@@ -1,4 +1,4 @@
-"""Text in memory to ids, in pieces: by the fast engine where it can be trusted, else by `tokenizers`."""
+"""Text in memory to ids, in pieces: by the fast engine where it is safe, and otherwise by `tokenizers`."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -8,10 +8,10 @@ from tokenizers import Tokenizer
 
 from stages.tokens.backend import Backend
 from stages.tokens.cuts import Cutter, anchor_start
-from stages.tokens.fast import Fast, load_fast
+from stages.tokens.fast_engine import FastEngine, load_fast
 
 PIECE = 1 << 12  # bytes that `tokenizers` gets at a time; it slows down on longer ones
-DOUBT = 128  # bytes that go with a doubted character, so that a text full of them is not cut at every word
+FALLBACK_SPAN = 128  # bytes that fall back with an unsafe character, so that a text full of them is cut less often
 WORTH_LOADING = 1 << 18  # bytes that `tokenizers` encodes in the time that the fast engine takes to load
 WORTH_THREADS = 1 << 27  # bytes from which the fast engine's threads repay the import that they need
 _BATCH = 1 << 20  # bytes whose `Encoding` objects, of some 100 bytes a token, exist at once
@@ -33,20 +33,20 @@ class Engine:
         return reference
 
     @cached_property
-    def fast(self) -> Fast | None:
-        return load_fast(self.backend, self.reference) if self.cutter.local else None
+    def fast(self) -> FastEngine | None:
+        return load_fast(self.backend, self.reference) if self.cutter.can_cut else None
 
     def encode(
-        self, data: bytes, edges: np.ndarray, *, trust: bool, workers: int | None, corpus_bytes: int
+        self, data: bytes, edges: np.ndarray, *, use_fast: bool, workers: int | None, corpus_bytes: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The ids of each `data[edges[i] : edges[i + 1]]`, with no special tokens added, and their own edges.
 
         What precedes the first edge, if anything does, is the anchor of a cut.
         """
         self._bytes_seen += len(data)
-        fast = self.fast if trust and self._bytes_seen >= WORTH_LOADING else None
-        doubts = fast.doubts.find(data) if fast else np.empty(0, np.int64)
-        cuts = self._cuts_around(doubts, data, edges) if fast else self._regular_cuts(data, edges)
+        fast = self.fast if use_fast and self._bytes_seen >= WORTH_LOADING else None
+        unsafe = fast.fallback.find(data) if fast else np.empty(0, np.int64)
+        cuts = self._cuts_around(unsafe, data, edges) if fast else self._regular_cuts(data, edges)
 
         places = np.searchsorted(edges, cuts)
         bounds = np.insert(edges, places, cuts)
@@ -59,14 +59,14 @@ class Engine:
         pieces = [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
 
         if fast:
-            doubted = np.flatnonzero(np.searchsorted(doubts, starts) < np.searchsorted(doubts, stops)).tolist()
-            slow = self._encode_slowly([pieces[index] for index in doubted], workers)
-            for index in doubted:
+            fallbacks = np.flatnonzero(np.searchsorted(unsafe, starts) < np.searchsorted(unsafe, stops)).tolist()
+            slow = self._encode_slowly([pieces[index] for index in fallbacks], workers)
+            for index in fallbacks:
                 pieces[index] = b""
             # With byte fallback, gigatoken's batches take twice the processor time of single calls.
             parallel = workers is None and corpus_bytes >= WORTH_THREADS and self.backend.byte_level
             encoded = fast.encode(pieces, parallel)
-            for index, ids in zip(doubted, slow, strict=True):
+            for index, ids in zip(fallbacks, slow, strict=True):
                 encoded[index] = ids
         else:
             encoded = self._encode_slowly(pieces, workers)
@@ -77,6 +77,7 @@ class Engine:
         return np.concatenate(encoded), np.delete(ends, places + np.arange(len(cuts)))
 
     def _regular_cuts(self, data: bytes, edges: np.ndarray) -> list[int]:
+        """A cut about every `PIECE` bytes of each long document."""
         cuts = []
         for index in np.flatnonzero(np.diff(edges) > PIECE):
             position, stop = edges[index : index + 2].tolist()
@@ -84,17 +85,22 @@ class Engine:
                 cuts.append(position)
         return cuts
 
-    def _cuts_around(self, doubts: np.ndarray, data: bytes, edges: np.ndarray) -> list[int]:
+    def _cuts_around(self, unsafe: np.ndarray, data: bytes, edges: np.ndarray) -> list[int]:
+        """Cuts that put each of the `unsafe` positions into a short piece of its own."""
         cuts = []
         done, index = int(edges[0]), 0
-        while index < len(doubts):
-            position = max(int(doubts[index]), done)
+        while index < len(unsafe):
+            position = max(int(unsafe[index]), done)
             after = int(edges.searchsorted(position, "right"))
             start, stop = max(int(edges[after - 1]), done), int(edges[after])
-            around = self.cutter.near(data, start + 1, position), self.cutter.first(data, position + DOUBT, stop)
-            cuts += [cut for cut in around if cut is not None]
-            done = around[1] or stop
-            index = int(doubts.searchsorted(anchor_start(data, done) if around[1] else done))
+            cut_before = self.cutter.near(data, start + 1, position)
+            cut_after = self.cutter.first(data, position + FALLBACK_SPAN, stop)
+            cuts += [cut for cut in (cut_before, cut_after) if cut is not None]
+            if cut_after is None:
+                done = resume = stop
+            else:
+                done, resume = cut_after, anchor_start(data, cut_after)  # the next piece includes its anchor
+            index = int(unsafe.searchsorted(resume))
         return cuts
 
     def _encode_slowly(self, pieces: list[bytes], workers: int | None) -> list[np.ndarray]:
@@ -120,5 +126,5 @@ class Engine:
 
 @lru_cache(maxsize=4)
 def engine_for(backend_json: str, specials_as_text: bool) -> Engine:
-    """One engine a process for each tokenizer, however many encoders and shards use it."""
+    """Loading an engine is slow, so all encoders of one tokenizer in a process share it."""
     return Engine(backend_json, specials_as_text)

@@ -1,4 +1,4 @@
-"""A tokenizer as plain data. Its identity is what it does, so its name and its last call's options are left out."""
+"""A tokenizer saved as JSON. Its name is left out, so models that tokenize alike share their cached tokens."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from stages.messages import UserError
 from stages.tokens.backend import Backend, compact
 
+FILES = ("backend.json", "options.json", "specials.json", "chat.json")
 _MODEL_OPTIONS = ["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"]
 _MODEL_OPTIONS += ["byte_fallback", "ignore_merges", "max_input_chars_per_word"]
 _frozen: WeakKeyDictionary[Any, tuple[object, "Frozen"]] = WeakKeyDictionary()
@@ -20,7 +21,7 @@ class CannotFreeze(UserError):
 
 
 class Frozen:
-    """The backend, special ids and chat template. Each is a file, so that a stage can depend on one alone."""
+    """A tokenizer's four files, in memory or in a folder. Each is read on first use, so a stage needs only its own."""
 
     def __init__(self, files: dict[str, str] | Path) -> None:
         self._files = files
@@ -29,18 +30,34 @@ class Frozen:
     def open(cls, folder: Path) -> Self:
         return cls(folder)
 
+    @classmethod
+    def of(cls, kind: str, backend: str, specials: dict[str, Any], chat: dict[str, Any], **options: Any) -> Self:
+        options |= {"kind": kind, "as_text": specials["as_text"], "vocab_size": specials["vocab_size"]}
+        files = {"specials.json": specials, "chat.json": chat, "options.json": options}
+        return cls({"backend.json": backend} | {name: json.dumps(files[name], sort_keys=True) for name in files})
+
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in ("backend.json", "specials.json", "chat.json"):
+        for name in FILES:
             (folder / name).write_bytes(self._read(name).encode())
 
     def in_memory(self) -> Self:
         """A copy that outlives its folder."""
-        return type(self)({name: self._read(name) for name in ("backend.json", "specials.json", "chat.json")})
+        return type(self)({name: self._read(name) for name in FILES})
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of all four files."""
+        return hashlib.sha256("".join(map(self._read, FILES)).encode()).hexdigest()
 
     @cached_property
     def backend(self) -> str:
         return self._read("backend.json")
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """What encoding needs besides the backend: `kind`, `as_text` and `vocab_size`."""
+        return json.loads(self._read("options.json"))
 
     @cached_property
     def specials(self) -> dict[str, Any]:
@@ -51,7 +68,9 @@ class Frozen:
         return json.loads(self._read("chat.json"))
 
     def _read(self, name: str) -> str:
-        return (self._files / name).read_bytes().decode() if isinstance(self._files, Path) else self._files[name]
+        if isinstance(self._files, Path):
+            return (self._files / name).read_bytes().decode()
+        return self._files[name]
 
 
 def can_freeze(tokenizer: Any) -> bool:
@@ -66,13 +85,20 @@ def freeze(tokenizer: Any) -> Frozen:
         raise CannotFreeze(f"{type(tokenizer).__name__} has no `tokenizers` backend that alone decides its ids.")
     if tokenizer not in _frozen or _frozen[tokenizer][0] != state:
         backend = Backend(tokenizer.backend_tokenizer.to_str())
-        files = {
-            "backend.json": backend.to_json(),
-            "specials.json": json.dumps(_specials(tokenizer, backend), sort_keys=True),
-            "chat.json": json.dumps(_chat(tokenizer), sort_keys=True),
-        }
-        _frozen[tokenizer] = state, Frozen(files)
+        frozen = Frozen.of("backend", backend.to_json(), _specials(tokenizer, backend), _chat(tokenizer))
+        _frozen[tokenizer] = state, frozen
     return _frozen[tokenizer][1]
+
+
+def describe_python_tokenizer(tokenizer: Any, description: Any, **options: str) -> Frozen:
+    """The special ids and chat template of a tokenizer that cannot be frozen.
+
+    `description` takes the place of the backend, so later stages rerun when it or `options` change.
+    """
+    specials: dict[str, Any] = {name: getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad")}
+    adds_bos = list(tokenizer("a")["input_ids"][:1]) == [specials["bos"]]
+    specials |= {"adds_bos": adds_bos, "as_text": False, "vocab_size": len(tokenizer)}
+    return Frozen.of("python", json.dumps(description, sort_keys=True), specials, _chat(tokenizer), **options)
 
 
 def _state(tokenizer: Any) -> object | None:
@@ -81,10 +107,8 @@ def _state(tokenizer: Any) -> object | None:
     if live is None or _overrides_encoding(type(tokenizer)):
         return None
     try:
-        rules = [
-            part and part.__getstate__()
-            for part in (live.normalizer, live.pre_tokenizer, live.post_processor, live.decoder)
-        ]
+        components = (live.normalizer, live.pre_tokenizer, live.post_processor, live.decoder)
+        rules = [None if component is None else component.__getstate__() for component in components]
     except Exception:  # `tokenizers` raises nothing narrower for a component written in Python
         return None
     size = live.get_vocab_size(with_added_tokens=False)
@@ -108,13 +132,14 @@ def _overrides_encoding(kind: type) -> bool:
 
 def _specials(tokenizer: Any, backend: Backend) -> dict[str, Any]:
     live = tokenizer.backend_tokenizer
-    before, after = backend.wrapping
+    before, after = backend.added_ids
     extra = {token["content"]: token["id"] for token in backend.added}
     extra = {text: index for text, index in extra.items() if live.model.token_to_id(text) is None}
     vocab = f"{backend.vocab_json[:-1]},{compact(extra)[1:]}" if extra else backend.vocab_json
     # A vocabulary is written in the order of its ids, which may have gaps.
-    last = backend.vocab_json.rpartition(":")[2].rstrip("}") if backend.model["type"] != "Unigram" else ""
-    highest = max(live.get_vocab_size(with_added_tokens=False) - 1, int(last or 0), *extra.values(), *before, *after)
+    last_entry = backend.vocab_json.rpartition(":")[2].rstrip("}")
+    last_id = int(last_entry) if last_entry and backend.model["type"] != "Unigram" else 0
+    highest = max(live.get_vocab_size(with_added_tokens=False) - 1, last_id, *extra.values(), *before, *after)
     return {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")} | {
         "adds_bos": before[:1] == [tokenizer.bos_token_id],
         "adds_eos": after[-1:] == [tokenizer.eos_token_id],
@@ -125,7 +150,7 @@ def _specials(tokenizer: Any, backend: Backend) -> dict[str, Any]:
 
 
 def _chat(tokenizer: Any) -> dict[str, Any]:
-    template = tokenizer.chat_template
+    template = getattr(tokenizer, "chat_template", None)
     if isinstance(template, dict):
         template = template.get("default")
     return {"template": template, "tokens": tokenizer.special_tokens_map} if template else {}

@@ -48,12 +48,14 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
         if repaired := _repaired_llama(name, revision):
             return repaired
         raise
-    is_suspect = tokenizer.bos_token in _UNSET and tokenizer.eos_token in _UNSET
-    return (is_suspect and _repaired_llama(name, revision)) or tokenizer
+    lacks_bos_and_eos = tokenizer.bos_token in _UNSET and tokenizer.eos_token in _UNSET
+    if lacks_bos_and_eos and (repaired := _repaired_llama(name, revision)):
+        return repaired
+    return tokenizer
 
 
 def _repaired_llama(name: str, revision: str | None) -> Any:
-    """The first Llama conversions name no BOS or EOS. None for any other tokenizer."""
+    """The first Llama conversions name no BOS or EOS, so they get <s> and </s>. Other tokenizers give None."""
     from transformers import LlamaTokenizer
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
@@ -66,10 +68,10 @@ def _repaired_llama(name: str, revision: str | None) -> Any:
 
 
 def freeze_named(name: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False) -> Frozen:
-    """`freeze(load_tokenizer(...))`, without the import of torch where that can still be spared.
+    """`freeze(load_tokenizer(...))`, without importing torch unless that has been imported already.
 
-    transformers imports torch if it finds it, which doubles the wait, and remembers if it does not. So torch is hidden
-    only from a child process, which runs the same two functions. If the child fails, they run here and say why.
+    transformers imports torch if it can, which doubles the wait. Hiding torch would disable it for the whole process,
+    so that is done in a child process. If the child fails, the same two functions run here and raise the error.
     """
     if "torch" not in sys.modules and not trust_remote_code:
         with tempfile.TemporaryDirectory() as folder:

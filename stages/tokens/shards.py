@@ -1,17 +1,23 @@
 """A corpus as shards of bounded size, which depend on the text and the tokenizer but never on the workers."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from stages.messages import warn
 from stages.ragged import Ragged
-from stages.tokens.cuts import Cutter
 
 SHARD_BYTES = 1 << 23
 SHARD_DOCUMENTS = 1 << 16
 _SEARCH = 1 << 16  # bytes read at a time in search of a cut
+
+
+class CutFinder(Protocol):
+    can_cut: bool
+
+    def first(self, data: bytes, start: int, stop: int) -> int | None:
+        """The first place in `data[start:stop]` where a cut leaves the ids unchanged."""
 
 
 class Shard(NamedTuple):
@@ -23,29 +29,38 @@ class Shard(NamedTuple):
     stop: int
 
 
-def shards(documents: Ragged, cutter: Cutter | None) -> Iterator[Shard]:
+def shards(documents: Ragged, cutter: CutFinder | None) -> Iterator[Shard]:
     offsets = documents.offsets
     first, start = 0, int(offsets[0])
     while first < len(documents):
-        target = start + SHARD_BYTES
-        last = min(int(np.searchsorted(offsets, target, "right")) - 1, first + SHARD_DOCUMENTS)
-        stop = int(offsets[last])
-        if last == first:  # what is left of this document is larger than a shard
-            end = int(offsets[first + 1])
-            can_cut = cutter is not None and cutter.local
-            cut = _find_cut(documents, cutter, target, end) if cutter and can_cut else None
-            last, stop = (first + 1, end) if cut is None else (first, cut)
-            if not can_cut or stop - start > 2 * SHARD_BYTES:
-                warn(
-                    f"{(stop - start) / 1e6:.0f} MB of document {first} go to the tokenizer at once, which may take "
-                    "150 times as much memory: no place in them is known where a cut leaves this tokenizer's ids "
-                    "unchanged. If memory runs out, use shorter documents (dataset.documents=rows)."
-                )
-        yield Shard(first, last, start, stop)
-        first, start = last, stop
+        last = min(int(np.searchsorted(offsets, start + SHARD_BYTES, "right")) - 1, first + SHARD_DOCUMENTS)
+        if last > first:
+            shard = Shard(first, last, start, int(offsets[last]))
+        else:
+            shard = _shard_of_long_document(documents, cutter, first, start)
+        yield shard
+        first, start = shard.last, shard.stop
 
 
-def _find_cut(documents: Ragged, cutter: Cutter, start: int, stop: int) -> int | None:
+def _shard_of_long_document(documents: Ragged, cutter: CutFinder | None, document: int, start: int) -> Shard:
+    """The next shard of a document whose remainder is larger than a shard."""
+    end = int(documents.offsets[document + 1])
+    shard = Shard(document, document + 1, start, end)
+    if cutter is not None and cutter.can_cut:
+        cut = _find_cut(documents, cutter, start + SHARD_BYTES, end)
+        if cut is not None:
+            shard = Shard(document, document, start, cut)
+        if shard.stop - start <= 2 * SHARD_BYTES:
+            return shard
+    warn(
+        f"{(shard.stop - start) / 1e6:.0f} MB of document {document} go to the tokenizer at once, which may take "
+        "150 times as much memory: no place in them is known where a cut leaves this tokenizer's ids "
+        "unchanged. If memory runs out, use shorter documents (dataset.documents=rows)."
+    )
+    return shard
+
+
+def _find_cut(documents: Ragged, cutter: CutFinder, start: int, stop: int) -> int | None:
     for position in range(start, stop, _SEARCH):
         data = documents.read(position, min(position + _SEARCH, stop)).tobytes()
         if (cut := cutter.first(data, 1, len(data))) is not None:

@@ -1,23 +1,23 @@
-"""text8 as 27 symbols, with no tokenizer: a to z are 0 to 25, and the space, which also pads, is 26."""
-
-from pathlib import Path
-from typing import Any
+"""text8 as 27 symbols: a to z are 0 to 25, and the space, which also pads, is 26."""
 
 import numpy as np
 
+from stages.executor import Arrays
 from stages.messages import UserError
-from stages.ragged import Ragged, RaggedWriter
+from stages.ragged import Ragged
+from stages.tokens.encoder import Encoder
+from stages.tokens.shards import Shard, shards
 
 SYMBOLS = b"abcdefghijklmnopqrstuvwxyz "
 PAD = SYMBOLS.index(b" ")
-_IDS = np.full(256, len(SYMBOLS), np.uint16)
+_UNKNOWN = len(SYMBOLS)
+_IDS = np.full(256, _UNKNOWN, np.uint16)
 _IDS[list(SYMBOLS)] = range(len(SYMBOLS))
-_BLOCK = 1 << 22
 
 
 def encode(values: np.ndarray) -> np.ndarray:
     ids = _IDS[values]
-    if ids.max(initial=0) == len(SYMBOLS):
+    if ids.max(initial=0) == _UNKNOWN:
         excerpt = values.ravel()[ids.argmax() :][:24].tobytes().decode(errors="ignore")
         raise UserError(
             f"The text8 encoding has only a to z and the space, but the text has {excerpt[:1]!r}, in {excerpt!r}. "
@@ -26,9 +26,21 @@ def encode(values: np.ndarray) -> np.ndarray:
     return ids
 
 
-def write_symbols(documents: Ragged, out: Path) -> dict[str, Any]:
-    with RaggedWriter(out, _IDS.dtype) as writer:
-        writer.write(b"", documents.offsets[1:])  # a byte is a symbol, so the documents end where they did
-        for start in range(0, len(documents.values), _BLOCK):
-            writer.write(encode(documents.read(start, start + _BLOCK)))
-    return {"documents": writer.documents, "tokens": writer.size, "special_tokens_in_text": {}}
+class Text8Encoder(Encoder):
+    def __init__(self) -> None:
+        super().__init__(len(SYMBOLS))
+
+    def shards(self, documents: Ragged) -> list[Shard]:
+        return list(shards(documents, _CutAnywhere()))
+
+    def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
+        ids = encode(documents.read(shard.start, shard.stop))
+        ends = np.array(documents.offsets[shard.first + 1 : shard.last + 1]) - shard.start  # a byte is a symbol
+        return {"ids": ids, "ends": ends, "specials": ids[:0]}
+
+
+class _CutAnywhere:
+    can_cut = True
+
+    def first(self, data: bytes, start: int, stop: int) -> int | None:
+        return start if start < stop else None

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from stages.messages import UserError
 from stages.ragged import Ragged, RaggedWriter
-from stages.windows.plan import Plan
+from stages.windows.plan import Plan, ceil_divide, numbered
 
 CHUNKERS = ("pack", "documents", "mistral_auto", "mistral_indexed", "glm")
 MISTRAL_GROUP = 1000  # rows that Mistral's loaders concatenate at a time; each group loses its remainder
@@ -25,8 +25,6 @@ def chunk(
 
     `shards` is the number of processes among which Mistral's `get_auto_dataset` divided the rows before grouping them.
     """
-    if chunker not in CHUNKERS:
-        raise UserError(f"chunker={chunker} is unknown. Use one of {', '.join(CHUNKERS)}.")
     size = seqlen - 1 if chunker == "glm" else seqlen
     if size < 1:
         raise UserError(f"seqlen={seqlen} leaves no room for a token. Raise it.")
@@ -50,7 +48,7 @@ def chunk(
 def covering(offsets: np.ndarray, size: int, stride: int) -> Plan:
     """Windows of each document until one reaches its end, as GLM cuts them. An empty document has an empty window."""
     beyond_first = np.maximum(np.diff(offsets) - size, 0)
-    return _strided(offsets, -(-beyond_first // stride) + 1, size, stride)
+    return _strided(offsets, ceil_divide(beyond_first, stride) + 1, size, stride)
 
 
 def write_with_separator(tokens: Ragged, token: int, out: Path) -> None:
@@ -80,14 +78,13 @@ def _indexed(bounds: np.ndarray, size: int, stride: int) -> Plan:
     """Mistral's IndexedDataset takes the overlap off twice, or keeps a short window if the stride divides the text."""
     lengths = np.diff(bounds)
     rounded = np.where(lengths % stride, (lengths - size + stride) // stride * stride, lengths)
-    return _strided(bounds, -(-(rounded - size + stride) // stride), size, stride)
+    return _strided(bounds, ceil_divide(rounded - size + stride, stride), size, stride)
 
 
 def _strided(bounds: np.ndarray, counts: np.ndarray, size: int, stride: int) -> Plan:
     """`counts[i]` windows, `stride` apart, in the span from `bounds[i]` to `bounds[i + 1]`."""
     counts = np.maximum(counts, 0)
-    span = np.repeat(np.arange(len(counts)), counts)
-    place = np.arange(len(span)) - (np.cumsum(counts) - counts)[span]
+    span, place = numbered(counts)
     start = bounds[span] + place * stride
     length = np.clip(bounds[span + 1] - start, 0, size)
     return Plan.of(start, length, np.where(place > 0, max(size - stride, 0), 0), group=span)

@@ -20,7 +20,7 @@ class Infilling:
 
     def item(self, prompt: Sequence[int], answer: Sequence[int], length: int, *, eos: bool) -> dict[str, np.ndarray]:
         """One example, padded to `length`. `prompt` holds the mask. Targets are aligned with inputs: do not shift."""
-        context = [self.cls, *prompt, *[self.eos] * eos]
+        context = [self.cls, *prompt, self.eos] if eos else [self.cls, *prompt]
         piece = [self.sop, *answer[:-1]]
         padding = [0] * (length - len(context) - len(piece))
         blank = len(context) - 1 - context[::-1].index(self.mask) if self.sentinel is None else self.sentinel

@@ -17,7 +17,8 @@ def shares(weights: Sequence[float], nsamples: int) -> list[int]:
     exact = [Fraction(str(weight)) for weight in weights]  # as typed, so that 0.1 : 0.3 is 1 : 3
     quotas = [weight * nsamples / sum(exact) for weight in exact]
     counts = [math.floor(quota) for quota in quotas]
-    for source in sorted(range(len(counts)), key=lambda source: -(quotas[source] % 1))[: nsamples - sum(counts)]:
+    by_remainder = sorted(range(len(counts)), key=lambda source: -(quotas[source] % 1))
+    for source in by_remainder[: nsamples - sum(counts)]:
         counts[source] += 1
     return counts
 

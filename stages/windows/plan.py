@@ -22,7 +22,7 @@ class Plan:
     length: np.ndarray
     score_from: np.ndarray
     prefix: np.ndarray
-    group: np.ndarray  # what `limit` counts and intervals resample: the window itself, its document or its passage
+    group: np.ndarray  # the unit that `limit` and intervals count: the window itself, its document or its passage
 
     @classmethod
     def of(
@@ -51,6 +51,10 @@ class Plan:
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
+    def first_groups(self, limit: int | None) -> Self:
+        """The windows of the first `limit` groups, or of all."""
+        return self if limit is None else self[self.group < limit]
+
     @property
     def scored(self) -> np.ndarray:
         """How many tokens each window scores."""
@@ -60,3 +64,13 @@ class Plan:
         """A new int64 array of one window's tokens, prefix included."""
         tokens = np.array(ids[self.start[index] : self.start[index] + self.length[index]], np.int64)
         return tokens if self.prefix[index] == NO_PREFIX else np.insert(tokens, 0, self.prefix[index])
+
+
+def numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For `counts[d]` windows in document `d`: each window's document, and its number within that document."""
+    document = np.repeat(np.arange(len(counts)), counts)
+    return document, np.arange(len(document)) - (np.cumsum(counts) - counts)[document]
+
+
+def ceil_divide(values: np.ndarray, divisor: int) -> np.ndarray:
+    return (values + divisor - 1) // divisor

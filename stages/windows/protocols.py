@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stages.messages import UserError
-from stages.windows.plan import NO_PREFIX, Plan
+from stages.windows.plan import NO_PREFIX, Plan, ceil_divide, numbered
 
 WINDOWS = ("disjoint", "sliding", "rolling", "second_half", "overlapping", "passages")
 BOS = ("tokenizer", "none", "document", "window")
@@ -29,14 +29,13 @@ def plan(
     bos: str = "tokenizer",
     specials: dict[str, Any],
     context: np.ndarray | None = None,
-    limit: int | None = None,
 ) -> Plan:
     """Cut the documents at `offsets` into windows whose model input is at most `seqlen` tokens.
 
     Unless `bos` is "tokenizer", the ids hold no special tokens, and the plan adds any BOS as a prefix.
     `context` is, for passages, the number of tokens before each one's target.
     """
-    _check(windows, seqlen, bos, limit)
+    _check_seqlen(windows, seqlen)
     offsets = np.asarray(offsets, np.int64)
     lengths = np.diff(offsets)
     context = np.zeros_like(lengths) if context is None else np.asarray(context, np.int64)
@@ -71,19 +70,13 @@ def plan(
     begin = np.maximum(begin, shift)
     prefix = np.where(prefixed, _bos_token(specials), NO_PREFIX) if prefixed.any() else NO_PREFIX
     group = np.unique(document, return_inverse=True)[1] if windows in ("rolling", "passages") else None
-    whole = Plan.of(offsets[document] + begin - shift, end - begin, first - begin, prefix, group)
-    return whole if limit is None else whole[whole.group < limit]
+    return Plan.of(offsets[document] + begin - shift, end - begin, first - begin, prefix, group)
 
 
-def _check(windows: str, seqlen: int, bos: str, limit: int | None) -> None:
-    for key, value, choices in (("protocol.windows", windows, WINDOWS), ("bos", bos, BOS)):
-        if value not in choices:
-            raise UserError(f"{key}={value} is unknown. Use one of: {', '.join(choices)}.")
+def _check_seqlen(windows: str, seqlen: int) -> None:
     shortest = 3 if windows in ("second_half", "overlapping") else 2
     if seqlen < shortest:
         raise UserError(f"seqlen={seqlen} leaves this protocol nothing to score. Use at least {shortest}.")
-    if limit is not None and limit < 1:
-        raise UserError(f"limit={limit} would score nothing. Use at least 1, or leave it out to score everything.")
 
 
 def _bos_token(specials: dict[str, Any]) -> int:
@@ -93,14 +86,8 @@ def _bos_token(specials: dict[str, Any]) -> int:
     return token
 
 
-def _numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For `counts[d]` windows in document `d`: each window's document, and its number within that document."""
-    document = np.repeat(np.arange(len(counts)), counts)
-    return document, np.arange(len(document)) - (np.cumsum(counts) - counts)[document]
-
-
 def _disjoint(sizes: np.ndarray, length: int, unscored: int) -> _Spans:
-    document, number = _numbered(sizes // length)
+    document, number = numbered(sizes // length)
     begin = number * length
     return _Spans(document, begin, begin + unscored, begin + length)
 
@@ -124,7 +111,7 @@ def _sliding(sizes: np.ndarray, length: int, stride: int | None, lead: int) -> _
             f"stride={stride} does not fit this protocol's windows of {length:,} tokens. "
             f"Use a stride from 1 to {length}, or a larger seqlen."
         )
-    document, number = _numbered(1 - (-np.maximum(sizes - length, 0) // stride))
+    document, number = numbered(1 + ceil_divide(np.maximum(sizes - length, 0), stride))
     begin = number * stride
     first = np.maximum(np.where(number > 0, begin - stride + length, 0), begin + lead)
     return _Spans(document, begin, first, np.minimum(begin + length, sizes[document]))
@@ -132,7 +119,7 @@ def _sliding(sizes: np.ndarray, length: int, stride: int | None, lead: int) -> _
 
 def _rolling(sizes: np.ndarray, length: int, lead: int) -> _Spans:
     """Each window scores the next `length` tokens, and a short last one reaches back for a full input."""
-    document, number = _numbered(-(-np.maximum(sizes - lead, 0) // length))
+    document, number = numbered(ceil_divide(np.maximum(sizes - lead, 0), length))
     first = lead + number * length
     end = np.minimum(first + length, sizes[document])
     return _Spans(document, np.maximum(end - length - lead, 0), first, end)

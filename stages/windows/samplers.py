@@ -10,13 +10,17 @@ from stages.windows.plan import Plan
 
 Rng = Any  # a random.Random, or the `random` module itself
 
+SAMPLERS = ("stream", "documents", "long_documents", "chunks")
+MOST_SAMPLES = 10**7
+MOST_TOKENS = 2**32  # in all samples together, which take 32 GiB as int64
+
 # After this many draws with no long document, make sure that there is one before drawing on.
 PATIENCE = 2000
 
 
 def from_stream(total: int, nsamples: int, seqlen: int, rng: Rng) -> Plan:
     """Windows at random places in a stream of `total` tokens. They may overlap."""
-    _check(nsamples, seqlen)
+    check_size(nsamples, seqlen)
     if total < seqlen:
         raise UserError(f"The text has {total} tokens, fewer than seqlen={seqlen}. Lower seqlen or use more text.")
     return Plan.of([_offset(total, seqlen, rng) for _ in range(nsamples)], seqlen)
@@ -24,7 +28,7 @@ def from_stream(total: int, nsamples: int, seqlen: int, rng: Rng) -> Plan:
 
 def from_chunks(plan: Plan, nsamples: int, seqlen: int, rng: Rng) -> Plan:
     """Full windows of `plan`, none of them twice."""
-    _check(nsamples, seqlen)
+    check_size(nsamples, seqlen)
     full = np.flatnonzero(plan.length == seqlen)
     if len(full) < nsamples:
         raise UserError(
@@ -49,8 +53,8 @@ def from_documents(
     `most_tokens` bounds each document's length from above, which rules most of them out untokenized.
     `skipped` counts the distinct documents that were drawn and found too short.
     """
-    _check(nsamples, seqlen)
-    documents = _Documents(tokens_of, most_tokens, seqlen + longer)
+    check_size(nsamples, seqlen)
+    documents = _Documents(tokens_of, most_tokens, needed=seqlen + 1 if longer else seqlen)
     samples = np.empty((nsamples, seqlen), np.int64)
     skipped = set()
     for sample in samples:
@@ -83,9 +87,14 @@ def _offset(length: int, seqlen: int, rng: Rng) -> int:
     return 0 if length == seqlen else rng.randint(0, int(length) - seqlen - 1)
 
 
-def _check(nsamples: int, seqlen: int) -> None:
+def check_size(nsamples: int, seqlen: int) -> None:
     if nsamples < 0 or seqlen < 1:
         raise UserError(f"seqlen must be positive and nsamples not negative, but they are {seqlen} and {nsamples}.")
+    if nsamples > MOST_SAMPLES or nsamples * seqlen > MOST_TOKENS:
+        raise UserError(
+            f"nsamples={nsamples} of seqlen={seqlen} is past the limit of {MOST_SAMPLES:,} samples and "
+            f"{MOST_TOKENS:,} tokens. To train on a whole corpus, use the chunk stage."
+        )
 
 
 class _Documents:

@@ -4,14 +4,29 @@ import gzip
 import inspect
 import json
 import types
+from functools import partial
+
+from datasets import Dataset
 
 
-def load(shared, name):
-    """The module in a file whose first line is its name."""
+def load(shared, name, data=None):
+    """The module in a file whose first line is its name. With `data`, it reads its corpora from that folder."""
     module = types.ModuleType(name)
     source = (shared / "originals" / f"{name}.txt").read_text().split("\n", 1)[1]
     exec(compile(source, name, "exec"), module.__dict__)
+    if data:
+        module.load_dataset = partial(local_dataset, data)
     return module
+
+
+def local_dataset(data, name, *_, split, data_files=None, **__):
+    if name == "wikitext":
+        return Dataset.from_dict({"text": wikitext_rows(data / f"wikitext-2-raw/wiki.{split}.raw")})
+    if name == "ptb_text_only":
+        lines = (data / f"ptb/ptb.{split[:5]}.txt").read_text("utf-8").splitlines()
+        return Dataset.from_dict({"sentence": [line.strip() for line in lines]})
+    files = [data / "c4" / data_files[split][3:]] if data_files else sorted(data.glob("redpajama/*"))
+    return Dataset.from_dict({"text": [text for file in files for text in json_rows(file)]})
 
 
 def wikitext_rows(path):

@@ -8,7 +8,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
 
 import stages
 from stages.compat import aqlm, gptq, gptq_triton
@@ -24,21 +23,7 @@ MISTRAL = "shared/tokenizers/mistral-7b-v0.1"
 
 @pytest.fixture
 def original(shared, data):
-    def load_dataset(name, *_, split, data_files=None, **__):
-        if name == "wikitext":
-            return Dataset.from_dict({"text": originals.wikitext_rows(data / f"wikitext-2-raw/wiki.{split}.raw")})
-        if name == "ptb_text_only":
-            lines = (data / f"ptb/ptb.{split[:5]}.txt").read_text().splitlines()
-            return Dataset.from_dict({"sentence": [line.strip() for line in lines]})
-        files = [data / "c4" / data_files[split][3:]] if data_files else sorted(data.glob("redpajama/*"))
-        return Dataset.from_dict({"text": [text for file in files for text in originals.json_rows(file)]})
-
-    def load(name):
-        module = originals.load(shared, name)
-        module.load_dataset = load_dataset
-        return module
-
-    return load
+    return lambda name: originals.load(shared, name, data)
 
 
 def outcome(function, *arguments, **options):

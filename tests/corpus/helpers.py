@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from stages.corpus.download import write_rows
-from stages.corpus.sources import Request, locate
+from stages.corpus.sources import SplitQuery, locate
 from stages.ragged import Ragged
 
 
@@ -17,7 +17,7 @@ class MemoryPins:
     def digest(self, path):
         return hashlib.sha256(path.read_bytes()).hexdigest()
 
-    def remember(self, name, ask):
+    def ask_hub(self, name, ask):
         if name not in self.answers:
             self.answers[name] = json.dumps(ask(), sort_keys=True)
         return json.loads(self.answers[name])
@@ -26,7 +26,7 @@ class MemoryPins:
 def find(source, split="train", pins=None, **settings):
     if isinstance(source, Path):
         source, settings = "files", {"path": str(source), **settings}
-    return locate(Request(source=source, split=split, **settings), pins or MemoryPins())
+    return locate(SplitQuery(source=source, split=split, **settings), pins or MemoryPins())
 
 
 def texts(ragged):

@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -50,7 +51,7 @@ class Hub(ThreadingHTTPServer):
 
     def use(self, monkeypatch, cache):
         """The client read its variables when it was imported, so its constants are set too."""
-        from huggingface_hub import constants
+        from huggingface_hub import constants, hf_api
 
         for name, value in self.environment(cache).items():
             monkeypatch.setenv(name, value)
@@ -61,6 +62,10 @@ class Hub(ThreadingHTTPServer):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # Both libraries keep a client that remembers the endpoint it was made with.
+        monkeypatch.setattr(hf_api.api, "endpoint", self.url)
+        if "transformers" in sys.modules:
+            monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
 
     def downloads(self):
         """The names of the files fetched so far."""
@@ -87,7 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         if path in hub.plain:
             return self.send_file(hub.plain[path], {})
         listing = re.fullmatch("/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
-        asked = listing or re.fullmatch("/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        asked = listing or re.fullmatch("(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        if path.startswith("/api/models/"):  # transformers looks for a folder of chat templates
+            return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
         if not asked or (asked[1], "main") not in hub.revisions:
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
         if (asked[1], asked[2] or "main") not in hub.revisions:

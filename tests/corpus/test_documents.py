@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from stages.corpus import streams
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.corpus.documents import Layout, write_documents
-from stages.messages import UserError
 from stages.ragged import Ragged
 from tests.corpus.helpers import rows, texts
 
@@ -120,9 +119,3 @@ def test_real_wikitext(corpora):
     assert made(source, documents="file", lines="wikitext", count=True) == ([text], [plain_counts(text)])
     pages = made(source, documents="articles", lines="wikitext")[0]
     assert len(pages) == 62 and pages == plain_pages(text)
-
-
-@pytest.mark.parametrize("setting", [{"documents": "pages"}, {"detokenizer": "wiki"}, {"separator": 0}, {"head": 0}])
-def test_a_bad_setting_is_named(setting):
-    with pytest.raises(UserError, match=f"dataset.{next(iter(setting))} "):
-        Layout(**setting)

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from stages.corpus import fetch
 from stages.corpus.catalog import CORPORA
-from stages.corpus.sources import Request, splits
+from stages.corpus.sources import SplitQuery, splits
 from stages.messages import UserError
 from tests.corpus.helpers import MemoryPins, find, load, rows
 from tests.corpus.hub import Hub, parquet, sha256
@@ -184,7 +184,7 @@ def test_the_card_defines_subsets_and_splits(hub):
     assert hub.downloads() == ["b.jsonl"]
     assert rows("hub", subset="first", **settings) == ["x/a1", "x/a2"]
     assert rows("hub", "sft", subset="first", **settings) == rows("hub", subset="second", **settings) == ["y/c", "y/d"]
-    assert splits(Request(source="hub", split="train", subset="first", **settings), MemoryPins()) == [
+    assert splits(SplitQuery(source="hub", split="train", subset="first", **settings), MemoryPins()) == [
         "train",
         "validation",
     ]

@@ -204,6 +204,7 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(save, monkeypatch, name):
         rows(save(name, data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["txt", "jsonl", "json", "csv"])
 def test_memory_does_not_grow_with_the_file(save, monkeypatch, tmp_path, form):
     monkeypatch.setattr(opening, "BLOCK_BYTES", 1 << 16)

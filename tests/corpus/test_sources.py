@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stages.corpus.sources import Request, splits
+from stages.corpus.sources import SplitQuery, splits
 from stages.corpus.splitting import held_out
 from stages.messages import DataWarning, UserError
 from tests.corpus.helpers import MemoryPins, find, load, rows
@@ -91,7 +91,7 @@ def test_file_and_folder_names_give_the_splits(save, tmp_path):
     assert rows(folder) == rows(folder, "train-rest") == ["a.Train.txt", "b_train2.txt", "contest.txt"]
     assert (rows(folder, "validation"), rows(folder, "eval")) == (["valid/x.txt"], ["myTest.txt"])
     assert rows(folder / "**" / "[bx]*.txt", "eval") == ["valid/x.txt"]
-    assert splits(Request(source="files", split="train", path=str(folder)), MemoryPins()) == [
+    assert splits(SplitQuery(source="files", split="train", path=str(folder)), MemoryPins()) == [
         "train",
         "validation",
         "test",
@@ -166,15 +166,6 @@ def test_held_out_rows_are_those_that_datasets_picks():
 
     expected = Dataset.from_dict({"n": range(333)}).train_test_split(0.05, seed=7)["test"]["n"]
     assert held_out(333, 0.05, 7)[1].tolist() == sorted(expected)
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [{"source": "wiki"}, {"revision": 1234e56}, {"validation_share": "5e-5"}, {"split_seed": -1}, {"lines": "no"}],
-)
-def test_a_bad_setting_is_named(setting):
-    with pytest.raises(UserError, match=f"dataset.{next(iter(setting))} "):
-        Request(**{"source": "pydocs", "split": "train", **setting})
 
 
 def test_text_files_need_no_heavy_imports(save):

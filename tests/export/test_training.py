@@ -33,8 +33,7 @@ def test_a_prefix_and_large_ids(tmp_path):
     with RaggedWriter(tmp_path / "data", np.uint32) as writer:
         writer.write(np.array([70_000, 2**32 - 1, 5]), [3])
     Plan.of([0, 2], [2, 1], score_from=[0, 0], prefix=[1, -1]).save(tmp_path / "data/plan.npy")
-    (tmp_path / "data/facts.json").write_text(json.dumps({"seqlen": 2, "pad_id": 0}))
-    (tmp_path / "manifest.json").write_text(json.dumps({"stage": "chunk"}))
+    (tmp_path / "manifest.json").write_text(json.dumps({"stage": "chunk", "counts": {"seqlen": 2, "pad_id": 0}}))
     assert [item["labels"].tolist() for item in ChunkDataset(tmp_path)] == [[-100, 70_000, 2**32 - 1], [5, -100, -100]]
 
 

@@ -41,6 +41,21 @@ def steps(capsys):
     return lambda: ran(capsys.readouterr().err)
 
 
+@pytest.fixture
+def during_scoring(monkeypatch):
+    """Takes something to do once the score stage has begun."""
+    from stages.scoring import scorer
+
+    def arrange(action, original=scorer.score):
+        def score(*arguments, **options):
+            action()
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(scorer, "score", score)
+
+    return arrange
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)

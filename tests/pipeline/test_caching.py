@@ -70,7 +70,7 @@ def test_a_changed_tokenizer_or_checkpoint_is_noticed(project, settings, steps):
     steps()
     write_model(project / "model", seed=5)
     build("evaluate", **settings)
-    assert steps() == ["evaluate"]
+    assert steps() == ["score", "evaluate"]
     write_tokenizer(project / "model", seed=5)
     build("evaluate", **settings)
     assert "tokenize@eval" in steps()

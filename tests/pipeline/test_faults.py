@@ -13,6 +13,7 @@ from stages.messages import UserError
 from tests.projects import command, contents, damage, finish, folder_of, prose, ran, shell, start
 
 pytestmark = pytest.mark.usefixtures("project")
+RESUMED = {"tokenize": ["tokenize@eval"], "evaluate": ["score", "evaluate"]}
 
 
 def test_eight_processes_compute_each_stage_once():
@@ -47,7 +48,7 @@ def test_a_killed_run_resumes_from_its_finished_parts(project, settings, tmp_pat
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
     done = command(stage, "role=eval")
-    assert "Resuming" in done.stderr and ran(done.stderr) == [stage + "@eval" * (stage == "tokenize")]
+    assert "Resuming" in done.stderr and ran(done.stderr) == RESUMED[stage]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LMSTAGES_HOME", str(tmp_path / "unbroken"))
         unbroken = build(stage, **settings, role="eval")
@@ -66,14 +67,14 @@ def test_a_full_disk_gives_a_message_and_stores_nothing_wrong(project, settings,
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_stored(project, settings, monkeypatch):
-    from stages import download
+    from stages.pipeline import download
 
-    def run(job, read=download.run):
-        counts = read(job)
+    def run(*arguments, read=download.run):
+        counts = read(*arguments)
         (project / "corpus/train.txt").write_text("rewritten")
         return counts
 
     monkeypatch.setattr(download, "run", run)
-    with pytest.raises(UserError, match="changed while it ran"):
+    with pytest.raises(UserError, match="corpus/train.txt changed while download@train was reading it"):
         build("download", **settings, role="train")
     assert not list(project.glob(".dvc/cache/runs/*"))

@@ -4,17 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stages import build
+from stages.config.compose import Conf, combine, compose
+from stages.config.overrides import from_params, from_python, from_words, merged, to_word
 from stages.messages import UserError
-from stages.pipeline.compose import compose, options
-from stages.pipeline.home import PROJECT
-from stages.pipeline.overrides import from_params, from_python, from_words, merged, to_word
 
-CONF = PROJECT / "conf"
+CONF = Conf.read()
 AWKWARD = (0.00005, "1234e56", "\n\n")
 
 
 def composed(*words):
-    return compose(CONF, from_words(words)[0])
+    return compose(CONF, combine(CONF, {}, from_words(words)[0]))
 
 
 def awkward(config):
@@ -66,11 +66,51 @@ def test_a_printed_override_reads_back(key, value):
         ("dataset=wikitext3", "Choose from .*wikitext2"),
         ("dataset.sampler=any", "choose from stream"),
         ("seed", "key=value"),
+        ("nsamples=1000000000000", "at most 10,000,000"),
+        ("dataset.eval_draws=1000000000000", "at most"),
+        ("seed=-1", "at least 0"),
+        ("dataset.split_seed=-1", "at least 0"),
+        ("dataset.validation_share=nan", "at least 0"),
+        ("batch_size=0", "at least 1"),
+        ("limit=0", "at least 1"),
+        ("chunker=pak", "choose from pack"),
+        ("dtype=fp16", "choose from auto"),
+        ("bos=true", "choose from tokenizer"),
+        ("dataset.source=wiki", "choose from pydocs"),
+        ("dataset.documents=pages", "choose from joined"),
+        ("dataset.detokenizer=wiki", "choose from wikitext"),
+        ("dataset.lines=perhaps", "dataset.lines cannot be"),
+        ("protocol.windows=strided", "choose from disjoint"),
+        ("protocol.accuracy=perplexity", "already names"),
+        ("protocol.accuracy=loss_low", "already names"),
+        ("protocol.passage=harness", "needs protocol.windows=passages"),
+        ("dataset.sources=3", "never reads dataset.sources"),
+        ("dataset=ptb dataset.text_field=x", "dataset=ptb never reads dataset.text_field"),
+        ("dataset=ptb dataset.path=x", "never reads dataset.path.*dataset=files"),
+        ("dataset=files dataset.revision=x", "never reads dataset.revision"),
+        ("eval_dataset=ptb eval_dataset.lines=true", "never reads eval_dataset.lines"),
+        ("dataset=mixture dataset.separator=x", "mixture never reads"),
     ],
 )
 def test_a_mistake_is_named(word, message):
     with pytest.raises(UserError, match=message):
-        composed(word)
+        composed(*word.split())
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [
+        ({"dataset": {"name": "mixture", "sources": 3}}, "needs named datasets"),
+        ({"dataset": {"name": "mixture", "sources": [{"weight": 1}]}}, "needs a name"),
+        ({"dataset": {"name": "mixture", "sources": {"ptb": "much"}}}, "must be a number"),
+        ({"dataset": "files"}, "needs dataset.path"),
+        ({"nsamples": 10**6, "seqlen": 10**6}, "past the limit"),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_refused_before_any_stage_runs(project, steps, given, message):
+    with pytest.raises(UserError, match=message):
+        build("sample", model="model", **given)
+    assert steps() == []
 
 
 def test_a_sweep_gives_each_combination():
@@ -91,4 +131,4 @@ def test_another_dataset_drops_the_first_one_s_settings():
 
 def test_every_option_composes():
     for group in ("dataset", "protocol"):
-        assert all(getattr(composed(f"{group}={name}"), group).name == name for name in options(CONF, group))
+        assert all(getattr(composed(f"{group}={name}"), group).name == name for name in CONF.options(group))

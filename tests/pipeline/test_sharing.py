@@ -5,8 +5,9 @@ import stat
 import pytest
 
 from stages import build
-from stages.pipeline.home import Home
-from stages.pipeline.store import Store, md5_of
+from stages.files import md5_of
+from stages.store.dvc_cache import Store
+from stages.store.home import Home
 from tests.projects import command, contents, damage, folder_of, ran, shell
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -65,10 +66,11 @@ def test_a_damaged_file_in_the_remote_is_not_used(settings, remote, tmp_path):
 
 
 def test_a_list_of_files_cannot_name_a_path_outside_its_folder(project):
-    store = Store(Home(project))
+    store = Store.of(Home(project))
     for name, accepted in (("data/a", True), ("../a", False), ("/a", False)):
         tree = json.dumps([{"md5": "0" * 32, "relpath": name}]).encode()
-        store.put(store.path(f"{md5_of(tree)}.dir"), lambda draft: draft.write_bytes(tree))  # noqa: B023
+        with store.writing(store.path(f"{md5_of(tree)}.dir")) as temporary:
+            temporary.write_bytes(tree)
         assert (store.listing(f"{md5_of(tree)}.dir") is not None) == accepted
 
 
@@ -93,7 +95,7 @@ def test_list_verify_and_clean(project, settings, steps):
     lines = command("cache", "list").stdout.splitlines()
     assert len(lines) == 7 and "seed: 2" in lines[0] and " MB " in lines[0]
 
-    store = Store(Home(project))
+    store = Store.of(Home(project))
     md5 = md5_of((new / "input_ids.npy").read_bytes())
     command("cache", "verify")
     damage(store.path(md5))

@@ -21,7 +21,6 @@ DEFINITION = {
     "limit": None,
     "dtype": "float32",
     "tokenizer": "aaaa",
-    "text": "1234",
     "canonical": True,
     "reference": None,
 }
@@ -37,9 +36,10 @@ class Words:
         return [self.word.format(token) for token in ids]
 
 
-def evaluation(root, model="model", loss=3.0, *, windows=4, word=" w{}", command=None, **settings):
+def evaluation(root, model="model", loss=3.0, *, windows=4, word=" w{}", command=None, recency=None, **settings):
     """Disjoint windows over the ids 0, 1, 2 ..., whose mean loss is `loss`. A reference's is 2."""
-    definition = DEFINITION | settings
+    definition = DEFINITION | {"text": settings.get("dataset", "1234"), "weights": model} | settings
+    definition["reference_weights"] = definition["reference"]
     seqlen = definition["seqlen"]
     plan = Plan.of(np.arange(windows) * seqlen, seqlen)
     ids = np.arange(windows * seqlen)
@@ -56,7 +56,7 @@ def evaluation(root, model="model", loss=3.0, *, windows=4, word=" w{}", command
     plan.save(folder / "plan.npy")
     (folder / "metrics.json").write_text(json.dumps(metrics))
     (folder / "manifest.json").write_text(json.dumps({"counts": {"definition": definition}}))
-    return Figure(folder, model, command or f"python -m stages.evaluate model={model} seqlen={seqlen}")
+    return Figure(folder, model, command or f"python -m stages.evaluate model={model} seqlen={seqlen}", recency)
 
 
 def sample(root, rows, tokenizer="aaaa"):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from stages.reporting.figures import arrange
+from stages.reporting.columns import arrange
 from stages.reporting.overlap import overlaps
 from stages.reporting.write import write_report
 from stages.windows.plan import Plan

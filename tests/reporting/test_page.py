@@ -72,7 +72,7 @@ def test_a_figure_leads_to_its_command(browser):
 
 def test_figures_carry_intervals_and_marks(browser):
     cells = each(browser, "#overview td:has(a)", "node.innerText.replace(/\\s+/g, ' ')")
-    assert cells == ["9.49 [7.39, 12.18]", "20.09 [15.64, 25.79] canonical: false", "7.39 [5.75, 9.49]"]
+    assert cells == ["9.49 [5.68, 15.86]", "20.09 [12.02, 33.57] canonical: false", "7.39 [4.42, 12.35]"]
 
 
 def test_tokens_that_lose_more_are_darker(browser):

@@ -21,11 +21,6 @@ def sheet(files):
     return {row["model"]: row for row in csv.DictReader(files["table.csv"].splitlines())}
 
 
-@pytest.fixture
-def no_charts(monkeypatch):
-    monkeypatch.setattr("stages.reporting.page.chart", lambda setup, labels: "")
-
-
 def test_the_same_results_give_the_same_bytes_in_any_order_folder_or_style(tmp_path):
     import matplotlib
 
@@ -51,11 +46,11 @@ class TestTables:
         summary, files = report(tmp_path, *figures)
         assert list(files) == FILES and "Warning" not in summary
         assert [" ".join(line.split()) for line in summary.splitlines()[-2:]] == [
-            "a - 20.09 [15.64, 25.79]",
-            "b 7.39 [5.75, 9.49] 54.60 [42.52, 70.11]",
+            "a - 20.09 [12.02, 33.57]",
+            "b 7.39 [4.42, 12.35] 54.60 [32.67, 91.25]",
         ]
-        assert r"| a | - | 20.09 \[15.64, 25.79\] |" in files["table.md"]
-        assert r"a & - & 20.09 {[}15.64, 25.79{]} \\" in files["table.tex"]
+        assert r"| a | - | 20.09 \[12.02, 33.57\] |" in files["table.md"]
+        assert r"a & - & 20.09 {[}12.02, 33.57{]} \\" in files["table.tex"]
         assert float(sheet(files)["b"]["ptb, gptq, seqlen=32, perplexity"]) == pytest.approx(math.exp(2), rel=1e-12)
         assert sheet(files)["a"]["ptb, gptq, seqlen=32, perplexity"] == ""
         assert all(figure.command in text for figure in figures for text in files.values())
@@ -66,17 +61,34 @@ class TestTables:
             ("seqlen", 8, "seqlen=8"),
             ("limit", 2, "limit=2"),
             ("separator", " ", 'separator=" "'),
-            ("split", "validation", "split=validation"),
             ("text", "5678", "text=5678"),
-            ("protocol", "sliding", "sliding"),
+            ("eval_windows", 2, "eval_windows=2"),
             ("bos", "window", "bos=window"),
         ],
     )
     def test_a_differing_setting_gets_its_own_column_and_is_named(self, tmp_path, key, value, shown):
         _, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", **{key: value}))
-        assert all(f"they differ in {key}." in files[name] for name in FILES if name != "table.csv")
+        assert all(f"they differ in {key}." in files[name].replace("\\_", "_") for name in FILES if name != "table.csv")
         a, b = ({name for name, value in row.items() if value} - {"model"} for row in sheet(files).values())
         assert not a & b and all(shown in name for name in b)
+
+    def test_labels_and_a_new_key_that_is_off_part_no_columns(self, tmp_path):
+        renamed = {"dataset": "mine", "text": "1234", "protocol": "own", "budget": None, "shuffle": False}
+        summary, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", **renamed))
+        assert "Warning" not in summary
+        assert all(row["wikitext2 / mine, gptq / own, seqlen=32, perplexity"] for row in sheet(files).values())
+
+    def test_equal_settings_that_scored_other_tokens_share_no_column(self, tmp_path):
+        summary, _ = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", windows=2))
+        assert "they differ in scored_tokens" in summary and "scored_tokens=62:" in summary
+
+    def test_another_version_of_the_scorer_is_marked_unless_it_repeats_a_figure(self, tmp_path):
+        old = evaluation(tmp_path, "a", scorer="1", recency=0)
+        summary, files = report(tmp_path, old, evaluation(tmp_path, "a", scorer="2", recency=1))
+        assert list(sheet(files)) == ["a"] and "scorer" not in summary
+        summary, files = report(tmp_path, old, evaluation(tmp_path, "a", 4, scorer="2", recency=1))
+        assert list(sheet(files)) == ["a", "a (earlier run 1)"] and "differ in scorer" in summary
+        assert sheet(files)["a"]["wikitext2, gptq, seqlen=32, perplexity: notes"] == "scorer=2"
 
     def test_mixed_tokenizers_are_marked_and_get_bits_per_byte(self, tmp_path):
         summary, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", tokenizer="bbbb"))
@@ -140,11 +152,11 @@ class TestTables:
 def test_overflow_and_a_single_window_are_reported(tmp_path):
     figures = [
         evaluation(tmp_path, "模型 $^$", 800),
-        evaluation(tmp_path, "b", windows=1),
+        evaluation(tmp_path, "b", windows=1, dataset="wiki"),
         evaluation(tmp_path, "c", 30),
     ]
     summary, files = report(tmp_path, *figures)
-    assert summary.splitlines()[-3].split() == ["b", "20.09"]
+    assert summary.splitlines()[-3].split() == ["b", "20.09", "-"]
     assert "overflow" in summary and "1.07e+13" in summary
     assert sheet(files)["模型 $^$"]["wikitext2, gptq, seqlen=32, perplexity: notes"] == "overflow"
 

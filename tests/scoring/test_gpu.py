@@ -4,7 +4,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.scoring.models import Checkpoint
+from stages.scoring.checkpoint import Checkpoint
 from tests.scoring.tiny import FAMILIES, Stub, plain_nll, run, save_reference, tiny
 
 pytestmark = [
@@ -39,7 +39,7 @@ def test_a_reference_from_either_device_serves_the_other(tmp_path):
 
 
 def test_more_batches_add_no_synchronization(monkeypatch):
-    monkeypatch.setattr("stages.scoring.job.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
     layers = torch.nn.Sequential(torch.nn.Embedding(300, 8), torch.nn.Linear(8, 300)).cuda()
     model = Stub(layers)
 

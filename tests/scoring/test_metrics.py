@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from stages.scoring.intervals import t_percentile
 from stages.scoring.metrics import summarize
 from stages.windows.plan import Plan
 
@@ -88,6 +89,38 @@ def test_the_interval_is_that_of_windows_not_of_tokens():
     assert metrics["perplexity_low"] == approx(math.exp(metrics["loss_low"]))
 
 
+@pytest.mark.parametrize("degrees, value", [(1, 12.7062), (9, 2.2622), (10, 2.2281), (29, 2.0452), (1000, 1.9623)])
+def test_student_s_percentiles(degrees, value):
+    assert t_percentile(degrees) == approx(value, abs=2e-4)
+
+
+def coverage(means, count, trials=2000):
+    """How often the interval from `count` random windows holds the figure of them all."""
+    rng, whole, held = np.random.default_rng(0), math.exp(np.mean(means)), 0
+    for _ in range(trials):
+        metrics = figures(rng.choice(means, count, replace=False)[:, None])
+        held += metrics["perplexity_low"] <= whole <= metrics["perplexity_high"]
+    return held / trials
+
+
+@pytest.mark.parametrize("count", [2, 4, 8, 30])
+def test_intervals_cover_on_made_up_windows(count):
+    assert 0.92 <= coverage(np.random.default_rng(1).gamma(100, 0.03, 1000), count, trials=500) <= 0.98
+
+
+@pytest.mark.parametrize("name", ["gpt2-wikitext2", "pythia-70m-wikitext2", "distilgpt2-ptb_new"])
+@pytest.mark.parametrize("count", [2, 4, 8, 30])
+def test_intervals_cover_on_real_windows(shared, name, count):
+    assert (
+        coverage(json.loads((shared / f"expected/windows-{name}.json").read_text())["window_mean_nll"], count) >= 0.92
+    )
+
+
+def test_an_accuracy_of_zero_still_has_an_interval():
+    metrics = figures([[1]] * 8, unit="passage", accuracy_name="accuracy", correct=[[False]] * 8)
+    assert (metrics["accuracy_low"], metrics["accuracy_high"]) == (approx(0, abs=1e-9), approx(0.3244, abs=1e-4))
+
+
 def test_windows_of_a_group_are_drawn_together():
     metrics = figures([[1], [5], [1], [5]], group=[0, 0, 7, 7])
     assert metrics["loss_low"] == metrics["loss_high"] == 3
@@ -115,6 +148,5 @@ def test_figures_equal_the_plain_sums_and_repeat(nll):
     losses = sum(nll, [])
     assert metrics["perplexity"] == approx(math.exp(math.fsum(losses) / len(losses)), rel=1e-12)
     assert metrics["bits_per_byte"] == approx(math.fsum(losses) / (4 * len(losses) * math.log(2)))
-    means = [math.fsum(window) / len(window) for window in nll]
-    assert min(means) - 1e-9 <= metrics["loss_low"] <= metrics["loss_high"] <= max(means) + 1e-9
+    assert 0 <= metrics["loss_low"] <= metrics["loss"] <= metrics["loss_high"]
     assert figures(nll) == metrics

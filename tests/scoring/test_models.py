@@ -14,11 +14,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, T5Config, ViTConfig
 
+from stages.executor import Executor
 from stages.messages import UserError
-from stages.parts import Runner
-from stages.scoring.models import Checkpoint
-from stages.scoring.reference import fingerprint
-from tests.scoring.tiny import FAMILIES, IDS, PLAN, plain_nll, run, save_reference, tiny
+from stages.scoring.checkpoint import Checkpoint
+from stages.scoring.fingerprint import fingerprint
+from tests.scoring.tiny import FAMILIES, plain_nll, run, save_reference, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -61,24 +61,24 @@ def test_a_local_run_loads_once_keeps_nothing_and_sees_a_changed_folder(folder, 
 
 
 def test_finished_parts_are_not_run_again_whatever_the_batch_size(folder, tmp_path, loaded):
-    runner = Runner(scratch=tmp_path / "parts")
-    first = run(on_cpu(folder), runner=runner)
-    parts = sorted(runner.scratch.iterdir())
+    executor = Executor(checkpoints=tmp_path / "parts")
+    first = run(on_cpu(folder), executor=executor)
+    parts = sorted(executor.checkpoints.iterdir())
     assert len(parts) == 3
-    again = run(on_cpu(folder), runner=runner, batch_size=1)
+    again = run(on_cpu(folder), executor=executor, batch_size=1)
     assert len(loaded) == 1 and again.facts == first.facts
     assert_array_equal(again.arrays["nll"], first.arrays["nll"])
     parts[1].write_bytes(parts[1].read_bytes()[:100])
-    assert_array_equal(run(on_cpu(folder), runner=runner).arrays["nll"], first.arrays["nll"])
+    assert_array_equal(run(on_cpu(folder), executor=executor).arrays["nll"], first.arrays["nll"])
     assert len(loaded) == 2
 
 
 def test_parts_of_different_dtypes_are_not_mixed(folder, tmp_path):
-    runner = Runner(scratch=tmp_path / "parts")
-    run(on_cpu(folder), runner=runner)
-    next(runner.scratch.iterdir()).unlink()
+    executor = Executor(checkpoints=tmp_path / "parts")
+    run(on_cpu(folder), executor=executor)
+    next(executor.checkpoints.iterdir()).unlink()
     with pytest.raises(UserError, match="Set `dtype`"):
-        run(on_cpu(folder, dtype="bfloat16"), runner=runner)
+        run(on_cpu(folder, dtype="bfloat16"), executor=executor)
 
 
 @dataclass(frozen=True)
@@ -92,14 +92,14 @@ class Counted(Checkpoint):
 def test_a_ray_worker_loads_each_model_once(folder, tmp_path, monkeypatch):
     ray = pytest.importorskip("ray")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-    model, runner = Counted(str(folder), device="cpu"), Runner("ray", workers=1)
+    model, executor = Counted(str(folder), device="cpu"), Executor("ray", workers=1)
     ray.shutdown()
     try:
-        reference = save_reference(model, tmp_path / "reference", runner=runner)
+        reference = save_reference(model, tmp_path / "reference", executor=executor)
         tiny(seed=1).save_pretrained(folder)
-        arrays = run(model, runner=runner, reference=reference).arrays
+        arrays = run(model, executor=executor, reference=reference).arrays
         with pytest.raises(UserError, match="tokenizer does not match"):
-            run(on_cpu(folder), runner=runner, vocab_size=1000)
+            run(on_cpu(folder), executor=executor, vocab_size=1000)
     finally:
         ray.shutdown()
     assert_allclose(arrays["nll"], plain_nll(tiny(seed=1)), atol=3e-5)
@@ -118,7 +118,7 @@ def test_a_model_offloaded_to_disk(head, folder, tmp_path):
     assert scores.facts == {"dtype": "float32", "device": "cpu", "fused": head == "cpu"}
     for name in ("nll", "reference_nll"):
         assert_allclose(scores.arrays[name], plain_nll(tiny()), atol=3e-5)
-    assert fingerprint(model, IDS, PLAN) == fingerprint(AutoModelForCausalLM.from_pretrained(folder), IDS, PLAN)
+    assert fingerprint(model, 32) == fingerprint(AutoModelForCausalLM.from_pretrained(folder), 32)
     assert any(offloaded) and offloaded == [weight.is_meta for weight in model.parameters()]
 
 
@@ -187,7 +187,7 @@ def test_a_long_seqlen_is_refused_before_the_weights_are_read(folder, loaded):
     assert not loaded
 
 
-@pytest.mark.parametrize("options", [{"device": "gpu"}, {"device": "cuda:99"}, {"dtype": "fp16"}])
-def test_a_bad_device_or_dtype_is_named(options, folder):
+@pytest.mark.parametrize("options", [{"device": "gpu"}, {"device": "cuda:99"}])
+def test_a_bad_device_is_named(options, folder):
     with pytest.raises(UserError, match=next(iter(options))):
         run(Checkpoint(str(folder), **options))

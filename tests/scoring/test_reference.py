@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stages.messages import UserError
-from stages.scoring.reference import fingerprint
+from stages.scoring.fingerprint import checksum, fingerprint
 from tests.scoring.tiny import IDS, PLAN, VOCABULARY, Stub, plain_logits, plain_nll, run, save_reference, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -93,21 +93,56 @@ def test_a_broken_reference_is_not_stored(tmp_path):
         save_reference(model, tmp_path)
 
 
-def test_the_fingerprint_follows_weights_settings_and_hooks_but_not_the_mode():
-    def after(change):
-        model = tiny("gpt2")
-        change(model)
-        return fingerprint(model, IDS, PLAN)
+def changed_model(change):
+    model = tiny("gpt2")
+    change(model)
+    return model
 
+
+def late_rounding(_, inputs, output):
+    return torch.cat([output[:, :32], output[:, 32:].round()], 1)
+
+
+@pytest.mark.parametrize("digest", [checksum, lambda model: fingerprint(model, 32)])
+def test_a_digest_follows_weights_and_settings_but_not_the_mode(digest):
     same = [lambda model: None, lambda model: model.train(), lambda model: setattr(model.config, "name_or_path", "x")]
     changed = [
         lambda model: model.transformer.wpe.weight.data[60].add_(1e-3),
         lambda model: model.bfloat16(),
         lambda model: setattr(model.config, "sliding_window", 20),
-        lambda model: model.transformer.ln_f.register_forward_hook(lambda _, inputs, output: output.round()),
+        lambda model: setattr(model.transformer.ln_f, "eps", 0.1),
     ]
-    assert len({*map(after, same)}) == 1
-    assert len({*map(after, same + changed)}) == 1 + len(changed)
+    assert len({digest(changed_model(change)) for change in same}) == 1
+    assert len({digest(changed_model(change)) for change in same + changed}) == 1 + len(changed)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.transformer.ln_f.register_forward_hook(late_rounding),
+        lambda model: model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs),
+        lambda model: setattr(model.transformer.ln_f, "forward", torch.nn.LayerNorm(32).forward),
+    ],
+)
+def test_a_model_with_a_hook_has_no_fingerprint_but_a_checksum_of_its_own(change):
+    model = changed_model(change)
+    assert fingerprint(model, 64) is None
+    assert checksum(model) == checksum(model) != checksum(tiny("gpt2"))
+
+
+def test_the_fingerprint_sees_a_class_that_acts_only_late_in_the_window(monkeypatch):
+    model, forward = tiny("gpt2"), torch.nn.LayerNorm.forward
+    before = fingerprint(model, 64)
+    monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda self, x: late_rounding(self, x, forward(self, x)))
+    assert fingerprint(model, 64) not in (before, None)
+
+
+def test_the_hooks_of_accelerate_and_transformers_leave_a_fingerprint(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = tiny()
+    model(torch.tensor([[1, 2]]), output_hidden_states=True)
+    assert fingerprint(model, 32) == fingerprint(tiny(), 32) is not None
+    assert fingerprint(accelerate.cpu_offload(model, torch.device("cpu")), 32) is not None
 
 
 def test_a_model_quantized_by_quanto(tmp_path):
@@ -119,4 +154,4 @@ def test_a_model_quantized_by_quanto(tmp_path):
     assert_compares_as_plainly(model, tiny(), save_reference(tiny(), tmp_path / "original"))
     assert_compares_as_plainly(tiny(), model, save_reference(model, tmp_path / "quantized"))
     assert np.load(tmp_path / "quantized/states.npy").shape[1] == 32
-    assert fingerprint(model, IDS, PLAN) != fingerprint(tiny(), IDS, PLAN)
+    assert fingerprint(model, 32) != fingerprint(tiny(), 32) and checksum(model) != checksum(tiny())

@@ -34,13 +34,13 @@ def test_each_family_scores_as_its_own_loss(family):
 @pytest.mark.parametrize("batch_size", [1, 2, 7])
 @pytest.mark.parametrize("family", ["gpt2", "mamba"])
 def test_batch_size_and_padding_change_nothing(family, batch_size, monkeypatch):
-    monkeypatch.setattr("stages.scoring.job.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
     model = tiny(family)
     assert_allclose(run(model, batch_size=batch_size).arrays["nll"], plain_nll(model), atol=3e-5)
 
 
 def test_padding_does_not_switch_longrope(monkeypatch):
-    monkeypatch.setattr("stages.scoring.job.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 100.0}
     model = tiny("phi3", **FAMILIES["llama"], rope_parameters=rope, original_max_position_embeddings=20)
     assert_allclose(run(model).arrays["nll"], plain_nll(model), atol=3e-5)
@@ -147,7 +147,7 @@ def short_of_memory(model, tokens, sizes):
 
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_backs_off_when_memory_runs_out(batch_size, monkeypatch, capsys):
-    monkeypatch.setattr("stages.scoring.job.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
     sizes = []
     scores = run(short_of_memory(tiny(), 64, sizes), batch_size=batch_size)
     assert_allclose(scores.arrays["nll"], plain_nll(tiny()), atol=3e-5)
@@ -203,7 +203,6 @@ def test_an_overflow_names_its_window_and_advises_float32():
     [
         (tiny, {"seqlen": 65}, "seqlen=65 .* context of 64"),
         (tiny, {"vocab_size": 400}, "tokenizer does not match"),
-        (tiny, {"batch_size": 0}, "batch_size"),
         (tiny, {"plan": PLAN[:0]}, "no token to score"),
         (tiny, {"plan": Plan.of([0], 4, 0, VOCABULARY)}, "tokenizer does not match"),
         (lambda: tiny(vocab_size=5000), {}, "tokenizer does not match"),
@@ -229,13 +228,14 @@ def test_lengths_and_vocabularies_that_only_look_wrong():
         assert_allclose(run(model, **options).arrays["nll"], plain_nll(model), atol=3e-5)
 
 
+@pytest.mark.slow
 def test_scoring_needs_only_torch_transformers_and_numpy(tmp_path):
     tiny().save_pretrained(tmp_path)
     script = f"""
 import sys
 for name in "accelerate datasets dvc gigatoken hydra matplotlib omegaconf pandas pyarrow ray scipy sklearn".split():
     sys.modules[name] = None
-from stages.scoring.models import Checkpoint
+from stages.scoring.checkpoint import Checkpoint
 from tests.scoring.tiny import run
 print(run(Checkpoint({str(tmp_path)!r})).arrays["nll"].mean())
 """

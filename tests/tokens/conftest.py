@@ -15,7 +15,7 @@ def tokenizer(request):
 @pytest.fixture
 def eager(monkeypatch):
     """Short texts take the paths of huge ones: the fast engine, cuts wherever allowed, and many shards."""
-    for name in ("PIECE", "DOUBT", "WORTH_LOADING"):
+    for name in ("PIECE", "FALLBACK_SPAN", "WORTH_LOADING"):
         monkeypatch.setattr(engine, name, 1)
     monkeypatch.setattr(shards, "SHARD_BYTES", 400)
     monkeypatch.setattr(shards, "SHARD_DOCUMENTS", 7)

@@ -9,7 +9,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from stages.messages import DataWarning
 from stages.ragged import Ragged
 from stages.tokens import engine
-from stages.tokens.encoder import Encoder
+from stages.tokens.tokenizer import as_tokenizer
 from tests.tokens import toys
 
 pytestmark = pytest.mark.filterwarnings("error:gigatoken and tokenizers")
@@ -31,33 +31,36 @@ def assert_exact(encoder, tokenizer, texts, **options):
 @EVERY
 @pytest.mark.filterwarnings("ignore:.*go to the tokenizer at once")
 def test_cut_parallel_and_fast_ids_equal_one_call(tokenizer, eager, monkeypatch):
-    assert_exact(Encoder(tokenizer), tokenizer, documents(0))
+    assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, documents(0))
     monkeypatch.setattr(engine, "WORTH_THREADS", 0)
-    assert_exact(Encoder(tokenizer), tokenizer, documents(6, 20))
+    assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, documents(6, 20))
     for text in ("", " a b ", toys.PROSE[:3000]):
-        assert Encoder(tokenizer).encode(text).tolist() == tokenizer(text, verbose=False).input_ids
-    plain = Encoder(tokenizer)
-    plain.trusts_fast_engine = False
+        assert as_tokenizer(tokenizer).encoder().encode(text).tolist() == tokenizer(text, verbose=False).input_ids
+    plain = as_tokenizer(tokenizer).encoder()
+    plain.use_fast_engine = False
     assert_exact(plain, tokenizer, documents(1))
-    plain.workers, plain.add_special_tokens = 2, False
+    plain = as_tokenizer(tokenizer).encoder(workers=2, add_special_tokens=False)
+    plain.use_fast_engine = False
     assert_exact(plain, tokenizer, documents(2, 10), add_special_tokens=False)
 
     texts = documents(3) + ["\ufdfa" * 9, "\u0958" * 9, "<s>a" * 9]
     lengths = [len(ids) for ids in tokenizer(texts, verbose=False).input_ids]
-    assert (Encoder(tokenizer).most_tokens(np.array([len(text.encode()) for text in texts])) >= lengths).all()
+    assert (
+        as_tokenizer(tokenizer).encoder().most_tokens(np.array([len(text.encode()) for text in texts])) >= lengths
+    ).all()
 
 
 @pytest.mark.parametrize("tokenizer", ["flagged", "neox", "always", "wordpiece", "real_mistral"], indirect=True)
 def test_special_tokens_can_be_read_as_text(tokenizer, eager):
     texts = [*documents(4), "the <unk> rose N"]
-    assert_exact(Encoder(tokenizer, specials_as_text=True), tokenizer, texts, split_special_tokens=True)
+    assert_exact(as_tokenizer(tokenizer).encoder(specials_as_text=True), tokenizer, texts, split_special_tokens=True)
 
 
 @pytest.mark.parametrize(
     "tokenizer", ["gpt2", "neox", "missing_bytes", "mistral", "real_gpt2", "real_smollm2"], indirect=True
 )
 def test_the_fast_engine_takes_ordinary_text(tokenizer, eager, monkeypatch):
-    encoder = Encoder(tokenizer)
+    encoder = as_tokenizer(tokenizer).encoder()
     slow = []
     encode_slowly = encoder.engine._encode_slowly
     monkeypatch.setattr(encoder.engine, "_encode_slowly", lambda *args: slow.extend(args[0]) or encode_slowly(*args))
@@ -67,10 +70,10 @@ def test_the_fast_engine_takes_ordinary_text(tokenizer, eager, monkeypatch):
 
 @pytest.mark.parametrize("tokenizer", ["neox", "mistral"], indirect=True)
 def test_the_engines_agree_on_every_proven_character(tokenizer):
-    fast = Encoder(tokenizer).engine.fast
+    fast = as_tokenizer(tokenizer).encoder().engine.fast
     # The ideographs and syllables that are skipped lie inside ranges of one kind.
     points = [*range(0x3500), *range(0x3500, 0xF900, 17), *range(0xF900, 0x20000), *range(0x20000, 0x110000, 257)]
-    proven = list(filter(fast.doubts.proven, map(chr, points)))
+    proven = list(filter(fast.fallback.is_safe, map(chr, points)))
     texts = ["".join(f"a{c}1{c}. {c}  {c}" for c in proven[start : start + 50]) for start in range(0, len(proven), 50)]
     assert len(proven) > 15_000
     assert fast.first_difference(texts) is None
@@ -88,13 +91,13 @@ def test_the_engines_agree_on_every_proven_character(tokenizer):
 def test_a_backend_that_is_not_understood_is_not_cut(options, eager):
     tokenizer = toys.wrap(toys.byte_level(**options))
     with pytest.warns(DataWarning, match="at once"):
-        assert_exact(Encoder(tokenizer), tokenizer, [toys.PROSE[:3000], "a b"])
+        assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, [toys.PROSE[:3000], "a b"])
 
 
 @pytest.mark.parametrize("tokenizer", ["gpt2", "mistral", "wordpiece"], indirect=True)
 @pytest.mark.parametrize("text", ["你好世界，再见。" * 200, "12,345,6\n" * 400, "привет мир " * 200])
 def test_text_without_english_words_is_cut_too(tokenizer, text, eager):
-    encoder = Encoder(tokenizer)
+    encoder = as_tokenizer(tokenizer).encoder()
     assert_exact(encoder, tokenizer, [text])
     assert len(encoder.shards(Ragged.of_texts([text]))) > 5
 
@@ -103,17 +106,17 @@ def test_a_tokenizer_without_a_backend_is_called():
     from transformers import ByT5Tokenizer
 
     tokenizer = ByT5Tokenizer()
-    assert_exact(Encoder(tokenizer), tokenizer, documents(5, 5))
-    assert Encoder(tokenizer, add_special_tokens=False).encode("ab").tolist() == [100, 101]
-    assert Encoder(tokenizer).most_tokens(np.array([1]))[0] > 1 << 40
+    assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, documents(5, 5))
+    assert as_tokenizer(tokenizer).encoder(add_special_tokens=False).encode("ab").tolist() == [100, 101]
+    assert as_tokenizer(tokenizer).encoder().most_tokens(np.array([1]))[0] > 1 << 40
 
 
 def test_no_documents_give_no_ids():
-    tokens = Encoder(toys.named("mistral")).encode_all([])
+    tokens = as_tokenizer(toys.named("mistral")).encoder().encode_all([])
     assert (len(tokens), len(tokens.values), tokens.values.dtype) == (0, 0, np.uint16)
 
 
 def test_ids_past_65535_survive(eager):
     backend = Tokenizer(models.WordLevel({"<unk>": 0, "<s>": 1, "</s>": 2, "a": 3, "b": 70_000}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    assert Encoder(toys.wrap(backend)).encode("a b c").tolist() == [3, 70_000, 0]
+    assert as_tokenizer(toys.wrap(backend)).encoder().encode("a b c").tolist() == [3, 70_000, 0]

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import normalizers, pre_tokenizers
 
 from stages.messages import DataWarning, UserError
-from stages.tokens.encoder import Encoder
 from stages.tokens.frozen import Frozen, can_freeze, freeze
 from stages.tokens.loading import freeze_named, load_tokenizer
+from stages.tokens.tokenizer import as_tokenizer
 from tests.tokens import toys
 
 
@@ -35,7 +35,7 @@ def test_padding_and_truncation_are_neither_frozen_nor_undone():
     used("a b c", truncation=True, padding="max_length", max_length=2)
     before = used.backend_tokenizer.to_str()
     assert parts(freeze(used)) == parts(freeze(toys.wrap(toys.byte_level(), pad_token="</s>")))
-    assert len(Encoder(used).encode(toys.PROSE[:100])) > 2
+    assert len(as_tokenizer(used).encoder().encode(toys.PROSE[:100])) > 2
     assert used.backend_tokenizer.to_str() == before
 
 
@@ -58,13 +58,18 @@ def test_freezing_is_remembered_until_the_tokenizer_changes(change):
     assert freeze(tokenizer) is frozen
     change(tokenizer)
     assert parts(freeze(tokenizer)) != parts(frozen)
-    assert Encoder(tokenizer).encode("A newword <s>").tolist() == tokenizer("A newword <s>").input_ids
+    assert as_tokenizer(tokenizer).encoder().encode("A newword <s>").tolist() == tokenizer("A newword <s>").input_ids
 
 
 @pytest.mark.parametrize("tokenizer", ["mistral", "wordpiece", "unigram", "neox"], indirect=True)
 def test_a_saved_tokenizer_opens_unchanged(tokenizer, tmp_path):
     freeze(tokenizer).save(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["backend.json", "chat.json", "specials.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "backend.json",
+        "chat.json",
+        "options.json",
+        "specials.json",
+    ]
     opened = Frozen.open(tmp_path)
     assert parts(opened) == parts(freeze(tokenizer))
     ids = tokenizer("a").input_ids
@@ -75,7 +80,7 @@ def test_a_saved_tokenizer_opens_unchanged(tokenizer, tmp_path):
 def test_python_code_in_a_tokenizer_is_run_and_not_frozen():
     class Halves:
         def pre_tokenize(self, text):
-            text.split(lambda _, piece: [piece[:1], piece[1:]])
+            text.split(lambda _, piece: [piece[:1], piece[1:]] if len(str(piece)) > 1 else [piece])
 
     class Shouting(type(toys.named("gpt2"))):
         def __call__(self, text, **options):
@@ -85,7 +90,7 @@ def test_python_code_in_a_tokenizer_is_run_and_not_frozen():
     custom.backend_tokenizer.pre_tokenizer = pre_tokenizers.PreTokenizer.custom(Halves())
     for tokenizer in (custom, Shouting(tokenizer_object=toys.byte_level())):
         assert not can_freeze(tokenizer)
-        assert Encoder(tokenizer).encode("the").tolist() == tokenizer("the").input_ids
+        assert as_tokenizer(tokenizer).encoder().encode("the").tolist() == tokenizer("the").input_ids
         with pytest.raises(UserError, match="no `tokenizers` backend"):
             freeze(tokenizer)
 

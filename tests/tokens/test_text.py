@@ -8,12 +8,11 @@ import pytest
 
 from stages.messages import UserError
 from stages.ragged import Ragged
-from stages.tokens import chat, surface
-from stages.tokens.encoder import Encoder
+from stages.tokens import chat, decoder
 from stages.tokens.frozen import freeze
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import encode_passages
-from stages.tokens.surface import Surface
+from stages.tokens.tokenizer import as_tokenizer
 from stages.windows.plan import Plan
 from tests.tokens import toys
 
@@ -33,14 +32,13 @@ MESSAGES = [{"role": "user", "content": "Héllo {{ x }}"}, {"role": "assistant",
 )
 def test_passage_rules(text, rule, context, target):
     tokenizer = toys.named("real_gpt2")
-    tokens, lengths, targets = encode_passages(Encoder(tokenizer), ["a b", text], rule)
+    tokens, lengths = encode_passages(as_tokenizer(tokenizer), ["a b", text], rule)
     assert (tokenizer.decode(tokens[1][: lengths[1]]), tokenizer.decode(tokens[1][lengths[1] :])) == (context, target)
-    assert targets == [" b", target]
 
 
 @pytest.mark.parametrize("rule", ["harness", "strict", "last_token"])
 def test_a_passage_has_one_bos_and_no_eos(rule):
-    tokens, lengths, _ = encode_passages(Encoder(toys.named("wordpiece")), ["the object of the"], rule)
+    tokens, lengths = encode_passages(as_tokenizer(toys.named("wordpiece")), ["the object of the"], rule)
     assert tokens[0].tolist() == toys.named("wordpiece")("the object of the").input_ids[:-1]
     assert lengths.tolist() == [len(tokens[0]) - 1]
 
@@ -49,7 +47,7 @@ def test_a_passage_has_one_bos_and_no_eos(rule):
 @pytest.mark.parametrize("text", ["", " \n", "word"])
 def test_a_passage_that_cannot_be_divided_is_named(rule, text):
     with pytest.raises(UserError, match="Passage 2"):
-        encode_passages(Encoder(toys.named("real_gpt2")), ["a b", text], rule)
+        encode_passages(as_tokenizer(toys.named("real_gpt2")), ["a b", text], rule)
 
 
 def render(rows, tokenizer, folder):
@@ -69,7 +67,7 @@ def test_a_template_gives_one_bos_and_a_fixed_date(tmp_path):
     template = "{{ bos_token }}{{ strftime_now('%Y') }}{% for m in messages %} {{ m.content }}{% endfor %}"
     (text,) = render([json.dumps(MESSAGES)], toys.wrap(toys.sentencepiece(), chat_template=template), tmp_path)
     assert text == "<s>2025 Héllo {{ x }} Hi."
-    assert Encoder(toys.named("mistral"), add_special_tokens=False).encode(text).tolist().count(1) == 1
+    assert as_tokenizer(toys.named("mistral")).encoder(add_special_tokens=False).encode(text).tolist().count(1) == 1
 
 
 @pytest.mark.parametrize(
@@ -83,10 +81,10 @@ def test_a_missing_or_refusing_template_is_explained(template, message, tmp_path
 
 @pytest.mark.parametrize("tokenizer", ["gpt2", "real_gpt2", "mistral", "llama_legacy", "real_mistral"], indirect=True)
 def test_pieces_and_measures_add_up_to_the_text(tokenizer, monkeypatch):
-    monkeypatch.setattr(surface, "_BLOCK", 37)
+    monkeypatch.setattr(decoder, "_BLOCK", 37)
     rng = random.Random(0)
     texts = ["x" + toys.awkward(rng, 80).replace("▁", "").replace("<", "(") for _ in range(8)]
-    tokens, view = Encoder(tokenizer).encode_all(texts), Surface(tokenizer)
+    tokens, view = as_tokenizer(tokenizer).encoder().encode_all(texts), as_tokenizer(tokenizer).decoder()
     assert [view.decode(tokens[index]) for index in range(8)] == texts
     assert len(view.pieces(tokens[0])) == len(tokens[0])
 
@@ -101,20 +99,24 @@ def test_pieces_and_measures_add_up_to_the_text(tokenizer, monkeypatch):
 
 def test_a_window_measures_only_what_it_scores():
     tokenizer = toys.named("real_gpt2")
-    ids, view = np.array(tokenizer("He saw Annabel go").input_ids), Surface(tokenizer)
+    ids, view = np.array(tokenizer("He saw Annabel go").input_ids), as_tokenizer(tokenizer).decoder()
     assert view.pieces(ids) == ["He", " saw", " Ann", "abel", " go"]
     assert view.measure(ids, Plan.of([0, 2, 0], [3, 3, 1])).tolist() == [[8, 2], [7, 1], [0, 0]]
     assert view.pieces(tokenizer("🙂").input_ids) == ["", "🙂"]
 
 
 def test_bos_in_the_text_counts_where_documents_are_known():
-    tokens = Encoder(toys.named("mistral")).encode_all(["a <s> b"])
+    tokens = as_tokenizer(toys.named("mistral")).encoder().encode_all(["a <s> b"])
     plan = Plan.of([0], tokens.lengths, 0)
-    assert Surface(toys.named("mistral")).measure(tokens.values, plan, tokens.offsets).tolist() == [[7, 3]]
+    assert as_tokenizer(toys.named("mistral")).decoder().measure(tokens.values, plan, tokens.offsets).tolist() == [
+        [7, 3]
+    ]
 
 
 def test_other_tokenizers_are_shown_by_their_decoders():
     from transformers import ByT5Tokenizer
 
     for tokenizer in (toys.named("wordpiece"), toys.named("unigram"), ByT5Tokenizer()):
-        assert Surface(tokenizer).decode(tokenizer("the objection of a").input_ids) == "the objection of a"
+        assert (
+            as_tokenizer(tokenizer).decoder().decode(tokenizer("the objection of a").input_ids) == "the objection of a"
+        )

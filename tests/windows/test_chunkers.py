@@ -76,7 +76,7 @@ def test_offsets_past_32_bits():
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(("pack", 4, 5), "stride=5"), (("pack", 4, 0), "stride=0"), (("glm", 1), "seqlen=1"), (("pak", 4), "pack, ")],
+    [(("pack", 4, 5), "stride=5"), (("pack", 4, 0), "stride=0"), (("glm", 1), "seqlen=1")],
 )
 def test_bad_settings_are_named(arguments, cause):
     with pytest.raises(UserError, match=cause):

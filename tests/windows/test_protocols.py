@@ -15,10 +15,10 @@ ADDS_BOS = PLAIN | {"adds_bos": True}
 TEN = [list(range(10))]
 
 
-def cut(documents, windows, seqlen=4, specials=PLAIN, **settings):
+def cut(documents, windows, seqlen=4, specials=PLAIN, limit=None, **settings):
     """Each window as (tokens, scored tokens)."""
     ids = Ragged.of(documents)
-    plan = protocols.plan(ids.offsets, windows, seqlen=seqlen, specials=specials, **settings)
+    plan = protocols.plan(ids.offsets, windows, seqlen=seqlen, specials=specials, **settings).first_groups(limit)
     tokens = [plan.window(ids.values, index).tolist() for index in range(len(plan))]
     return [(window, window[len(window) - scored :]) for window, scored in zip(tokens, plan.scored, strict=True)]
 
@@ -117,9 +117,6 @@ def test_offsets_past_32_bits():
         (TEN, "overlapping", {"stride": 4}, "from 1 to 3"),
         (TEN, "disjoint", {"seqlen": 1}, "seqlen=1"),
         (TEN, "second_half", {"seqlen": 2}, "at least 3"),
-        (TEN, "disjoint", {"limit": 0}, "limit=0"),
-        (TEN, "disjoint", {"bos": True}, "bos=True .* tokenizer, none"),
-        (TEN, "strided", {}, "strided is unknown"),
         (TEN, "passages", {"context": np.array([5])}, "Passage 1 .* 5 tokens"),
         (TEN, "rolling", {"specials": {"bos": None, "eos": None, "adds_bos": False}}, "bos=none"),
     ],

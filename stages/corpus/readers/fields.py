@@ -27,8 +27,10 @@ class Reading:
         fields = list(fields)
         for wanted in [self.text_field] if self.text_field else ["text", "messages"]:
             alike = [name for name in fields if name.strip().casefold() == wanted.casefold()]
-            if wanted in alike or len(alike) == 1:
-                return wanted if wanted in alike else alike[0]
+            if wanted in alike:
+                return wanted
+            if len(alike) == 1:
+                return alike[0]
         return None
 
     def choose(self, path: Path, fields: list[str], hint: str = "") -> str:
@@ -41,7 +43,8 @@ class Reading:
             raise UserError(f"{path} has {fields.count(field)} fields named {field!r}. Rename all but one.")
         return field
 
-    def expect(self, where: Path | str, chat: bool) -> None:
+    def record_kind(self, where: Path | str, chat: bool) -> None:
+        """Record whether the rows are conversations. They must all be, or none."""
         if self.chat not in (None, chat):
             raise UserError(f"{where}: chat messages and plain text are mixed. Make a dataset of each, and mix those.")
         self.chat = chat
@@ -52,7 +55,7 @@ class Reading:
         column = column.drop_null() if column.null_count else column
         if not len(column):
             return piece(b"")
-        self.expect(path, chat=False)
+        self.record_kind(path, chat=False)
         _, offsets, data = column.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
         check_row(str(path), np.diff(bounds).max())
@@ -71,7 +74,7 @@ class Reading:
                     f"{where}: {field!r} holds {repr(value)[:60]}, which is not text. "
                     "Store it as a string, or set dataset.text_field to another field."
                 )
-            self.expect(where, chat)
+            self.record_kind(where, chat)
             try:
                 rows.append((_messages(where, field, value) if chat else value).encode())
             except UnicodeEncodeError:

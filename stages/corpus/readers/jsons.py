@@ -33,7 +33,8 @@ def read(path: Path, reading: Reading) -> Iterator[Piece]:
             return
     field = None
     for records in filter(None, _scan(path)):
-        field = field or _field(path, reading, iter(records))
+        if field is None:
+            field = _field(path, reading, iter(records))
         yield _rows(reading, field, iter(records))
 
 
@@ -45,7 +46,7 @@ def _read_lines(path: Path, reading: Reading, blocks: Iterator[bytes]) -> Iterat
         # the garbage collector would join it, which can deadlock.
         with ThreadPoolExecutor(1) as reader:
             following = reader.submit(next, blocks, b"")
-            # Python takes what Arrow does not: chat rows, and a block with a fault, whose line it then names.
+            # Python parses chat rows. It is also the fallback for a block that Arrow refuses, since it names the line.
             column = None if reading.chat or is_messages(field) else _arrow_column(block, field)
             if column is None:
                 rows = _rows(reading, field, _parse_lines(path, block, line))
@@ -90,13 +91,13 @@ def _scan(path: Path) -> Iterator[Records]:
     blocks = opening.text_blocks(path)
     text, line, in_list, ended = "", 1, False, False
     while not ended:
-        block = opening.more(blocks, len(text))
+        block = opening.read_more(blocks, len(text))
         text, ended = text + block.decode(), not block
         records, position = [], 0
         while (start := _BETWEEN_RECORDS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
             line += text.count("\n", position, start)
             position = start
-            if text[start] == "[]"[in_list]:
+            if text[start] == ("]" if in_list else "["):
                 in_list, position = not in_list, start + 1
                 continue
             try:
@@ -125,7 +126,9 @@ def _field(path: Path, reading: Reading, records: Iterator[tuple[str, Any]]) -> 
             fields |= dict.fromkeys(record)
             if reading.find(record):
                 break
-    return reading.choose(path, list(fields)) if fields else reading.text_field or "text"
+    if fields:
+        return reading.choose(path, list(fields))
+    return reading.text_field or "text"
 
 
 def _rows(reading: Reading, field: str, records: Iterator[tuple[str, Any]]) -> Piece:

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stages.corpus import names
+from stages.corpus import filenames
 from stages.messages import UserError
 
 BLOCK_BYTES = 1 << 20
@@ -23,7 +23,7 @@ ANY_RATIO_BYTES = 256 << 20
 
 
 def blocks(path: Path) -> Generator[bytes, None, None]:
-    compression, size = names.kind(path.name)[1], 0
+    compression, size = filenames.kind(path.name)[1], 0
     try:
         with _open(path, compression) as file:
             while block := file.read(BLOCK_BYTES):
@@ -64,8 +64,8 @@ def whole_lines(path: Path, source: Iterable[bytes]) -> Iterator[bytes]:
         yield rest
 
 
-def more(source: Iterator[bytes], unfinished: int) -> bytes:
-    """At least a block, or nothing at the end. An unfinished row doubles, so it is parsed again only a few times."""
+def read_more(source: Iterator[bytes], unfinished: int) -> bytes:
+    """Read at least as much as the `unfinished` row holds, so that a long row is parsed again only a few times."""
     taken, wanted = [], min(unfinished, MAX_ROW_BYTES - unfinished)
     for block in source:
         taken.append(block)
@@ -102,11 +102,13 @@ def _open(path: Path, compression: str | None) -> Any:
         return pa.input_stream(str(path), compression={"zst": "zstd", "lz4": "lz4"}[compression])
     if compression == "zip":
         with zipfile.ZipFile(path) as archive:  # the member keeps the file open
-            members = [name for name in archive.namelist() if name[-1] != "/" and not names.is_about_the_data(name)]
+            members = [name for name in archive.namelist() if name[-1] != "/" and not filenames.is_about_the_data(name)]
             if len(members) != 1:
                 raise UserError(f"{path} holds {len(members)} files, not one. Unpack it and name the folder.")
-            if (inner := names.kind(members[0])) not in ((names.kind(path.name)[0] or "txt", None), (None, None)):
-                raise UserError(f"{path} holds {members[0]}. Unpack it, or end its name with .{inner[0]}.zip.")
+            expected_format = filenames.kind(path.name)[0] or "txt"
+            inner_format, inner_compression = filenames.kind(members[0])
+            if inner_compression or inner_format not in (expected_format, None):
+                raise UserError(f"{path} holds {members[0]}. Unpack it, or end its name with .{inner_format}.zip.")
             return archive.open(members[0])
     openers: dict[str | None, Any] = {None: open, "gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
     return openers[compression](path, "rb")

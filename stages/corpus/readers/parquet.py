@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from stages.corpus import names
+from stages.corpus import filenames
 from stages.corpus.readers import opening
 from stages.corpus.readers.fields import Reading, is_messages
 from stages.corpus.streams import Piece
@@ -16,7 +16,7 @@ from stages.messages import UserError
 
 
 def read(path: Path, reading: Reading) -> Iterator[Piece]:
-    compressed = names.kind(path.name)[1]
+    compressed = filenames.kind(path.name)[1]
     with tempfile.TemporaryFile() if compressed else path.open("rb") as file:
         if compressed:  # the index is at the end, so the reader must be able to seek
             file.writelines(opening.blocks(path))

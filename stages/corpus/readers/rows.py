@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stages.corpus import names
+from stages.corpus import filenames
 from stages.corpus.readers import txt
 from stages.corpus.readers.fields import Reading
 from stages.corpus.streams import Piece
 
 
 def read_file(path: Path, reading: Reading) -> Iterator[Piece]:
-    match names.kind(path.name)[0]:
+    match filenames.kind(path.name)[0]:
         case "json":
             from stages.corpus.readers import jsons
 

@@ -1,24 +1,18 @@
-"""CSV and TSV, with every cell read as text.
+"""CSV and TSV, with every cell read as text. The `csv` module in strict mode refuses broken quoting."""
 
-Arrow accepts broken quoting: it drops stray quotes, and reads all that follows an unclosed one as a single cell. So a
-regular expression first finds how far a block holds whole, sound records, and Arrow parses only those.
-"""
-
+import csv
+import io
 import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.csv
-
 from stages.corpus.readers import opening
-from stages.corpus.readers.fields import Reading, is_messages
+from stages.corpus.readers.fields import Reading
 from stages.corpus.streams import Piece
 from stages.messages import UserError
 
-_OPEN_QUOTE = '"[^"]*+(?:""[^"]*+)*+'
 _QUOTING = 'Put a cell that has a quote, a separator or a line end in quotes, and double the quotes inside it ("").'
 
 
@@ -26,76 +20,104 @@ class _Header(NamedTuple):
     names: list[str]
     separator: str
     spaced: bool  # a space follows each separator, as in a typed file, and is no part of the cell
-    end: int
+
+
+class _Lines:
+    """The lines of a file, for `csv.reader`. It keeps those of the current row, and refuses a row past the limit."""
+
+    def __init__(self, path: Path, blocks: Iterator[str]) -> None:
+        self._path, self._blocks = path, blocks
+        self.row: list[str] = []
+        self.row_size = 0
+        self.row_line = 1  # the number of the row's first line
+
+    def __iter__(self) -> Iterator[str]:
+        for block in self._blocks:
+            for line in io.StringIO(block):
+                self.row.append(line)
+                self.row_size += len(line)
+                if self.row_size > opening.MAX_ROW_BYTES:
+                    opening.check_row(f"{self.place},", self.row_size)
+                yield line
+
+    @property
+    def place(self) -> str:
+        return f"{self._path}, line {self.row_line}"
+
+    def end_row(self) -> None:
+        self.row_line += len(self.row)
+        self.row, self.row_size = [], 0
 
 
 def read(path: Path, reading: Reading, separators: str) -> Iterator[Piece]:
     """The separator is the first of `separators` with which the header has the text field."""
-    blocks = opening.whole_lines(path, chain(opening.text_blocks(path), [b"\n"]))
-    first = next((block for block in blocks if block.strip()), None)
-    if first is None:
+    csv.field_size_limit(max(csv.field_size_limit(), opening.MAX_ROW_BYTES))
+    blocks = (block.decode() for block in opening.whole_lines(path, opening.text_blocks(path)))
+    start = ""
+    for block in blocks:  # read on until the header has begun
+        start += block
+        if not all(_precedes_header(line, separators) for line in io.StringIO(start)):
+            break
+    else:
         return
-    headers = [header for separator in separators if (header := _header(first, separator))]
+    header = _find_header(path, start, separators, reading)
+    field = reading.choose(path, header.names, " The header must be the first line.")
+
+    batch, size = [], 0
+    for place, cell in _cells(_Lines(path, chain([start], blocks)), header, header.names.index(field), separators):
+        batch.append((place, cell))
+        size += len(place) + len(cell or "")
+        if size >= opening.BLOCK_BYTES:
+            yield reading.from_values(field, batch)
+            batch, size = [], 0
+    yield reading.from_values(field, batch)
+
+
+def _precedes_header(line: str, separators: str) -> bool:
+    """A blank row, or the line by which Excel states its separator."""
+    return not line.strip(f" \t\n{separators}") or bool(re.fullmatch("sep=.\n", line))
+
+
+def _find_header(path: Path, start: str, separators: str, reading: Reading) -> _Header:
+    lines = [line for line in io.StringIO(start) if not _precedes_header(line, separators)]
+    headers = []
+    for separator in separators:
+        try:
+            names = next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+        except csv.Error:
+            continue
+        as_written = next(csv.reader(lines[:1], delimiter=separator))
+        spaced = len(names) > 1 and lines[0].count(f"{separator} ") >= len(names) - 1 and as_written != names
+        headers.append(_Header(names, separator, spaced))
     if not headers:
         raise UserError(f"{path}, line 1: the header has a stray quote. {_QUOTING}")
-    names, separator, spaced, start = max(headers, key=lambda h: (reading.find(h.names) is not None, len(h.names)))
-    field = reading.choose(path, names, " The header must be the first line.")
-
-    cell, gap = _cell(separator), f"[{separator}]" + " *+" * spaced
-    sound = re.compile(f"(?:{cell}(?:{gap}{cell}){{{len(names) - 1}}}\n|[ \t{separator}]*+\n)*+".encode())
-    unfinished = re.compile(f"(?:{cell}{gap})*+{_OPEN_QUOTE}".encode())
-    line, rest = 1 + first.count(b"\n", 0, start), b""
-    blocks = chain([first[start:]], blocks)
-    while block := opening.more(blocks, len(rest)):
-        block = rest + block
-        end = sound.match(block).end()  # type: ignore[union-attr]
-        records, rest = block[:end], block[end:]
-        if spaced:
-            records = re.sub(f"({cell}(?:[{separator}]|\n))(?:(?<!\n) *+)?".encode(), rb"\1", records)
-        if records.strip():
-            column = _column(records, separator, len(names), names.index(field))
-            if is_messages(field):
-                yield reading.from_values(field, ((f"{path}, from line {line}", text) for text in column.to_pylist()))
-            else:
-                yield reading.from_arrow(path, column)
-        line += records.count(b"\n")
-        if rest and not unfinished.fullmatch(rest):
-            problem = f"this row does not have {len(names)} cells like the header, or has a stray quote"
-            raise UserError(f"{path}, line {line}: {problem}. {_QUOTING}")
-        opening.check_row(f"{path}, line {line},", len(rest))
-    if rest:
-        raise UserError(f"{path}, line {line}: a quote is never closed. {_QUOTING}")
+    return max(headers, key=lambda header: (reading.find(header.names) is not None, len(header.names)))
 
 
-def _cell(separator: str) -> str:
-    return f'(?:{_OPEN_QUOTE}"|(?!")[^{separator}\n]*+)'
+def _cells(lines: _Lines, header: _Header, column: int, separators: str) -> Iterator[tuple[str, str | None]]:
+    """Each row's place and text. A cell with nothing in it is None, and an empty pair of quotes is empty text."""
+    dialect: dict[str, Any] = {"delimiter": header.separator, "skipinitialspace": header.spaced}
+    past_header = False
+    try:
+        for cells in csv.reader(lines, strict=True, **dialect):
+            if not past_header:
+                past_header = not _precedes_header(lines.row[0], separators)
+            elif len(cells) == len(header.names):
+                is_null = not cells[column] and not _is_quoted("".join(lines.row), column, dialect)
+                yield lines.place, None if is_null else cells[column]
+            elif "".join(cells).strip():
+                problem = f"this row does not have {len(header.names)} cells like the header, or has a stray quote"
+                raise UserError(f"{lines.place}: {problem}. {_QUOTING}")
+            lines.end_row()
+    except csv.Error as error:
+        problem = "a quote is never closed" if "end of data" in str(error) else "this row has a stray quote"
+        raise UserError(f"{lines.place}: {problem}. {_QUOTING}") from None
 
 
-def _header(block: bytes, separator: str) -> _Header | None:
-    cell = _cell(separator)
-    preamble = f"(?:[ \t{separator}]*+\n|sep=.\n)*+"  # blank rows, and the line by which Excel states its separator
-    header = re.match(f"{preamble}({cell}(?:[{separator}] *+{cell})*+\n)".encode(), block)
-    if header is None:
-        return None
-    cells, gaps = zip(*re.findall(f"({cell})[{separator}\n]( *+)", header[1].decode()), strict=True)
-    names = [name[1:-1].replace('""', '"') if name.startswith('"') else name for name in cells]
-    return _Header(names, separator, len(names) > 1 and all(gaps[:-1]), header.end())
+def _is_quoted(row: str, column: int, dialect: dict[str, Any]) -> bool:
+    """Whether an empty cell was written as "", which `csv` cannot tell before Python 3.13.
 
-
-def _column(records: bytes, separator: str, width: int, index: int) -> Any:
-    """A cell with nothing in it is null, and one with an empty pair of quotes is empty text."""
-    names = [str(position) for position in range(width)]
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(records),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(records) + 1),
-        # The only rows of another width that get this far are blank.
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=lambda _: "skip"),
-        pyarrow.csv.ConvertOptions(
-            include_columns=[names[index]],
-            column_types={names[index]: pa.large_string()},
-            null_values=[""],
-            strings_can_be_null=True,
-            quoted_strings_can_be_null=False,
-        ),
-    )
-    return table[0].combine_chunks()
+    Tripling every quote leaves the cells where they are, and puts something into each one that had quotes.
+    """
+    cells = next(csv.reader(io.StringIO(row.replace('"', '"""')), **dialect))
+    return bool(cells[column])

@@ -11,7 +11,7 @@ from stages.corpus.streams import Piece, piece, piece_of
 
 
 def read(path: Path, reading: Reading) -> Iterator[Piece]:
-    reading.expect(path, chat=False)
+    reading.record_kind(path, chat=False)
     if reading.lines is None:
         yield from map(piece, text_blocks(path))
         yield piece(b"", [0])

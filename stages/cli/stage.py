@@ -1,0 +1,112 @@
+"""The command line that every stage shares."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+
+from stages import cluster
+from stages.cli import dvc
+from stages.cli.errors import run_command
+from stages.cli.summary import summary
+from stages.config.overrides import from_params, from_words, to_word
+from stages.config.schema import GROUPS, KEYS, Kind
+from stages.messages import UserError, say
+from stages.request.output import Output
+from stages.request.request import Request
+from stages.store.home import Home
+
+
+def main(stage: str, description: str | None, action: Callable[[list[Request]], None] | None = None) -> None:
+    """`action` replaces the usual work of making the stage for each combination of the overrides."""
+    parser = argparse.ArgumentParser(f"python -m stages.{stage}", description=description, add_help=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="applied after those in params.yaml")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination: seed=0,1 dataset=ptb,c4")
+    parser.add_argument("--defaults", action="store_true", help="ignore the project's params.yaml and conf/")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed configuration and stop")
+    parser.add_argument("-h", "--help", action="store_true", help="print this help and stop")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
+    parser.add_argument("--dvc", nargs="?", const="", help=argparse.SUPPRESS)
+    arguments = parser.parse_intermixed_args()
+
+    def work() -> None:
+        if arguments.dvc is not None:
+            dvc.run_step(f"{stage}@{arguments.dvc}" if arguments.dvc else stage)
+            return
+        if arguments.help:
+            print(parser.format_help(), _keys_help(), sep="\n")
+            return
+        requests = requests_from(arguments.overrides, sweep=arguments.multirun, defaults=arguments.defaults)
+        if arguments.cfg:
+            print("".join(map(_composed, requests)), end="")
+        elif action:
+            action(requests)
+        elif arguments.multirun:
+            _sweep(stage, requests)
+        else:
+            _show(make(stage, requests[0]))
+
+    run_command(work)
+
+
+def requests_from(words: Sequence[str], *, sweep: bool = False, defaults: bool = False) -> list[Request]:
+    home = Home.find()
+    params = {} if defaults else from_params(home.params)
+    return [Request(home, given, params, package_defaults=defaults) for given in from_words(words, sweep=sweep)]
+
+
+def make(stage: str, request: Request) -> list[Output]:
+    with redirect_stdout(sys.stderr):  # stdout is for folders alone, but Ray and models' own code print there
+        if stage == "download":  # afterwards, everything up to `sample` must run offline
+            request.make("tokenizer")
+        outputs = request.make(stage)
+        cluster.disconnect()
+    return outputs
+
+
+def _sweep(stage: str, requests: list[Request]) -> None:
+    """A combination that fails does not stop the others."""
+    failed = 0
+    for number, request in enumerate(requests, 1):
+        say(f"[{number}/{len(requests)}] {' '.join(to_word(*item) for item in request.given.items())}")
+        try:
+            _show(make(stage, request))
+        except UserError as error:
+            failed += 1
+            say(f"Error: {error}")
+    if failed:
+        raise UserError(f"{failed} of {len(requests)} runs failed.")
+
+
+def _show(outputs: list[Output]) -> None:
+    for output in outputs:
+        say(summary(output))
+        print(output.folder, flush=True)
+
+
+def _keys_help() -> str:
+    from stages.config.compose import Conf
+
+    conf = Conf.read(Home.find().conf)
+    lines = ["keys (each dataset. key also exists under eval_dataset.):"]
+    for name, key in KEYS.items():
+        if name.startswith("eval_dataset."):
+            continue
+        choices = conf.options(name) if name in GROUPS else key.rules.choices
+        line = f"  {name:<29}{key.rules.help}"
+        if choices:
+            line += f": {', '.join(choices)}"
+        if key.rules.kind is not Kind.DEFINING:
+            line += f" ({key.rules.kind.value})"
+        lines.append(line)
+    return "\n".join([*lines, "", "`--cfg job` shows their values."])
+
+
+def _composed(request: Request) -> str:
+    import yaml
+
+    from stages.config.compose import Conf, combine, compose
+
+    conf = Conf.read(None if request.package_defaults else request.home.conf)
+    return yaml.safe_dump(asdict(compose(conf, combine(conf, request.params, request.given))), sort_keys=False)

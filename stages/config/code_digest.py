@@ -1,0 +1,77 @@
+"""A digest of a module and of all that it imports from this package, the same on every supported Python.
+
+Comments, docstrings, layout and the text of messages are left out, since they change no output.
+"""
+
+import ast
+import hashlib
+from functools import cache
+from pathlib import Path
+
+_MESSAGE_CALLS = ("UserError", "NoSuchRole", "say", "warn", "progress")
+_IGNORED_FIELDS = ("ctx", "kind", "type_comment", "type_ignores")
+
+
+def code_digest(package: Path, module: str) -> str:
+    digest = hashlib.sha256()
+    for path in imported_files(package, module):
+        digest.update(_parse(path)[0].encode())
+        if (template := path.with_suffix(".html")).exists():
+            digest.update(template.read_text("utf-8").encode())  # read as text, since a checkout may have CRLF
+    return digest.hexdigest()[:16]
+
+
+def imported_files(package: Path, module: str) -> list[Path]:
+    """The module's file, and those that it imports at any depth, inside functions too."""
+    found: dict[str, Path] = {}
+    pending = [module]
+    while pending:
+        name = pending.pop()
+        top, *inner = name.split(".")
+        if top == package.name and inner and name not in found:
+            path = package.joinpath(*inner).with_suffix(".py")
+            if path.name in _names_in(path.parent):
+                found[name] = path
+                pending += _parse(path)[1]
+    return [found[name] for name in sorted(found)]
+
+
+def canonical_form(node: object) -> str:
+    """Like `ast.dump`, whose output differs between versions of Python."""
+    if isinstance(node, list):
+        return "[" + ",".join(canonical_form(item) for item in node if not _changes_nothing(item)) + "]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _MESSAGE_CALLS:
+        return f"{node.func.id}()"
+    if isinstance(node, ast.JoinedStr):  # some versions of Python put empty strings between an f-string's parts
+        return "f" + canonical_form([part for part in node.values if getattr(part, "value", None) != ""])
+    present = ((name, value) for name, value in ast.iter_fields(node) if value is not None and value != [])
+    parts = (f"{name}={canonical_form(value)}" for name, value in present if name not in _IGNORED_FIELDS)
+    return f"{type(node).__name__}({','.join(parts)})"
+
+
+def _changes_nothing(statement: object) -> bool:
+    """A docstring, or the `pass` that an empty body needs without one."""
+    return isinstance(statement, ast.Pass) or (
+        isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    )
+
+
+@cache
+def _names_in(folder: Path) -> set[str]:
+    """The exact names of the files: on some file systems `exists` would take a class for a module of the same name."""
+    return {path.name for path in folder.glob("*.py")}
+
+
+@cache
+def _parse(path: Path) -> tuple[str, list[str]]:
+    """The file's canonical form, and the names that it imports."""
+    tree = ast.parse(path.read_bytes())
+    imports = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            imports += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return canonical_form(tree), imports

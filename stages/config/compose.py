@@ -1,0 +1,167 @@
+"""Hydra composes a project's conf/ over the package's, and the overrides are then typed by the schema."""
+
+import copy
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import hydra
+from hydra.core.singleton import Singleton
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from stages.config.overrides import Overrides, merged
+from stages.config.schema import GROUPS, KEYS, Config
+from stages.config.validation import validate
+from stages.messages import UserError
+from stages.paths import TEMPLATE
+
+_HYDRA_NAMES = {"dataset": "dataset", "eval_dataset": "dataset@eval_dataset", "protocol": "protocol"}
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Conf:
+    """The YAML files of the package's conf/ and then of a project's, as pairs of a relative path and its content."""
+
+    folders: tuple[Path, ...]
+    files: tuple[tuple[str, bytes], ...]
+
+    @classmethod
+    def read(cls, project: Path | None = None) -> Self:
+        folders, files = conf_folders(project), []
+        for folder in folders:
+            paths = sorted(path for path in folder.rglob("[!.]*.yaml") if path.is_file())
+            files += [(path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths]
+        return cls(folders, tuple(files))
+
+    @property
+    def reads_environment(self) -> bool:
+        return any(b"${oc.env" in content for _, content in self.files)
+
+    def options(self, group: str) -> list[str]:
+        folder = group.removeprefix("eval_")
+        return sorted({Path(name).stem for name, _ in self.files if Path(name).parent.name == folder})
+
+
+def conf_folders(project: Path | None) -> tuple[Path, ...]:
+    package = TEMPLATE / "conf"
+    return (package,) if project is None or project == package else (package, project)
+
+
+def combine(conf: Conf, weak: Overrides, strong: Overrides) -> Overrides:
+    """params.yaml's overrides under a command line's. A path with no dataset beside it means `files`."""
+    weak = _with_implied_files(conf, {}, weak)
+    return merged(weak, _with_implied_files(conf, weak, strong))
+
+
+def compose(conf: Conf, overrides: Overrides) -> Config:
+    config = _compose(conf, overrides)
+    validate(config)
+    return config
+
+
+def _with_implied_files(conf: Conf, weak: Overrides, given: Overrides) -> Overrides:
+    for group in ("dataset", "eval_dataset"):
+        if given.get(f"{group}.path") is not None and given.get(group) is None:
+            chosen = getattr(_compose(conf, merged(weak, given)), group)
+            if chosen.source != "files":
+                given = given | {group: "files"}
+    return given
+
+
+def _compose(conf: Conf, overrides: Overrides) -> Config:
+    groups = {group: _option(conf, group, overrides[group]) for group in GROUPS if overrides.get(group) is not None}
+    values = {key: value for key, value in overrides.items() if key not in GROUPS}
+    if "eval_dataset" not in groups:
+        values = {f"eval_{key}": value for key, value in values.items() if key.startswith("dataset.")} | values
+    try:
+        config = _with_values(_run_hydra(conf, tuple(groups.items())), values)
+        if "protocol" not in groups and config["eval_dataset"]["protocol"] != config["protocol"]["name"]:
+            groups["protocol"] = _option(conf, "protocol", config["eval_dataset"]["protocol"])
+            config = _with_values(_run_hydra(conf, tuple(groups.items())), values)
+    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
+        raise UserError(f"The configuration in {conf.folders[-1]} cannot be composed: {error}") from None
+    return Config(**config | {group: kind(**config[group]) for group, kind in GROUPS.items()})
+
+
+def _option(conf: Conf, group: str, name: Any) -> str:
+    """The file's name, from any case and with - for _, as the old loaders spelt them."""
+    known = conf.options(group)
+    for option in (name, str(name).lower().replace("-", "_"), str(name).lower().replace("-", "")):
+        if option in known:
+            return option
+    sweep = " For several, add -m." if "," in str(name) else ""
+    raise UserError(f"There is no {group} named {name!r}. Choose from {', '.join(known)}.{sweep}")
+
+
+@lru_cache(maxsize=32)
+def _run_hydra(conf: Conf, groups: tuple[tuple[str, str], ...]) -> DictConfig:
+    words = [f"{_HYDRA_NAMES[group]}='{option}'" for group, option in groups]
+    with _overlaid(conf) as folder, _own_hydra(), hydra.initialize_config_dir(folder, version_base="1.3"):
+        composed = hydra.compose("config", words, return_hydra_config=True)
+    OmegaConf.set_struct(composed, False)
+    chosen = composed.pop("hydra").runtime.choices
+    for group, hydra_name in _HYDRA_NAMES.items():
+        composed[group].name = chosen[hydra_name]
+    config = OmegaConf.merge(OmegaConf.structured(Config), composed)
+    assert isinstance(config, DictConfig)
+    return config
+
+
+@contextmanager
+def _overlaid(conf: Conf) -> Iterator[str]:
+    """One folder for Hydra. A project's file replaces the package's, except that config.yaml is merged key by key."""
+    with tempfile.TemporaryDirectory(prefix="lmstages-conf-") as folder:
+        for name, content in conf.files:
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if name == "config.yaml" and path.exists():
+                OmegaConf.save(OmegaConf.merge(OmegaConf.load(path), OmegaConf.create(content.decode())), path)
+            else:
+                path.write_bytes(content)
+        yield folder
+
+
+def _with_values(composed: DictConfig, values: Overrides) -> Any:
+    """Plain data. Text goes in after interpolation, or OmegaConf would read ${...} and ??? in it."""
+    config, texts = copy.deepcopy(composed), {}
+    for key, value in values.items():
+        if KEYS[key].is_text and isinstance(value, str):
+            texts[key], value = value, ""
+        elif KEYS[key].is_text and value is not None:
+            raise UserError(f"{key} must be text, not {value!r}.")
+        try:
+            OmegaConf.update(config, key, value, merge=False)
+        except OmegaConfBaseException as error:
+            raise UserError(f"{key} cannot be {value!r}: {str(error).splitlines()[0]}") from None
+    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    for key, text in texts.items():
+        group, _, name = key.rpartition(".")
+        section = plain[group] if group else plain
+        section[name] = text
+    return plain
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra keeps its state in singletons. Those of a caller's own app are set aside, and put back untouched."""
+
+    def take() -> dict[type, Any]:
+        names = ("GlobalHydra", "JobRuntime", "VersionBase")
+        return {kind: Singleton._instances.pop(kind) for kind in list(Singleton._instances) if kind.__name__ in names}
+
+    with _lock:
+        theirs = take()
+        try:
+            yield
+        finally:
+            take()
+            Singleton._instances.update(theirs)

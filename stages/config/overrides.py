@@ -1,0 +1,144 @@
+"""Overrides as users give them, on a command line, in params.yaml or as Python values, made into one flat mapping.
+
+A setting that holds text takes what was typed as it is, so the revision 1234e56 is not read as a number and a path
+needs no quotes. Everything else follows Hydra's grammar.
+"""
+
+import difflib
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stages.config.schema import GROUPS, KEYS
+from stages.messages import UserError
+
+Overrides = dict[str, Any]  # dotted key -> value
+
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
+
+
+def from_python(settings: Mapping[str, Any]) -> Overrides:
+    """`dataset={"name": "files", "path": p}` is `dataset=files dataset.path=p`."""
+    flat: Overrides = {}
+    for key, value in settings.items():
+        if key in GROUPS and isinstance(value, Mapping):
+            if "name" in value:
+                flat[key] = _plain(value["name"])
+            flat |= from_python({f"{key}.{name}": item for name, item in value.items() if name != "name"})
+        else:
+            flat[_checked_key(key)] = _plain(value)
+    return flat
+
+
+def from_params(path: Path) -> Overrides:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """Reads every scalar but null as text, and leaves the schema to give it a type."""
+
+        yaml_implicit_resolvers = {
+            first: [rule for rule in rules if rule[0].endswith(":null")]
+            for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        }
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            keys = [key.value for key, _ in node.value]
+            if twice := [key for key in keys if keys.count(key) > 1]:
+                raise UserError(f"{path} sets {twice[0]} twice. Keep one.")
+            return super().construct_mapping(node, deep)
+
+    try:
+        content = yaml.load(path.read_bytes(), Loader) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold lines of the form `key: value`.")
+    return {key: value for key, value in from_python(content).items() if value is not None or "." in key}
+
+
+def from_words(words: Sequence[str], *, sweep: bool = False) -> list[Overrides]:
+    """One mapping, or with `sweep` one for each combination of the values."""
+    choices = {}
+    for word in words:
+        key, equals, text = word.lstrip("+").partition("=")
+        if not equals:
+            raise UserError(f"{word!r} is not of the form key=value. --help lists the keys.")
+        choices[key] = _values(_checked_key(key), text, sweep)
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def merged(weak: Overrides, strong: Overrides) -> Overrides:
+    """Choosing another dataset or protocol drops what was set for the one that it replaces."""
+    changed = [group for group in GROUPS if group in weak and group in strong and strong[group] != weak[group]]
+    replaced = tuple(f"{group}." for group in changed)
+    return {key: value for key, value in weak.items() if not key.startswith(replaced)} | strong
+
+
+def to_word(key: str, value: Any) -> str:
+    """The shell word that `from_words` reads back as this value."""
+    if value is None:
+        text = "null"
+    elif isinstance(value, bool):
+        text = str(value).lower()
+    else:
+        text = str(value)
+    if key.endswith("separator"):
+        text = text.translate({ord(plain): escaped for escaped, plain in _ESCAPES.items()})
+    if isinstance(value, str) and (text == "null" or _is_quoted(text)):
+        text = f'"{text}"'
+    return shlex.quote(f"{key}={text}")
+
+
+def _values(key: str, text: str, sweep: bool) -> list[Any]:
+    if KEYS[key].is_text:
+        pieces = re.findall(r"""'[^']*'|"[^"]*"|[^,]+""", text) if sweep and text else [text]
+        return [_text(key, piece) for piece in pieces]
+    if re.fullmatch(r"[\w.+-]+", text):  # the schema gives a plain word its type, which spares importing Hydra
+        return [None if text.lower() == "null" else text]
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={text}")
+        if not override.is_sweep_override():
+            return [override.value()]
+        if sweep:
+            return list(override.sweep_iterator())
+    except HydraException as error:
+        raise UserError(f"{key}={text} cannot be read: {str(error).splitlines()[0]}") from None
+    raise UserError(f"{key}={text} gives several values. Add -m to run each of them.")
+
+
+def _text(key: str, text: str) -> str | None:
+    if text == "null":
+        return None
+    text = text[1:-1] if _is_quoted(text) else text
+    return re.sub(r"\\[ntr\\]", lambda match: _ESCAPES[match[0]], text) if key.endswith("separator") else text
+
+
+def _is_quoted(text: str) -> bool:
+    return len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+
+
+def _plain(value: Any) -> Any:
+    """Paths as text, NumPy's numbers as Python's, and the containers of a caller's own Hydra app as plain ones."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _checked_key(key: str) -> str:
+    if key not in KEYS:
+        close = [name for name in KEYS if name.endswith(f".{key}")]
+        close += difflib.get_close_matches(str(key), KEYS, 1)
+        advice = f"Did you mean {close[0]}?" if close else "`python -m stages.sample --help` lists them."
+        raise UserError(f"There is no setting named {key}. {advice}")
+    return key

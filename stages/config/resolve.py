@@ -1,0 +1,247 @@
+"""Resolves a request into steps: each stage with its settings and its inputs. Nothing is run here."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+from stages.config import mixture, stage_settings
+from stages.config.command import evaluate_command
+from stages.config.compose import Conf, combine, compose
+from stages.config.graph import Input, Step, declarations
+from stages.config.objects import Objects
+from stages.config.overrides import Overrides
+from stages.config.splits import RoleData, dataset_of, find_data, label_of
+from stages.config.stage_settings import defining_values, fill
+from stages.config.versions import stage_version, tokenizer_libraries
+from stages.definition import Definition, Labels
+from stages.external import External, Pins
+from stages.messages import NoSuchRole, UserError
+from stages.models.lookup import look_up
+from stages.models.source import FolderModel, HubModel, MemoryModel, MemoryReference, ModelSource
+from stages.pipeline import evaluate, reference, report, sample, score, tokenizer
+from stages.tokens.source import MemoryTokenizer, NamedTokenizer
+from stages.tokens.tokenizer import Text8Tokenizer
+from stages.windows.samplers import check_size
+
+
+class Resolver:
+    """Steps are resolved on demand, so that evaluating never looks at the train split, nor sampling at weights."""
+
+    def __init__(self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins) -> None:
+        self.conf, self.overrides, self.objects, self.pins = conf, overrides, objects, pins
+        self.config = compose(conf, overrides)
+        self.warnings: list[str] = []
+        self._steps: dict[str, Step] = {}
+        self._data: dict[str, RoleData] = {}
+
+    def step(self, name: str) -> Step:
+        """`name` is as in dvc.yaml, such as `chunk@train` or `sample`."""
+        if name not in self._steps:
+            stage, _, role = name.partition("@")
+            resolve: Callable[..., Step] = getattr(self, f"_{stage}")
+            try:
+                self._steps[name] = resolve(role) if role else resolve()
+            except NoSuchRole as reason:
+                self._steps[name] = replace(self._new_step(name, None), skip_reason=str(reason))
+        return self._steps[name]
+
+    def data(self, role: str) -> RoleData:
+        if role not in self._data:
+            self._data[role] = find_data(self.config, role, self.pins)
+            self.warnings += filter(None, [self._data[role].warning])
+        return self._data[role]
+
+    @cached_property
+    def model(self) -> ModelSource:
+        if self.objects.model is not None:
+            return MemoryModel(self.objects.model)
+        return look_up(self.config.model, self.config.revision, self.pins)
+
+    @cached_property
+    def reference(self) -> ModelSource | None:
+        if self.objects.reference is not None:
+            return MemoryReference(self.objects.reference, self._seqlen("eval"))
+        if self.config.reference:
+            return look_up(self.config.reference, self.config.reference_revision, self.pins)
+        return None
+
+    def own_tokenizer(self, model: ModelSource) -> Step | None:
+        """The tokenizer step for the tokenizer that a model comes with, if it can be found."""
+        if not isinstance(model, FolderModel | HubModel):
+            if not model.name:
+                return None
+            try:
+                model = look_up(model.name, None, self.pins)
+            except UserError:
+                return None
+        source = self._named_tokenizer(model)
+        if list(source.key.get("files", [])) == ["config.json"]:
+            return None
+        return self._new_step("tokenizer", tokenizer.Settings(), source=source)
+
+    def model_name(self) -> str:
+        """What a report calls the model: its folder as typed, or its hub id with any revision."""
+        if not self.model.commit:
+            return os.path.normpath(self.config.model)
+        if self.config.revision in (None, "main"):
+            return self.config.model
+        return f"{self.config.model}@{self.model.commit[:8] if self.names_a_commit else self.config.revision}"
+
+    @property
+    def names_a_commit(self) -> bool:
+        return bool(self.model.commit and re.fullmatch("[0-9a-f]{40}", self.config.revision or ""))
+
+    def command(self) -> str:
+        if self.objects.call:
+            return self.objects.call
+        pinned: Overrides = {"revision": self.model.commit, "seqlen": self._seqlen("eval")}
+        if self.reference:
+            pinned["reference_revision"] = self.reference.commit
+        pinned["eval_dataset.revision"] = self.data("eval").located.commit
+        return evaluate_command(self.config, pinned)
+
+    # One method for each stage of dvc.yaml.
+
+    def _tokenizer(self) -> Step:
+        config = self.config
+        if config.dataset.encoding == config.eval_dataset.encoding == "text8":
+            source = External(MemoryTokenizer(Text8Tokenizer()), "text8")
+        elif given := self.objects.tokenizer:
+            source = External(MemoryTokenizer(given), {"in_memory": given.frozen.key})
+        elif config.tokenizer not in (None, config.model):
+            source = self._named_tokenizer(look_up(str(config.tokenizer), None, self.pins))
+        else:
+            source = self._named_tokenizer(look_up(config.model, config.revision, self.pins))
+        return self._new_step("tokenizer", tokenizer.Settings(), source=source)
+
+    def _download(self, role: str) -> Step:
+        data = self.data(role)
+        rows = External(data.located, data.located.key, data.located.files)
+        return self._new_step(f"download@{role}", stage_settings.for_download(self.config, role, data), rows=rows)
+
+    def _detokenize(self, role: str) -> Step:
+        dataset = self.data(role).dataset
+        step = self._new_step(f"detokenize@{role}", stage_settings.for_detokenize(self.config, role))
+        if dataset.source in ("files", "hub") and dataset.encoding == "tokenizer":  # the rows may be conversations
+            template = Input("tokenizer", self.step("tokenizer"), ("chat.json",), listed=False)
+            return replace(step, inputs=(*step.inputs, template))
+        return step
+
+    def _tokenize(self, role: str) -> Step:
+        self.data(role)
+        return self._new_step(f"tokenize@{role}", stage_settings.for_tokenize(self.config, role))
+
+    def _chunk(self, role: str) -> Step:
+        self.data(role)
+        config = self.config
+        if role == "train":
+            return self._new_step("chunk@train", stage_settings.for_train_chunk(config, self._seqlen(role)))
+        if config.stride and config.protocol.stride is None:
+            self.warnings.append(
+                f"protocol={config.protocol.name} has no overlap, so evaluation ignores stride. "
+                "protocol=sliding uses it."
+            )
+        return self._new_step("chunk@eval", stage_settings.for_eval_chunk(config, self._seqlen(role)))
+
+    def _sample(self) -> Step:
+        config, seqlen = self.config, self._seqlen("train")
+        check_size(config.nsamples, seqlen)
+        settings = fill(sample.Settings, config, "train", dataset=label_of(config.dataset), seqlen=seqlen, sources=None)
+        if config.dataset.source == "mixture":
+            return self._mixture(settings)
+        definition = defining_values([*self._upstream_settings("chunk@train"), settings])
+        return self._new_step("sample", replace(settings, definition=definition | {"split": self.data("train").split}))
+
+    def _mixture(self, settings: sample.Settings) -> Step:
+        all_overrides, warnings = mixture.source_overrides(self.config, self.overrides)
+        self.warnings += warnings
+        steps = []
+        for overrides in all_overrides:
+            source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins)
+            source.warnings = self.warnings
+            steps.append(source.step("sample"))
+            if steps[-1].skip_reason:
+                raise UserError(steps[-1].skip_reason)
+        counts = [{"dataset": step.settings.dataset, "nsamples": step.settings.nsamples} for step in steps]
+        settings = replace(settings, sampler=None, sources=counts)
+        definitions = [step.settings.definition for step in steps]
+        definition = defining_values([settings]) | {"sources": definitions}
+        step = self._new_step("sample", replace(settings, definition=definition))
+        files = ("input_ids.npy", "provenance.json")
+        samples = (Input("sources", source, files, listed=False, repeated=True) for source in steps)
+        return replace(step, inputs=(*step.inputs, *samples))
+
+    def _reference(self) -> Step:
+        self._upstream_settings("chunk@eval")
+        if self.reference is None:
+            return self._new_step("reference", reference.Settings())
+        settings = fill(reference.Settings, self.config, "eval")
+        return self._new_step("reference", settings, model=self.reference.weights())
+
+    def _score(self) -> Step:
+        self._upstream_settings("chunk@eval")
+        # With a reference the first choices are kept anyway, so asking for accuracy must not change the key.
+        keep_correct = bool(self.config.protocol.accuracy) or self.reference is not None
+        settings = fill(score.Settings, self.config, "eval", keep_correct=keep_correct)
+        return self._new_step("score", settings, model=self.model.weights())
+
+    def _evaluate(self) -> Step:
+        settings = fill(evaluate.Settings, self.config, "eval")
+        derived = Definition.from_flat(defining_values([*self._upstream_settings("score"), settings]))
+        data, reference = self.data("eval"), self.reference
+        labels = Labels(label_of(data.dataset), data.split, self.config.protocol.name)
+        facts = replace(derived.model, weights=self.model.digest(), scorer=self.step("score").code)
+        if reference:
+            labels = replace(labels, reference=reference.label)
+            facts = replace(facts, reference_weights=reference.digest())
+        definition = Definition(labels, facts, derived.settings)
+        return self._new_step("evaluate", replace(settings, definition=definition.flat()))
+
+    def _report(self) -> Step:
+        if self.step("evaluate").skip_reason:
+            return self._new_step("report", report.Settings(model="", command=""))
+        return self._new_step("report", report.Settings(self.model_name(), self.command()))
+
+    def _new_step(self, name: str, settings: Any, **externals: External) -> Step:
+        """The step's inputs are the files that dvc.yaml lists for it."""
+        stage, declaration = name.partition("@")[0], declarations()[name]
+        inputs = []
+        for producer in declarations().values():
+            paths = [path for path in map(producer.path_in_output, declaration.deps) if path is not None]
+            if paths:
+                inputs.append(self._input(self.step(producer.name), tuple(paths), name))
+        module = import_module(f"stages.pipeline.{stage}")
+        return Step(stage, module, declaration, stage_version(stage), settings, tuple(inputs), externals)
+
+    def _input(self, producer: Step, paths: tuple[str, ...], consumer: str) -> Input:
+        if producer.stage != "tokenizer":
+            return Input(producer.stage, producer, paths)
+        # One tokenizer step serves both branches, but either may use text8's symbols in its place.
+        role = "train" if consumer == "sample" or consumer.endswith("@train") else "eval"
+        source = producer.externals["source"].value
+        if dataset_of(self.config, role).encoding == "text8":
+            source = MemoryTokenizer(Text8Tokenizer())
+        return Input("tokenizer", producer, paths, source.open)
+
+    def _upstream_settings(self, name: str) -> list[Any]:
+        """The settings of a step and of all before it. If it is skipped, so is the step that asks."""
+        step = self.step(name)
+        if step.skip_reason:
+            raise NoSuchRole(step.skip_reason)
+        return [earlier.settings for earlier in step.upstream()]
+
+    def _named_tokenizer(self, named: FolderModel | HubModel) -> External:
+        files, trust = named.tokenizer_files(), self.config.trust_remote_code
+        key = files.key | {"trust_remote_code": trust, "libraries": tokenizer_libraries()}
+        return External(NamedTokenizer(named.name, named.commit, trust, key), key, files.files)
+
+    def _seqlen(self, role: str) -> int:
+        if self.config.seqlen:
+            return self.config.seqlen
+        names_no_model = self.objects.tokenizer and self.objects.model is None and "model" not in self.overrides
+        context = self.objects.tokenizer_context if names_no_model else self.model.context
+        return stage_settings.default_seqlen(self.config, role, context)

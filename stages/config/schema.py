@@ -1,0 +1,194 @@
+"""Every key, declared once: its type, default, choices, bounds and line of help.
+
+`conf/` gives the values, and these defaults fill in what it omits. Unless a key is declared a label or a way of
+running, it is part of the definition of each result whose stages read it.
+"""
+
+from dataclasses import MISSING, dataclass, field, fields
+from enum import Enum
+from typing import Any
+
+from stages.corpus.detokenizers import DETOKENIZERS
+from stages.corpus.documents import DETOKENIZE_BY, DOCUMENTS, LINE_FORMATS
+from stages.corpus.sources import SOURCES
+from stages.messages import UserError
+from stages.scoring.checkpoint import DTYPES
+from stages.scoring.metrics import RESERVED_NAMES
+from stages.tokens.passages import PASSAGE_RULES
+from stages.windows.chunkers import CHUNKERS
+from stages.windows.protocols import BOS, WINDOWS
+from stages.windows.samplers import MOST_SAMPLES, SAMPLERS
+
+_MOST_LENGTH = 2**31  # tokens in a window
+
+
+class Kind(Enum):
+    DEFINING = "changes a result"
+    LABEL = "names a result"
+    RUNNING = "says how to run"
+
+
+@dataclass(frozen=True)
+class Rules:
+    help: str
+    kind: Kind = Kind.DEFINING
+    role: str | None = None  # the only branch that reads the key, if there is one
+    choices: tuple[str, ...] = ()
+    forbidden: tuple[str, ...] = ()
+    at_least: int | None = None
+    at_most: int | None = None
+    sources: tuple[str, ...] = ()  # the only values of `dataset.source` that read the key, if it is limited to some
+
+    def check(self, key: str, value: Any) -> None:
+        if value is None:
+            return
+        if self.choices and value not in self.choices:
+            raise UserError(f"{key} is {value!r}; choose from {', '.join(self.choices)}.")
+        if value in self.forbidden:
+            raise UserError(f"{key} cannot be {value!r}, which already names something else. Choose another name.")
+        if self.at_least is not None and not value >= self.at_least:
+            raise UserError(f"{key} must be at least {self.at_least}, not {value}.")
+        if self.at_most is not None and value > self.at_most:
+            raise UserError(f"{key} must be at most {self.at_most:,}, not {value}.")
+
+
+def key(default: Any, help: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"rules": Rules(help, **rules)})
+
+
+_OWN_DATA = ("files", "hub")
+
+
+@dataclass(kw_only=True)
+class Dataset:
+    name: str = key(MISSING, "What results call the dataset; by default its file's name", kind=Kind.LABEL)
+    source: str = key(MISSING, "Where the rows come from", choices=(*SOURCES, "mixture"))
+    split: str | None = key("train", "The split to calibrate or train on; null for none", role="train")
+    eval_split: str | None = key("test", "The split to evaluate on; null for none", role="eval")
+    path: str | None = key(None, "A file, a folder or a glob", sources=("files",))
+    id: str | None = key(None, "A dataset of the hub, as OWNER/NAME", sources=("hub",))
+    subset: str | None = key(None, "One of that dataset's subsets", sources=("hub",))
+    revision: str | None = key(None, "A branch or commit of that dataset; null is main", sources=("hub",))
+    text_field: str | None = key(None, "The field that holds the text; null is text, else messages", sources=_OWN_DATA)
+    lines: bool = key(False, "Make each line of a text file a row", sources=_OWN_DATA)
+    validation_share: float = key(
+        0.0005, "The share of rows held out where there is no split to evaluate on", at_least=0, at_most=1
+    )
+    split_seed: int = key(0, "The seed that picks those rows", at_least=0)
+    line_format: str = key("plain", "The corpus whose file layout the rows follow", choices=LINE_FORMATS)
+    documents: str | None = key(
+        None, "How rows become documents; null is joined, unless something needs them apart", choices=DOCUMENTS
+    )
+    separator: str = key("\n\n", "The text between joined rows")
+    detokenizer: str | None = key(None, "Undo a corpus's word splitting", choices=tuple(DETOKENIZERS))
+    detokenize_by: str = key("row", "The unit that the detokenizer is given", choices=DETOKENIZE_BY)
+    encoding: str = key("tokenizer", "The model's tokenizer, or text8's 27 symbols", choices=("tokenizer", "text8"))
+    sampler: str = key("stream", "How calibration windows are drawn", choices=SAMPLERS, role="train")
+    defer: bool = key(False, "Tokenize only the documents that are drawn", kind=Kind.RUNNING)
+    protocol: str = key("gptq", "The protocol to use unless one is chosen", role="eval")
+    eval_rows: int | None = key(None, "Evaluate on the first so many rows", at_least=1, role="eval")
+    eval_draws: int | None = key(
+        None, "Evaluate on so many random spans of documents", at_least=1, at_most=MOST_SAMPLES, role="eval"
+    )
+    eval_windows: int | None = key(
+        None, "Cut the evaluation text after so many times seqlen tokens", at_least=1, at_most=2**31, role="eval"
+    )
+    sources: Any = key(None, "A mixture's datasets and their weights", sources=("mixture",), role="train")
+
+
+@dataclass(kw_only=True)
+class Protocol:
+    name: str = key(MISSING, "What results call the protocol; by default its file's name", kind=Kind.LABEL)
+    windows: str = key(MISSING, "How documents are cut into windows", choices=WINDOWS)
+    documents: str | None = key(None, "How rows become documents; null is the dataset's way", choices=DOCUMENTS)
+    detokenize: bool = key(False, "Use the detokenizer that suits the dataset, if it has one")
+    drop_final_newline: bool = key(False, "Take one line feed off the end of each document")
+    passage: str | None = key(None, "The rule that finds a passage's target", choices=PASSAGE_RULES)
+    accuracy: str | None = key(None, "Also measure accuracy, under this name", forbidden=RESERVED_NAMES)
+    words: str = key("split", "The rule by which words are counted", choices=("split", "harness", "glm"))
+    seqlen: int = key(2048, "The default window length", at_least=1, at_most=_MOST_LENGTH)
+    stride: int | None = key(None, "The default stride; null for a protocol with no overlap", at_least=1)
+    bos: str = key("tokenizer", "The default place of BOS", choices=BOS)
+    specials_as_text: bool = key(False, "Whether special tokens are read as plain text by default")
+
+
+@dataclass(kw_only=True)
+class Config:
+    dataset: Dataset = key(MISSING, "A file in conf/dataset/")
+    eval_dataset: Dataset = key(MISSING, "Another dataset for evaluation; null is the same", role="eval")
+    protocol: Protocol = key(MISSING, "A file in conf/protocol/; null is the dataset's", role="eval")
+    model: str = key("openai-community/gpt2", "A hub id or a folder")
+    revision: str | None = key(None, "A branch, tag or commit of the model; null is main")
+    trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
+    tokenizer: str | None = key(None, "For a checkpoint saved without one; null is the model's")
+    specials_as_text: bool | None = key(
+        None, "Read text such as <unk> as plain text; null is the protocol's choice, else false"
+    )
+    seqlen: int | None = key(
+        None,
+        "Window length; null is the protocol's, else 2048, or the model's context if that is smaller",
+        at_least=1,
+        at_most=_MOST_LENGTH,
+    )
+    stride: int | None = key(
+        None, "For a protocol that overlaps, else for training chunks; null is the protocol's, else none", at_least=1
+    )
+    nsamples: int = key(128, "The number of calibration samples", at_least=1, at_most=MOST_SAMPLES, role="train")
+    seed: int = key(0, "The seed of the calibration draw", at_least=0, role="train")
+    chunker: str = key("pack", "How training chunks are cut", choices=CHUNKERS, role="train")
+    eos_between: bool = key(False, "Put EOS after each document of the train branch", role="train")
+    pad_id: int | None = key(
+        None, "Pads short chunks; null is the padding token, else EOS, else 0", at_least=0, role="train"
+    )
+    pad_to: int | None = key(
+        None, "The width of a padded chunk; null is seqlen", at_least=1, at_most=_MOST_LENGTH, role="train"
+    )
+    bos: str | None = key(None, "Where a BOS stands; null is the protocol's choice", choices=BOS, role="eval")
+    limit: int | None = key(None, "Score only the first so many windows, articles or passages", at_least=1, role="eval")
+    reference: str | None = key(None, "A second model to compare with", role="eval")
+    reference_revision: str | None = key(None, "A branch, tag or commit of the reference; null is main", role="eval")
+    dtype: str = key(
+        "auto", "The type of the weights; auto is float32 on a CPU, else the checkpoint's", choices=DTYPES, role="eval"
+    )
+    role: str | None = key(
+        None, "The branch of a stage before sample; null is both", choices=("train", "eval"), kind=Kind.RUNNING
+    )
+    device: str | None = key(None, "cpu, cuda, cuda:1 or auto; null is CUDA if present", kind=Kind.RUNNING)
+    batch_size: int | None = key(None, "Windows in a batch; null has one chosen", at_least=1, kind=Kind.RUNNING)
+    workers: int | None = key(
+        None, "Tokenizing threads, or parts in flight on Ray; null is all cores", at_least=1, kind=Kind.RUNNING
+    )
+    executor: str = key("local", "Where long work runs", choices=("local", "ray"), kind=Kind.RUNNING)
+    pull: bool = key(False, "Look in the DVC remote before computing", kind=Kind.RUNNING)
+
+    def value(self, name: str) -> Any:
+        """The value of a dotted key."""
+        group, _, inner = name.rpartition(".")
+        return getattr(getattr(self, group) if group else self, inner)
+
+
+@dataclass(frozen=True)
+class Key:
+    type: Any
+    default: Any
+    rules: Rules
+
+    @property
+    def is_text(self) -> bool:
+        return self.type in (str, str | None)
+
+
+GROUPS: dict[str, type] = {"dataset": Dataset, "eval_dataset": Dataset, "protocol": Protocol}
+
+
+def _all_keys() -> dict[str, Key]:
+    keys = {}
+    for prefix, kind in {"": Config, **{f"{group}.": kind for group, kind in GROUPS.items()}}.items():
+        for declared in fields(kind):
+            name = prefix + declared.name
+            value_type = str if name in GROUPS else declared.type  # a group is given by its file's name
+            keys[name] = Key(value_type, declared.default, declared.metadata["rules"])
+    return keys
+
+
+KEYS = _all_keys()  # by dotted name

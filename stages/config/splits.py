@@ -1,0 +1,95 @@
+"""Which dataset and split each role reads, and where its files are."""
+
+import os
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from stages.config.schema import Config, Dataset
+from stages.config.validation import check_source_is_named
+from stages.corpus import sources
+from stages.external import Pins
+from stages.messages import NoSuchRole
+
+
+@dataclass(frozen=True)
+class RoleData:
+    """The rows of one role, train or eval."""
+
+    dataset: Dataset
+    split: str  # the one that is really read
+    located: sources.Located
+    warning: str | None
+
+
+def find_data(config: Config, role: str, pins: Pins) -> RoleData:
+    """Raises `NoSuchRole` if the dataset cannot serve the role."""
+    dataset = dataset_of(config, role)
+    if role == "train" and dataset.split is None:
+        raise NoSuchRole(f"{dataset.name} is for evaluation only. Calibrate on another, and set eval_dataset to it.")
+    if role == "eval" and dataset.eval_split is None:
+        raise NoSuchRole(f"{dataset.name} is for calibration only. To evaluate, add eval_dataset=wikitext2.")
+    if dataset.source == "mixture":
+        raise NoSuchRole("A mixture is made of its sources' samples, and has no stage before sample.")
+    check_source_is_named("dataset" if dataset == config.dataset else "eval_dataset", dataset)
+
+    split = _train_split(dataset, pins) if role == "train" else _eval_split(dataset, pins)
+    located = sources.locate(_query(dataset, split), pins)
+    pins.watch(located.watched)
+    warning = None
+    if split == "train-rest" and dataset.split == "train":
+        warning = (
+            f"{label_of(dataset)} has no split to evaluate on, so a seeded {dataset.validation_share:.2%} of its rows, "
+            "and at least one, is held out for that. To train or calibrate on all of them, set dataset.eval_split=null."
+        )
+    return RoleData(dataset, split, located, warning)
+
+
+def dataset_of(config: Config, role: str) -> Dataset:
+    return config.dataset if role == "train" else config.eval_dataset
+
+
+def label_of(dataset: Dataset) -> str:
+    """What a result calls the dataset."""
+    if dataset.name == "hub":
+        return ":".join(filter(None, [dataset.id, dataset.subset]))
+    if dataset.name == "files":
+        return Path(os.path.abspath(dataset.path or "")).name
+    return dataset.name
+
+
+def existing_splits(dataset: Dataset, pins: Pins) -> list[str]:
+    """Which of train, validation and test the dataset has, without holding rows out."""
+    check_source_is_named("dataset", dataset)
+    query = _query(dataset, "train")
+    existing = sources.splits(query, pins)
+    if dataset.source == "files":  # the others' splits are fixed, or pinned with their commit
+        pins.watch(sources.locate(replace(query, split=existing[0]), pins).watched)
+    return existing
+
+
+def _eval_split(dataset: Dataset, pins: Pins) -> str:
+    """`eval` stands for the best split that there is to evaluate on."""
+    if dataset.eval_split != "eval":
+        return str(dataset.eval_split)
+    query = _query(dataset, "eval")
+    existing = sources.splits(query, pins)
+    for split in ("test", "validation"):
+        if split in existing:
+            return split
+    return "train" if sources.locate(query, pins).shared else "validation"
+
+
+def _train_split(dataset: Dataset, pins: Pins) -> str:
+    """If evaluation takes rows out of the train split, training gets the rest."""
+    if dataset.split != "train" or dataset.eval_split not in ("eval", "validation"):
+        return str(dataset.split)
+    existing = sources.splits(_query(dataset, "train"), pins)
+    if "train" not in existing:
+        raise NoSuchRole(f"{label_of(dataset)} has no train split. Set dataset.split to one of {', '.join(existing)}.")
+    holds_rows_out = _eval_split(dataset, pins) == "validation" and "validation" not in existing
+    return "train-rest" if holds_rows_out else "train"
+
+
+def _query(dataset: Dataset, split: str) -> sources.SplitQuery:
+    values = {field.name: getattr(dataset, field.name) for field in fields(sources.SplitQuery)}
+    return replace(sources.SplitQuery(**values), split=split)

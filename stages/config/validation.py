@@ -1,0 +1,37 @@
+"""Refuses a configuration at once if a value breaks its key's rules, or if two values cannot go together."""
+
+from stages.config.schema import GROUPS, KEYS, Config, Dataset
+from stages.messages import UserError
+
+_READ_BY_A_MIXTURE = ("name", "source", "sources", "split", "eval_split")
+_REQUIRED = {"files": ("path", "a file, a folder or a glob"), "hub": ("id", "such as Salesforce/wikitext")}
+
+
+def validate(config: Config) -> None:
+    for name, key in KEYS.items():
+        if name not in GROUPS:
+            key.rules.check(name, config.value(name))
+    _check_dataset("dataset", config.dataset)
+    _check_dataset("eval_dataset", config.eval_dataset)
+    if config.protocol.passage and config.protocol.windows != "passages":
+        raise UserError("protocol.passage needs protocol.windows=passages. Start from protocol=lambada.")
+
+
+def check_source_is_named(group: str, dataset: Dataset) -> None:
+    """Apart from `validate`, since `--cfg` may show a dataset that is not complete yet."""
+    if dataset.source in _REQUIRED:
+        name, advice = _REQUIRED[dataset.source]
+        if not getattr(dataset, name):
+            raise UserError(f"{group}={dataset.source} needs {group}.{name}: {advice}.")
+
+
+def _check_dataset(group: str, dataset: Dataset) -> None:
+    for name, value in vars(dataset).items():
+        key = KEYS[f"{group}.{name}"]
+        if value == key.default:
+            continue
+        if key.rules.sources and dataset.source not in key.rules.sources:
+            choices = " or ".join(f"{group}={source}" for source in key.rules.sources)
+            raise UserError(f"{group}={dataset.name} never reads {group}.{name}. Leave it out, or set {choices}.")
+        if dataset.source == "mixture" and name not in _READ_BY_A_MIXTURE:
+            raise UserError(f"A mixture never reads {group}.{name}. Set {name} for each entry of {group}.sources.")

@@ -1,0 +1,64 @@
+"""Runs long work in parts, here or on Ray. Each finished part is checkpointed, so that a killed run can resume."""
+
+import hashlib
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from stages.cluster import on_ray
+from stages.files import atomic_file
+from stages.messages import say
+
+Task = TypeVar("Task")
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Executor:
+    """How work is run. Nothing here changes its result."""
+
+    kind: str = "local"  # or "ray"
+    workers: int | None = None  # threads of a local run, or parts in flight on Ray; None for all that there are
+    checkpoints: Path | None = None  # a folder for finished parts; it must belong to this work and these inputs alone
+
+    def map(self, work: Callable[[Task], Arrays], tasks: Sequence[Task], *, gpu: bool = False) -> Iterator[Arrays]:
+        """`work(task)` for each task, in order. A task's `repr` names its checkpoint, so it must be stable."""
+        if self.checkpoints is None or len(tasks) == 1:
+            yield from self._compute(work, tasks, gpu)
+            return
+        paths = [self.checkpoints / _checkpoint_name(task) for task in tasks]
+        finished = [_is_intact(path) for path in paths]
+        if any(finished):
+            say(f"Resuming: {sum(finished)} of {len(tasks)} parts are finished already.")
+        computed = self._compute(work, [task for task, done in zip(tasks, finished, strict=True) if not done], gpu)
+        for path, done in zip(paths, finished, strict=True):
+            if done:
+                with np.load(path) as saved:
+                    arrays = dict(saved)
+            else:
+                arrays = next(computed)
+                with atomic_file(path) as file:
+                    np.savez(file, **arrays)  # type: ignore[arg-type]
+            yield arrays
+
+    def _compute(self, work: Callable[[Task], Arrays], tasks: Sequence[Task], gpu: bool) -> Iterator[Arrays]:
+        if self.kind == "ray":
+            return on_ray(work, list(tasks), self.workers, gpu)
+        return map(work, tasks)
+
+
+def _checkpoint_name(task: object) -> str:
+    return f"{hashlib.sha256(repr(task).encode()).hexdigest()[:32]}.npz"
+
+
+def _is_intact(path: Path) -> bool:
+    """Whether the checkpoint exists and passes its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        return False

@@ -1,0 +1,35 @@
+"""What a stage reads from outside the cache, such as a corpus or a model, and how it is pinned to its content."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+
+@dataclass(frozen=True)
+class External:
+    """A stage is given `value`, and its cache key holds `key`."""
+
+    value: Any
+    key: Any  # JSON that identifies the content, with no name or path; None if the content cannot be hashed
+    files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each local file that the stage will read
+
+
+class HubAnswer(NamedTuple):
+    content: dict[str, Any]
+    time: float  # when the hub gave it
+
+
+class Pins(Protocol):
+    """Resolves names to content, and records what it looked at so that a later change is noticed."""
+
+    def watch(self, paths: Iterable[str | Path]) -> None:
+        """Record that the request depends on these files or folders, which need not exist."""
+
+    def digest(self, path: Path) -> str:
+        """The file's SHA-256, which is cached while the file is unchanged."""
+
+    def ask_hub(
+        self, name: str, ask: Callable[[], dict[str, Any]], offline: Callable[[], HubAnswer | None] | None = None
+    ) -> dict[str, Any]:
+        """The result of `ask`, cached under `name`. If it fails, the latest earlier answer, `offline`'s included."""

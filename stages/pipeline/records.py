@@ -1,0 +1,67 @@
+"""The small typed records that one stage writes for later ones, each as a JSON file in its folder."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from stages.files import json_bytes, read_json
+
+Counts = dict[str, Any]  # what a manifest says that its stage handled
+
+# Marks a field of a stage's settings that only follows from others, so that a definition need not repeat it.
+DERIVED = {"derived": True}
+
+
+@dataclass(frozen=True)
+class JsonRecord:
+    FILE: ClassVar[str] = "data/facts.json"
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(**read_json(folder / cls.FILE))
+
+    def save(self, folder: Path) -> Counts:
+        """Write the record into a stage's folder, and return its fields for the manifest."""
+        (folder / self.FILE).parent.mkdir(parents=True, exist_ok=True)
+        (folder / self.FILE).write_bytes(json_bytes(asdict(self)))
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class TextFacts(JsonRecord):
+    chat: bool  # whether the rows are conversations
+
+
+@dataclass(frozen=True)
+class TokenFacts(JsonRecord):
+    vocab_size: int
+    deferred: bool = False  # the values are still text, and a document is tokenized only when it is drawn
+    encoder: dict[str, bool] | None = None  # the options with which that is done
+    seqlen: int = 0  # set by the chunk stage
+
+
+@dataclass(frozen=True)
+class ScoreFacts(JsonRecord):
+    dtype: str  # the one that was really used
+    device: str
+    fused: bool
+
+
+@dataclass(frozen=True)
+class Provenance(JsonRecord):
+    """What a reader should know about the data. It lies outside `data/`, so a change to it never reruns a model."""
+
+    FILE: ClassVar[str] = "provenance.json"
+
+    canonical: bool
+    notes: list[str]  # warnings for the user
+    empty_rows: int
+    null_rows: int
+    head_only: bool = False  # only the start of the text is used, so its windows are no random sample
+    text: str | None = None  # a digest of the documents
+    documents: int | None = None
+    bytes: int | None = None
+    tokenizer: str | None = None  # its digest
+    tokens: int | None = None
+    special_tokens_in_text: dict[str, int] = field(default_factory=dict)
+    skipped: int = 0  # documents or chunks that were too short for a sample

@@ -1,0 +1,46 @@
+"""How metrics and settings are written as text."""
+
+import json
+import re
+from typing import Any
+
+from stages.scoring.metrics import METRICS
+
+HEAD_ONLY = "the head of the text and no random sample of it, so an interval says little about the rest."
+
+
+def number(metric: str, value: float | None) -> str:
+    if value is None:
+        return "overflow"
+    return format(value, METRICS[metric].digits if value < 1e6 else ".3g")
+
+
+def setting(key: str, value: Any) -> str:
+    """`key=value`, with quotes and escapes wherever a value could be misread, as a separator of spaces would be."""
+    bare = isinstance(value, str) and re.fullmatch(r"[\w./@:+-]+", value)
+    return printable(f"{key}={value if bare else json.dumps(value, ensure_ascii=False)}")
+
+
+def describe(settings: dict[str, Any]) -> str:
+    """The settings on one line, without those that are off. `canonical` is always shown."""
+    shown = {key: value for key, value in settings.items() if is_on(value) or key == "canonical"}
+    return ", ".join(f"{key}: {_described_value(value)}" for key, value in shown.items())
+
+
+def is_on(value: Any) -> bool:
+    return value is not None and value is not False
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks and control characters, which would break a table or drive a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _described_value(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return "; ".join(f"({describe(item)})" for item in value)
+    if isinstance(value, str) and value.strip() and value.isprintable():
+        return value
+    return repr(value)

@@ -1,0 +1,100 @@
+"""Names the rows of a report. A row is one model, in every column."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from stages.reporting.figures import Figure
+from stages.reporting.formatting import printable, setting
+
+VARIANTS = ("tokenizer", "dtype", "trust_remote_code")  # the same weights run in another way get a row of their own
+
+
+def differing_facts(figures: list[Figure], keys: tuple[str, ...]) -> list[str]:
+    """Those of these facts about the model that have several values. One that was not recorded has none."""
+    return [key for key in keys if len({getattr(figure.definition.model, key) for figure in figures} - {None}) > 1]
+
+
+def newest_first(figures: list[Figure]) -> list[Figure]:
+    """Figures of models in memory have no time, and keep the order in which they were given."""
+    if any(figure.recency is None for figure in figures):
+        return figures
+    return sorted(figures, key=lambda figure: (figure.is_format1, -(figure.recency or 0)))
+
+
+def distinct_results(column: list[Figure]) -> list[Figure]:
+    """Of the figures that differ only in labels, or in the version of the code that made them, the newest."""
+    kept: dict[tuple[Any, ...], list[Figure]] = defaultdict(list)
+    for figure in newest_first(column):
+        alike = kept[figure.model, figure.weights, figure.definition.model.dtype, figure.scored_digest]
+        if not any(_have_equal_figures(figure, other) for other in alike):
+            alike.append(figure)
+    return [figure for alike in kept.values() for figure in alike]
+
+
+def row_labels(everything: list[Figure], columns: list[list[Figure]]) -> dict[Figure, str]:
+    """The row of each figure in `columns`. `everything` also has the figures that were left out as repeats."""
+    names = _model_names(everything)
+    by_model = defaultdict(list)
+    for figure in (figure for column in columns for figure in column):
+        by_model[figure.model, figure.weights].append(figure)
+    variants = {model: differing_facts(figures, VARIANTS) for model, figures in by_model.items()}
+
+    labels = {}
+    for column in columns:
+        taken: dict[tuple[str, str | None], int] = defaultdict(int)
+        for figure in newest_first(column):
+            label = names[figure.model, figure.weights]
+            if keys := variants[figure.model, figure.weights]:
+                label += f" ({', '.join(setting(key, getattr(figure.definition.model, key)) for key in keys)})"
+            # The same model can still give another figure, as after a change to the scorer. None may hide another.
+            slot = label, figure.definition.model.reference_weights or figure.reference
+            taken[slot] += 1
+            if taken[slot] > 1:
+                label += f" #{taken[slot]}" if figure.recency is None else f" (earlier run {taken[slot] - 1})"
+            labels[figure] = label
+    return labels
+
+
+def reference_labels(figures: list[Figure]) -> dict[Figure, str]:
+    """Each reference's name, with the digest of its weights if that name has stood for several."""
+    weights = defaultdict(set)
+    for figure in figures:
+        weights[figure.reference].add(figure.definition.model.reference_weights)
+    labels = {}
+    for figure in figures:
+        if figure.reference:
+            labels[figure] = printable(figure.reference)
+            digest = figure.definition.model.reference_weights
+            if digest and len(weights[figure.reference] - {None}) > 1:
+                labels[figure] += f" ({digest[:8]})"
+    return labels
+
+
+def _model_names(figures: list[Figure]) -> dict[tuple[str, str | None], str]:
+    """A name for each model's weights. The newest weights under a name keep it plain."""
+    by_name = defaultdict(list)
+    for figure in figures:
+        by_name[figure.model].append(figure)
+    names = {}
+    for name, members in by_name.items():
+        are_dated = all(figure.recency is not None for figure in members)
+        for rank, weights in enumerate(dict.fromkeys(figure.weights for figure in newest_first(members))):
+            if rank == 0:
+                suffix = ""
+            elif are_dated:
+                suffix = f" (superseded, {str(weights)[:8]})"
+            else:
+                suffix = f" #{rank + 1}"
+            names[name, weights] = printable(name) + suffix
+    return names
+
+
+def _have_equal_figures(one: Figure, other: Figure) -> bool:
+    if (one.reference is None) != (other.reference is None):
+        return False
+    if differing_facts([one, other], ("reference_weights",)):
+        return False
+    compared = ["loss"] if one.reference is None else ["loss", "reference_perplexity", "kl_divergence"]
+    pairs = [(one.metrics[key] or 0, other.metrics[key] or 0) for key in compared]  # None stands for an overflow
+    return all(math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-9) for first, second in pairs)

@@ -1,0 +1,70 @@
+"""Makes a request of Python arguments, which may be tokenizers and texts in the caller's memory."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from stages.config.objects import Objects
+from stages.config.overrides import from_python
+from stages.files import folder_until_exit, write_atomically
+from stages.messages import UserError
+from stages.request.request import Request
+from stages.store.home import Home
+from stages.tokens.frozen import can_freeze
+from stages.tokens.tokenizer import as_tokenizer
+
+
+def request_from(settings: Mapping[str, Any]) -> Request:
+    """In-memory text and Python-only tokenizers have no lasting cache key, so they use a temporary cache."""
+    settings, objects, private_cache = dict(settings), Objects(), None
+    for key in ("model", "tokenizer"):
+        if not is_name(settings.get(key)):
+            tokenizer = settings.pop(key)
+            _check_is_tokenizer(tokenizer)
+            objects = Objects(as_tokenizer(tokenizer), getattr(tokenizer, "model_max_length", None))
+            if not can_freeze(tokenizer):
+                private_cache = folder_until_exit().path
+    for key in ("dataset", "eval_dataset"):
+        if is_in_memory(settings.get(key)):
+            private_cache = folder_until_exit().path
+            settings |= {f"{key}.path": _write_rows(settings[key], private_cache), key: "files"}
+    return Request(Home.find(), from_python(settings), objects=objects, private_cache=private_cache)
+
+
+def is_name(value: Any) -> bool:
+    return value is None or isinstance(value, str | os.PathLike)
+
+
+def is_in_memory(dataset: Any) -> bool:
+    return not is_name(dataset) and not isinstance(dataset, Mapping)
+
+
+def _check_is_tokenizer(tokenizer: Any) -> None:
+    if not callable(tokenizer) or hasattr(tokenizer, "state_dict"):
+        raise UserError(
+            f"Expected a hub id, a folder or a transformers tokenizer, not a {type(tokenizer).__name__}. "
+            "A model in memory is scored with stages.perplexity(model, tokenizer)."
+        )
+
+
+def _write_rows(rows: Any, root: Path) -> Path:
+    """Texts, conversations or rows with named fields, as the JSON Lines that `dataset=files` reads."""
+    if not isinstance(rows, Iterable):
+        raise UserError(f"A dataset is a name, a mapping of its settings or a list of texts, not {rows!r}.")
+    try:
+        content = "".join(json.dumps(_as_record(row)) + "\n" for row in rows).encode()
+    except TypeError as error:
+        raise UserError(f"A dataset in memory must hold text: {error}.") from None
+    path = root / "rows" / hashlib.sha256(content).hexdigest() / "memory.jsonl"
+    if not path.exists():
+        write_atomically(path, content)
+    return path
+
+
+def _as_record(row: Any) -> Any:
+    if isinstance(row, Mapping):
+        return row
+    return {"messages": row} if isinstance(row, list) else {"text": row}

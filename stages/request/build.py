@@ -1,0 +1,126 @@
+"""One request's resolver and runner, and the steps that a stage's name stands for."""
+
+import os
+import sys
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from stages.config.compose import Conf, combine, conf_folders
+from stages.config.graph import Step, declarations
+from stages.config.objects import Objects
+from stages.config.overrides import Overrides
+from stages.config.resolve import Resolver
+from stages.files import TemporaryFolder
+from stages.messages import NoSuchRole, UserError
+from stages.request import checks
+from stages.request.output import Output
+from stages.runner.pins import RecordingPins
+from stages.runner.runner import Runner
+from stages.store import locks
+from stages.store.dvc_cache import Store, open_stores
+from stages.store.home import Home
+from stages.store.model_names import ModelName
+from stages.store.remote import Remote
+
+
+class Build:
+    def __init__(
+        self,
+        home: Home,
+        params: Overrides,
+        given: Overrides,
+        objects: Objects,
+        *,
+        package_defaults: bool = False,
+        store: Store | None = None,
+        quiet: Collection[str] = (),
+    ) -> None:
+        """`store` replaces the home's cache and remote."""
+        self.stores = [store] if store else open_stores(home)
+        self.pins = RecordingPins(self.stores)
+        conf = self._read_conf(None if package_defaults else home)
+        self.pins.watch(home.dvc_configs)
+        self.resolver = Resolver(conf, combine(conf, params, given), objects, self.pins)
+        config = self.resolver.config
+        if store is None and (config.pull or os.environ.get("LMSTAGES_PULL") == "1"):
+            self.pins.remote = Remote(home, self.stores[-1])
+        self._temporary = TemporaryFolder()
+        self.runner = Runner(self.stores, Store.private(self._temporary.path), self.pins.remote, config, quiet)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside this block `clean` spares the request's inputs. Results that cannot be cached end with it."""
+        try:
+            with locks.running(self.stores[-1]):
+                yield
+        finally:
+            self._temporary.remove()
+
+    def make(self, stage: str) -> list[Output]:
+        """The stage's result for each role that was asked for and is possible. The train branch's comes last."""
+        steps = [self.resolver.step(name) for name in _step_names(stage, self.resolver.config.role)]
+        possible = [step for step in steps if not step.skip_reason]
+        if not possible:
+            raise NoSuchRole(steps[-1].skip_reason)
+        self._overlap_first_steps(possible[0])
+        for step in possible:
+            self.run(step)
+        checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible[0])
+        return [self.output(step) for step in possible]
+
+    def run(self, step: Step, *, force: bool = False) -> None:
+        checks.check_tokenizers(self.resolver, self.runner, step)
+        if force:
+            self.runner.compute(step, force=True)
+        else:
+            self.runner.result(step)
+
+    def output(self, step: Step) -> Output:
+        folder, result = self.runner.folder(step), self.runner.result(step)
+        warnings = [*result.counts.get("notes", []), *self.resolver.warnings]
+        record = str(result.record.path)
+        return Output(step.name, str(folder), result.listing, record, result.counts, warnings, self._evaluation(step))
+
+    def model_name(self) -> ModelName | None:
+        """The name and command under which this request's evaluation is reported, if it has one that is kept."""
+        step = self.resolver.step("evaluate")
+        if step.skip_reason or not step.is_cacheable:
+            return None
+        return ModelName(self.resolver.model_name(), self.resolver.command(), self.resolver.names_a_commit)
+
+    def _evaluation(self, step: Step) -> dict[str, Any] | None:
+        for earlier in step.upstream():
+            if earlier.stage == "evaluate" and (name := self.model_name()):
+                return {"tree": self.runner.result(earlier, paths=()).tree, "name": asdict(name)}
+        return None
+
+    def _read_conf(self, home: Home | None) -> Conf:
+        project = home.conf if home else None
+        for folder in conf_folders(project):
+            self.pins.watch([folder, *folder.rglob("*")])
+        conf = Conf.read(project)
+        if conf.reads_environment:
+            self.pins.expires = 0
+        return conf
+
+    def _overlap_first_steps(self, step: Step) -> None:
+        """Freezing a named tokenizer waits for a child process, so the corpus is read meanwhile."""
+        first = {earlier.stage: earlier for earlier in step.upstream() if not earlier.skip_reason}
+        if "torch" in sys.modules or not {"tokenizer", "download"} <= first.keys():
+            return
+        with ThreadPoolExecutor(1) as pool:
+            frozen = pool.submit(self.runner.result, first["tokenizer"], paths=())
+            self.runner.result(first["download"], paths=())
+            frozen.result()
+
+
+def _step_names(stage: str, role: str | None) -> list[str]:
+    if stage in declarations() and "@" not in stage:
+        return [stage]
+    if f"{stage}@train" not in declarations():
+        stages = dict.fromkeys(name.partition("@")[0] for name in declarations())
+        raise UserError(f"There is no stage named {stage!r}. Choose from {', '.join(stages)}.")
+    return [f"{stage}@{role}"] if role else [f"{stage}@eval", f"{stage}@train"]

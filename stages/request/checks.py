@@ -1,0 +1,82 @@
+"""Checks that span several steps. They can refuse or warn, but change no output, so they are in no cache key."""
+
+from pathlib import Path
+
+from stages.config.graph import Step
+from stages.config.resolve import Resolver
+from stages.config.splits import label_of
+from stages.files import read_json
+from stages.messages import UserError
+from stages.runner.runner import Runner
+from stages.tokens.frozen import Frozen
+
+
+def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
+    """Refuse a model whose own tokenizer gives its ids other meanings than the tokenizer in use does.
+
+    A vocabulary of the right size can still be the wrong one. Where a model has no tokenizer of its own, only the
+    sizes can be compared, which the scorer does.
+    """
+    for scoring in step.upstream():
+        if "model" not in scoring.externals:
+            continue
+        model, in_use = scoring.externals["model"].value, resolver.step("tokenizer")
+        own = resolver.own_tokenizer(model)
+        if own is None or own.externals["source"].key == in_use.externals["source"].key:
+            continue
+        try:
+            own_folder = runner.folder(own)
+        except UserError:  # it cannot be loaded
+            continue
+        _compare_vocabularies(own_folder, runner.folder(in_use), model.name, is_reference=scoring.stage == "reference")
+
+
+def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, step: Step, *, both: bool = False) -> None:
+    """The warning comes once the file has been read for both roles, or when `both` says that it is about to be."""
+    downloads = [resolver.step(f"download@{role}") for role in _roles_to_compare(resolver, step)]
+    if not downloads or any(download.skip_reason for download in downloads):
+        return
+    if runner.settings_file(downloads[0]) != runner.settings_file(downloads[1]):
+        return
+    records = [runner.stores[-1].runs(runner.key(download)) for download in downloads]
+    resolver.pins.watch(path for path in records if not path.exists())
+    if both or all(path.exists() for path in records):
+        resolver.warnings.append(
+            f"{label_of(resolver.config.dataset)} serves both for calibration and for evaluation, which flatters a "
+            "model calibrated on it. Set eval_dataset, or give a folder of files with train and test in their names."
+        )
+
+
+def _roles_to_compare(resolver: Resolver, step: Step) -> tuple[str, ...]:
+    """Both roles if the step reads a dataset's only file. Otherwise the other role's files are not even looked for."""
+    rows = [earlier.externals["rows"].value for earlier in step.upstream() if "rows" in earlier.externals]
+    if any(located.shared for located in rows) and resolver.config.dataset == resolver.config.eval_dataset:
+        return ("train", "eval")
+    return ()
+
+
+def _compare_vocabularies(own: Path, in_use: Path, name: str, *, is_reference: bool) -> None:
+    digests = {Frozen.open(folder).specials.get("vocab_digest") for folder in (own, in_use)}
+    if None in digests or len(digests) == 1:  # a tokenizer written in Python has no vocabulary that can be read
+        return
+    theirs, ours = _vocabulary(own), _vocabulary(in_use)
+    different = [index for index in sorted(theirs.keys() & ours.keys()) if theirs[index] != ours[index]]
+    if not different:
+        return
+    if is_reference:
+        model, advice = "reference", "Losses can be compared token by token only under one tokenizer."
+    else:
+        model, advice = "model", "Use the tokenizer that the model was trained with."
+    first = different[0]
+    raise UserError(
+        f"The tokenizer does not match the {model} {name}: {len(different):,} ids stand for other tokens in its own, "
+        f"such as {first}, which is {theirs[first]!r} there and {ours[first]!r} here. {advice}"
+    )
+
+
+def _vocabulary(folder: Path) -> dict[int, str]:
+    """The tokens by id, without added ones, which fine-tuned models rename and extend."""
+    backend = read_json(folder / "backend.json")
+    vocab, added = backend["model"]["vocab"], {token["id"] for token in backend["added_tokens"]}
+    pairs = vocab.items() if isinstance(vocab, dict) else ((token, index) for index, (token, _) in enumerate(vocab))
+    return {index: token for token, index in pairs if index not in added}

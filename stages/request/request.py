@@ -1,0 +1,105 @@
+"""A request for stages. A repeated one is answered from its memo, which spares it the slow imports."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stages.config.objects import Objects
+from stages.config.overrides import Overrides
+from stages.messages import warn
+from stages.request.output import Output
+from stages.runner.memo import Memo
+from stages.store.digests import Digests
+from stages.store.dvc_cache import Store, open_stores
+from stages.store.home import Home
+from stages.store.model_names import ModelName, record_name
+
+if TYPE_CHECKING:
+    from stages.request.build import Build
+
+
+@dataclass(frozen=True)
+class Request:
+    home: Home
+    given: Overrides
+    params: Overrides = field(default_factory=dict)  # from params.yaml, which `given` overrides
+    objects: Objects = Objects()
+    package_defaults: bool = False  # ignore the project's conf/
+    private_cache: Path | None = None  # a folder that is used in place of the home's cache
+    quiet: tuple[str, ...] = ()  # steps that run without a message
+
+    def make(self, stage: str, copy_to: Path | None = None) -> list[Output]:
+        """Make the stage, and whatever it lacks upstream. The train branch's output comes last.
+
+        The scores of a model in memory are not cached, so such a request needs `copy_to` for its output.
+        """
+
+        def make_outputs(build: "Build") -> list[dict[str, Any]]:
+            outputs = build.make(stage)
+            if copy_to:
+                shutil.copytree(outputs[-1].folder, copy_to, dirs_exist_ok=True)
+                outputs[-1] = replace(outputs[-1], path=str(copy_to))
+            return [asdict(output) for output in outputs]
+
+        outputs = [Output(**fields) for fields in self.ask(["make", stage], make_outputs, self._are_intact)]
+        for output in outputs:
+            self.record_use(output)
+        for message in dict.fromkeys(message for output in outputs for message in output.warnings):
+            warn(message)
+        return outputs
+
+    def ask(self, name: Any, question: Callable[["Build"], Any], holds: Callable[[Any], bool] | None = None) -> Any:
+        """The JSON answer to `question`, from the memo of that `name` if there is one and `holds` accepts it."""
+        memo = self._memo(name)
+        answer = memo.read() if memo else None
+        if answer is not None and (holds is None or holds(answer)):
+            return answer
+        build = self.build()
+        with build.running():
+            answer = question(build)
+        if memo:
+            memo.write(answer, build.pins.watched, build.pins.expires)
+        return answer
+
+    def build(self) -> "Build":
+        from stages.request.build import Build  # this imports Hydra and every stage
+
+        return Build(
+            self.home,
+            self.params,
+            self.given,
+            self.objects,
+            package_defaults=self.package_defaults,
+            store=Store.private(self.private_cache) if self.private_cache else None,
+            quiet=self.quiet,
+        )
+
+    def record_use(self, output: Output) -> None:
+        """Keep the result from `clean`, and make an evaluation the newest under its model's name."""
+        with suppress(OSError):
+            os.utime(output.record)
+        if output.evaluation and not self.private_cache:
+            record_name(open_stores(self.home)[-1], output.evaluation["tree"], ModelName(**output.evaluation["name"]))
+
+    @property
+    def _state(self) -> Path:
+        return self.private_cache if self.private_cache else self.home.state
+
+    def _memo(self, name: Any) -> Memo | None:
+        objects = self.objects
+        if objects.model is not None or objects.reference is not None:  # these can change without any file changing
+            return None
+        tokenizer = [objects.tokenizer.frozen.key, objects.tokenizer_context] if objects.tokenizer else None
+        overrides = [repr(sorted(layer.items())) for layer in (self.params, self.given)]
+        project = None if self.package_defaults else str(self.home.conf)
+        return Memo(self._state, [name, overrides, tokenizer, objects.call, project])
+
+    def _are_intact(self, outputs: list[dict[str, Any]]) -> bool:
+        digests = Digests(self._state / "digests")
+        files = [(Path(output["path"], name), md5) for output in outputs for name, md5 in output["files"].items()]
+        are_cached = all(os.path.exists(output["record"]) for output in outputs)
+        return are_cached and all(digests.matches(path, md5) for path, md5 in files)

@@ -1,0 +1,1 @@
+"""Runs steps through the cache. Nothing here names a stage."""

@@ -1,0 +1,183 @@
+"""Runs a step, and whatever it lacks upstream, under the cache keys that `dvc repro` uses."""
+
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stages.config.graph import Input, Step, required_files
+from stages.config.schema import Config
+from stages.config.versions import library_version
+from stages.executor import Executor
+from stages.files import json_bytes, md5_of, write_atomically
+from stages.messages import UserError, say
+from stages.pipeline.runtime import Runtime
+from stages.store import locks
+from stages.store.dvc_cache import Listing, Store, files_under, hash_of, run_key
+from stages.store.remote import Remote
+from stages.store.results import StoredResult, check_out, open_result, write_manifest
+
+ALL_FILES = ("",)
+
+
+@dataclass
+class Runner:
+    stores: list[Store]  # searched in order; new results go to the last
+    temporary: Store  # for the results of steps that cannot be cached
+    remote: Remote | None
+    config: Config  # only its ways of running are read
+    quiet: Collection[str] = ()  # steps that run without a message
+
+    def __post_init__(self) -> None:
+        self._results: dict[Step, StoredResult] = {}
+
+    def settings_file(self, step: Step) -> dict[str, Any]:
+        """All of the step's cache key that is not a file listed in dvc.yaml."""
+        if step.skip_reason:
+            return {"skipped": step.skip_reason}
+        content = asdict(step.settings) | {name: external.key for name, external in step.externals.items()}
+        unlisted = [self._hashes_of(source) for source in step.inputs if not source.listed]
+        if unlisted:
+            content["unlisted_inputs"] = unlisted
+        return content | {"code": step.code}
+
+    def key(self, step: Step) -> str:
+        return run_key(step.declaration.command, self._dependencies(step), step.declaration.output)
+
+    def result(self, step: Step, paths: tuple[str, ...] = ALL_FILES) -> StoredResult:
+        """The step's result, computed on a cache miss. The files under `paths` are there; others may be in a remote."""
+        result = self._results.get(step)
+        if result is None or not self._has_files(result, paths):
+            result = self._find(step, paths)
+        if result is None:
+            result = self.compute(step)
+        self._results[step] = result
+        return result
+
+    def folder(self, step: Step, paths: tuple[str, ...] = ALL_FILES) -> Path:
+        """A folder with the result's files under `paths`, and no others."""
+        result = self.result(step, paths)
+        return check_out(result, self.stores[-1], _select(result.listing, paths))
+
+    def open_input(self, source: Input) -> Any:
+        return source.open(self.folder(source.step, source.paths))
+
+    def compute(self, step: Step, *, force: bool = False) -> StoredResult:
+        """Run the step. Without `force`, a result that another process stores meanwhile is taken instead."""
+        inputs = None if step.skip_reason else self._open_inputs(step)
+        store = self.stores[-1] if step.is_cacheable else self.temporary
+        key = self.key(step)
+        with locks.locked(store, key, f"Waiting for another process that is making {step.name}"):
+            if not force and (result := self._find(step, ALL_FILES)):
+                return result
+            if store not in (self.stores[0], self.temporary):
+                say(f"The cache {self.stores[0].root} is read-only, so {step.name} is kept in {store.state}")
+            work = store.state / "work" / key
+            shutil.rmtree(work / "out", ignore_errors=True)  # a killed run's; its checkpoints stay beside it
+            try:
+                listing = self._run(step, inputs, store, work)
+                store.add(work / "out", listing)
+                with locks.clean_lock(store):
+                    store.add(work / "out", listing)  # `clean` may just have removed a file shared with an old result
+                    declared = step.declaration
+                    record = store.record_run(declared.command, self._dependencies(step), declared.output, listing)
+                shutil.rmtree(work)
+            finally:
+                shutil.rmtree(work / "out", ignore_errors=True)
+        for md5 in listing.values():  # removing the work folder changed the stamps of the files linked from it
+            store.digests.remember(store.path(md5), md5)
+        result = open_result(store, record)
+        assert result
+        self._results[step] = result
+        return result
+
+    def _run(self, step: Step, inputs: Any, store: Store, work: Path) -> Listing:
+        out = work / "out"
+        out.mkdir(parents=True)
+        if step.skip_reason:
+            counts = {"skipped": step.skip_reason}
+            for name in required_files(step.declaration):
+                write_atomically(out / name, json_bytes({}))
+        else:
+            if step.name not in self.quiet:
+                say(f"Running {step.name}")
+            executor = Executor(self.config.executor, self.config.workers, work / "parts")
+            md5 = partial(store.digests.of, finished=True)
+            runtime = Runtime(executor, self.config.device, self.config.batch_size, store.digests.link, md5)
+            try:
+                counts = step.module.run(step.settings, inputs, out, runtime)
+            finally:
+                self._check_files_are_unchanged(step, work)
+        manifest = {
+            "stage": step.stage,
+            "settings": self.settings_file(step),
+            "counts": counts,
+            "inputs": self._dependencies(step),
+            "versions": {name: library_version(name) for name in step.module.LIBRARIES},
+        }
+        return write_manifest(out, store.digests, manifest)
+
+    def _check_files_are_unchanged(self, step: Step, work: Path) -> None:
+        """The checkpoints go too if one has changed, since they may have been made from either content."""
+        for external in step.externals.values():
+            for path, digest in external.files.items():
+                if not self.stores[-1].digests.matches(Path(path), digest, "sha256"):
+                    shutil.rmtree(work, ignore_errors=True)
+                    raise UserError(
+                        f"{path} changed while {step.name} was reading it. Nothing was stored; run it again."
+                    )
+
+    def _open_inputs(self, step: Step) -> Any:
+        values = {name: external.value for name, external in step.externals.items()}
+        for source in step.inputs:
+            if source.repeated:
+                values.setdefault(source.name, []).append(self.open_input(source))
+            else:
+                values[source.name] = self.open_input(source)
+        return step.module.Inputs(**values)
+
+    def _dependencies(self, step: Step) -> dict[str, str]:
+        """The hash of each of the step's `deps`, as DVC takes it."""
+        hashes = {step.declaration.settings_file: md5_of(json_bytes(self.settings_file(step)))}
+        for source in step.inputs:
+            if source.listed:
+                hashes |= self._hashes_of(source)
+        return hashes
+
+    def _hashes_of(self, source: Input) -> dict[str, str]:
+        """This needs only the input's listing, so a pull fetches no data that is not read."""
+        listing, output = self.result(source.step, paths=()).listing, source.step.declaration.output
+        return {f"{output}/{path}".rstrip("/"): hash_of(listing, path) for path in source.paths}
+
+    def _find(self, step: Step, paths: tuple[str, ...]) -> StoredResult | None:
+        if not step.is_cacheable:
+            return None
+        key = self.key(step)
+        for store in self.stores:
+            if result := self._find_in(store, key, paths):
+                return result
+        if self.remote:
+            self.remote.pull_result(key)
+            return self._find_in(self.remote.store, key, paths)
+        return None
+
+    def _find_in(self, store: Store, key: str, paths: tuple[str, ...]) -> StoredResult | None:
+        for record in store.records(key):
+            with locks.clean_lock(store):
+                record.touch()
+            result = open_result(store, record)
+            if result and self._has_files(result, paths):
+                return result
+        return None
+
+    def _has_files(self, result: StoredResult, paths: tuple[str, ...]) -> bool:
+        hashes = list(_select(result.listing, paths).values())
+        if self.remote and result.store is self.remote.store:
+            self.remote.pull(hashes)
+        return result.store.has_all(hashes)
+
+
+def _select(listing: Listing, paths: tuple[str, ...]) -> Listing:
+    return {name: md5 for path in paths for name, md5 in files_under(listing, path).items()}

@@ -1,0 +1,1 @@
+"""DVC's cache as the only store: results, notes, remotes and maintenance."""

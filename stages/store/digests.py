@@ -1,0 +1,70 @@
+"""File hashes, cached for as long as a file's stamp (its inode, size and times) is unchanged."""
+
+import json
+import os
+import shutil
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from stages.files import hash_file, read_cached_json, write_atomically
+
+Stamp = list[int] | None  # None for a missing file
+
+
+def stamp(path: str | Path) -> Stamp:
+    """Changes whenever the file does, or the names in a folder. No tool can set the change time back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    size = 0 if stat.S_ISDIR(status.st_mode) else status.st_size
+    return [status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def is_settled(seen: Stamp) -> bool:
+    """Whether the clock has moved on since the last write, so that another write would change the stamp."""
+    if seen is None:
+        return True
+    changed_at = seen[-1]
+    tick = 2e9 if changed_at % 10**9 == 0 else 2e7  # some file systems count whole seconds
+    return abs(time.time_ns() - changed_at) > tick
+
+
+class Digests:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def of(self, path: Path, algorithm: str = "md5", *, finished: bool = False) -> str:
+        """Pass `finished` for a file that nothing is still writing to, so that even a new file's hash is cached."""
+        seen = stamp(path)
+        if digest := read_cached_json(self._entry(seen, algorithm)):
+            return digest
+        settled = finished or is_settled(seen)
+        digest = hash_file(path, algorithm)
+        if settled and stamp(path) == seen:
+            self.remember(path, digest, algorithm)
+        return digest
+
+    def matches(self, path: Path, digest: str, algorithm: str = "md5") -> bool:
+        return path.is_file() and self.of(path, algorithm) == digest
+
+    def remember(self, path: Path, digest: str, algorithm: str = "md5") -> None:
+        """Call this after linking or renaming a file, which changes its stamp but not its content."""
+        with suppress(OSError):  # in a read-only home the file is simply hashed again
+            write_atomically(self._entry(stamp(path), algorithm), json.dumps(digest).encode())
+
+    def link(self, source: Path, target: Path, *, copy: bool = False) -> None:
+        """Make `target`, which must not exist, a hard link to `source`, or a copy where that cannot be done."""
+        md5 = self.of(source, finished=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not copy:
+            with suppress(OSError):  # another file system, or another user's file
+                os.link(source, target)
+        if not target.exists():
+            shutil.copyfile(source, target)
+        self.remember(target, md5)
+
+    def _entry(self, seen: Stamp, algorithm: str) -> Path:
+        return self.folder / "-".join(map(str, [algorithm, *(seen or [])]))

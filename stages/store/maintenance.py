@@ -1,0 +1,143 @@
+"""Work on the whole cache: sharing it with a remote, checking it, and cleaning it up."""
+
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from stages.files import hash_file
+from stages.messages import progress
+from stages.store import locks
+from stages.store.digests import stamp
+from stages.store.dvc_cache import Record, Store, hash_of
+from stages.store.notes import is_note
+from stages.store.remote import Remote
+from stages.store.results import StoredResult, all_results, is_stage_run, open_result
+
+DAY = 86400
+FIGURE_STAGES = ("score", "evaluate")  # small, and the dearest to make again
+
+
+def push(store: Store, remote: Remote) -> int:
+    """Send every intact result that the remote lacks, and count the files. A record goes last, after its data."""
+    results = [result for result in all_results(store) if store.has_all(result.hashes)]
+    files = {store.path(md5) for result in results for md5 in result.listing.values()}
+    trees = {store.path(result.tree) for result in results}
+    records = {result.record.path for result in results} | {
+        record.path for record in store.records() if is_note(record)
+    }
+    in_remote = {*remote.names(store.root / "files/md5"), *remote.names(store.root / "runs")}
+    pushed = 0
+    for paths in (files, trees, records):
+        remote.push(sorted(paths - in_remote))
+        pushed += len(paths - in_remote)
+    return pushed
+
+
+def pull(store: Store, remote: Remote) -> int:
+    """Fetch every result that the remote has, and count the files of data."""
+    remote.pull_records()
+    records = list(filter(is_stage_run, store.records()))
+    trees = remote.pull(tree for record in records for tree in record.outputs)
+    return trees + remote.pull(md5 for record in records for md5 in _hashes(store, record))
+
+
+def verify(store: Store) -> tuple[int, list[Path]]:
+    """Hash every result's files afresh, and remove the damaged ones. Gives the number checked, and those removed."""
+    records = store.records()
+    trees = {tree for record in filter(is_stage_run, records) for tree in record.outputs}
+    damaged = sorted(set(store.root.glob("runs/*/*/[!.]*")) - {record.path for record in records})
+    damaged += [store.path(tree) for tree in trees if store.path(tree).exists() and store.listing(tree) is None]
+    hashes = {md5 for tree in trees for md5 in (store.listing(tree) or {}).values() if store.path(md5).exists()}
+    with progress("Verifying", len(hashes), "file") as bar:
+        for md5 in hashes:
+            if hash_file(store.path(md5)) != md5:
+                damaged.append(store.path(md5))
+            bar.update()
+    for path in damaged:
+        path.unlink(missing_ok=True)
+    if damaged:
+        shutil.rmtree(store.digests.folder, ignore_errors=True)  # a result folder may hold a link to a damaged file
+    return len(hashes) + len(trees), damaged
+
+
+@dataclass(frozen=True)
+class Garbage:
+    records: list[Record]
+    paths: list[Path]
+
+    @property
+    def size(self) -> int:
+        """In bytes. A file with several hard links counts once."""
+        files = (file for path in self.paths for file in (path, *path.rglob("*")) if file.is_file())
+        return sum({status.st_ino: status.st_size for status in map(Path.stat, files)}.values())
+
+    def remove(self) -> None:
+        for path in self.paths:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+
+def find_garbage(store: Store, dvc_lock: Path, days: float, *, figures: bool) -> Garbage:
+    """Results unused for `days`, and what killed runs left. The caller must hold `locks.clean_lock`.
+
+    Spared are other pipelines' data, what `dvc_lock` names, what a run in progress has used and, unless `figures`
+    is set, scores and evaluations.
+    """
+    oldest_run = locks.oldest_run(store)
+    cutoff = time.time() - days * DAY
+    if oldest_run is not None:
+        cutoff = min(cutoff, oldest_run)
+    pinned = _trees_in_lock_file(dvc_lock)
+
+    old: list[Record] = []
+    kept: list[Record] = []
+    for record in store.records():
+        is_figure = record.command.startswith(tuple(f"python -m stages.{stage} " for stage in FIGURE_STAGES))
+        is_spared = not is_stage_run(record) or record.outputs[0] in pinned or (is_figure and not figures)
+        if record.last_use < cutoff and not is_spared:
+            old.append(record)
+        else:
+            kept.append(record)
+
+    needed = {md5 for record in kept for md5 in _hashes(store, record)}
+    unused = {md5 for record in old for md5 in _hashes(store, record)} - needed
+    paths = [record.path for record in old]
+    paths += sorted(store.path(md5) for md5 in unused if store.path(md5).exists())
+    paths += _stale_state(store, [result for record in kept if (result := open_result(store, record))], cutoff)
+    if oldest_run is None:  # otherwise a run may be about to resume from these checkpoints
+        paths += store.state.glob("work/*")
+    return Garbage(old, paths)
+
+
+def _stale_state(store: Store, kept: list[StoredResult], cutoff: float) -> list[Path]:
+    kept_folders = {result.folder_name for result in kept}
+    folders = [path for path in store.state.glob("results/[!.]*") if path.name not in kept_folders]
+    entries = [*folders, *store.state.glob("memo/[!.]*"), *store.state.glob("digests/[!.]*")]
+    temporary = [*store.root.glob("*/*/*/.*.tmp"), *store.state.glob("results/.*.tmp")]
+    yesterday = time.time() - DAY  # a younger temporary file may still be in use
+    return [
+        *(path for path in entries if path.stat().st_mtime < cutoff),
+        *(path for path in temporary if (seen := stamp(path)) and seen[-1] / 1e9 < yesterday),
+    ]
+
+
+def _hashes(store: Store, record: Record) -> list[str]:
+    return [md5 for tree in record.outputs for md5 in (tree, *(store.listing(tree) or {}).values())]
+
+
+def _trees_in_lock_file(path: Path) -> set[str]:
+    if not path.exists():
+        return set()
+    stages = (yaml.safe_load(path.read_bytes()) or {}).get("stages", {})
+    trees = set()
+    for out in (out for stage in stages.values() for out in stage.get("outs", [])):
+        if "md5" in out:
+            trees.add(out["md5"])
+        elif "files" in out:  # after a push to a version-aware remote, DVC lists a folder's files in place of its hash
+            trees.add(hash_of({file["relpath"]: file["md5"] for file in out["files"]}))
+    return trees

@@ -1,0 +1,115 @@
+"""The home's DVC remote, reached through DVC's own file systems. It has the same layout as the cache."""
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stages.files import temporary_name
+from stages.messages import UserError, progress, warn
+from stages.store.dvc_cache import Store, is_hash
+from stages.store.home import Home
+
+TRANSFERS = 8
+
+
+class Remote:
+    def __init__(self, home: Home, store: Store, name: str | None = None) -> None:
+        from dvc.config import Config
+        from dvc.fs import get_cloud_fs
+
+        self.store = store
+        self.name = name or "default"
+        with self._explain_failure():
+            config = Config(str(home.root / ".dvc"))
+            self.name = name or config["core"].get("remote")
+            if self.name is None or self.name.lower() not in config["remote"]:
+                raise UserError(
+                    f"{home.root} has no {self.name or 'default'} remote. Add one there: dvc remote add -d team URL"
+                )
+            settings = config["remote"][self.name.lower()]
+            if settings.get("version_aware") or settings.get("worktree"):
+                raise UserError(
+                    f"The {self.name} remote is version-aware: it keeps files by their paths and not by their hashes, "
+                    "so only `dvc push` and `dvc pull` can use it. Add an ordinary remote for the other results."
+                )
+            kind, options, self.root = get_cloud_fs(config, name=self.name)
+            self.fs = kind(**options)
+
+    def names(self, folder: Path) -> list[Path]:
+        """Where the remote's files under a folder of the cache would lie in the cache."""
+        start = self._remote_path(folder)
+        with self._explain_failure():
+            self.fs.fs.invalidate_cache()
+            found = list(self.fs.find(start)) if self.fs.exists(start) else []
+        parts = (posixpath.relpath(name, start).split("/") for name in found)
+        return [folder.joinpath(*path) for path in parts if not any(part.startswith(".") for part in path)]
+
+    def pull_records(self, key: str | None = None) -> None:
+        folder = self.store.runs(key) if key else self.store.root / "runs"
+        intact = {record.path for record in self.store.records(key)}
+        self._transfer_all("Pulling records", self._get, [path for path in self.names(folder) if path not in intact])
+
+    def pull(self, hashes: Iterable[str]) -> int:
+        """Fetch those of the objects that the remote has and the cache lacks, and count them."""
+        missing = [md5 for md5 in set(hashes) if is_hash(md5) and not self.store.has(md5)]
+        self._transfer_all("Pulling", self._get, [self.store.path(md5) for md5 in missing])
+        return sum(map(self.store.has, missing))
+
+    def pull_result(self, key: str) -> None:
+        """Fetch the records under a key, with their listings and manifests. That is all that a later key needs."""
+        self.pull_records(key)
+        trees = [tree for record in self.store.records(key) for tree in record.outputs]
+        self.pull(trees)
+        listings = filter(None, map(self.store.listing, trees))
+        self.pull(listing["manifest.json"] for listing in listings if "manifest.json" in listing)
+
+    def push(self, paths: list[Path]) -> None:
+        self._transfer_all("Pushing", self._put, paths)
+
+    def _get(self, path: Path) -> None:
+        source = self._remote_path(path)
+        if not self.fs.exists(source):
+            return
+        with suppress(FileNotFoundError), self.store.writing(path) as temporary:
+            self.fs.get_file(source, str(temporary))
+            is_object = path.is_relative_to(self.store.root / "files")
+            md5 = path.parent.name + path.name.removesuffix(".dir")
+            if is_object and not self.store.digests.matches(temporary, md5):
+                warn(f"{source} in the remote is damaged. Remove it there, and push it again.")
+                raise FileNotFoundError  # abandons the write
+
+    def _put(self, path: Path) -> None:
+        target = self._remote_path(path)
+        if self.fs.protocol == "s3":  # an upload appears whole or not at all
+            self.fs.put_file(str(path), target)
+            return
+        temporary = self._remote_path(temporary_name(path))
+        self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
+        self.fs.put_file(str(path), temporary)
+        self.fs.move(temporary, target)
+
+    def _transfer_all(self, description: str, transfer: Callable[[Path], None], paths: list[Path]) -> None:
+        with (
+            self._explain_failure(),
+            ThreadPoolExecutor(TRANSFERS) as pool,
+            progress(description, len(paths), "file") as bar,
+        ):
+            for _ in pool.map(transfer, paths):
+                bar.update()
+
+    def _remote_path(self, path: Path) -> str:
+        return posixpath.join(self.root, path.relative_to(self.store.root).as_posix())
+
+    @contextmanager
+    def _explain_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # each storage client has errors of its own
+            raise UserError(
+                f"A transfer with the {self.name} remote failed: {error}\n"
+                "Check its URL and credentials. S3 needs the `s3` extra of lmstages."
+            ) from error

@@ -1,0 +1,107 @@
+"""The fast engine: gigatoken, which is tens of times faster than `tokenizers` and is spot-checked against it."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from stages.tokens.backend import Backend, byte_characters
+from stages.tokens.fallback import FallbackFinder
+
+_PROBES = [
+    *("", " ", "\n", "a", " a", "  a", "a ", "a  ", "\na", "▁a ▁ b▁▁c", "'s"),
+    "He's sure they'll say we've WON'T, I'M 'quoted' don’t x'sy 'Sx",
+    "1 22 333 4444 1234567 3.14 1,000 x86_64 ٣٤٥ ½ ² Ⅷ",
+    "a\n\nb \n c\r\n\r\nd\t\te \t\n\n\n f.\n\ng!\n/h" + " " * 37 + "i\xa0j \xa0 k\u2003\u3000l\u2028m \n",
+    "camelCaseWord HTTPServer snake_case ==== ...?! (x) [y] {z} <w> @-@ $5 #1 http://a.b/c?d=e&f",
+    "naïve café Ångström ß İı ǅ Привет мир γειά שלום مرحبا 你好，世界。こんにちは 한국어 “a” — 🙂👍🏽 👩‍🔬",
+    "ab" * 150 + " " + "=" * 200,
+]
+_EXCERPT = 512  # bytes compared at a time
+_FIRST_EXCERPTS = 32
+_BYTES_PER_EXCERPT = 1 << 20  # later on, which keeps the checks to a few per cent of the time
+
+
+class Disagreement(Exception):
+    """The fast engine gave other ids than `tokenizers` on real text, so none of its results may be used."""
+
+
+class FastEngine:
+    def __init__(self, engine: Any, reference: Tokenizer, fallback: FallbackFinder) -> None:
+        self._engine = engine
+        self._reference = reference
+        self.fallback = fallback
+        self._excerpts_due: float = _FIRST_EXCERPTS
+
+    def encode(self, pieces: list[bytes], parallel: bool) -> list[np.ndarray]:
+        """The ids of each piece, which must need no fallback. Excerpts of them are checked against `tokenizers`."""
+        ends = np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)))
+        size = int(ends[-1]) if pieces else 0
+        self._excerpts_due += size / _BYTES_PER_EXCERPT
+        count = min(int(self._excerpts_due), -(-size // _EXCERPT))
+        self._excerpts_due -= count
+        excerpts = []
+        for position in (size * step // count for step in range(count)):
+            index = int(np.searchsorted(ends, position, "right"))
+            start = max(position - (int(ends[index]) - len(pieces[index])) - _EXCERPT // 2, 0)
+            excerpts.append(pieces[index][start : start + _EXCERPT].decode(errors="ignore"))
+        if (text := self.first_difference(excerpts, parallel)) is not None:
+            raise Disagreement(f"gigatoken and tokenizers give different ids for {text[:60]!r}…")
+        return self._encode(pieces, parallel)
+
+    def first_difference(self, texts: list[str], parallel: bool = False) -> str | None:
+        for text, ids in zip(texts, self._encode([text.encode() for text in texts], parallel), strict=True):
+            if ids.tolist() != self._reference.encode(text, add_special_tokens=False).ids:
+                return text
+        return None
+
+    def _encode(self, pieces: list[bytes], parallel: bool) -> list[np.ndarray]:
+        if not parallel or not pieces:
+            return list(map(self._engine.backend.encode, pieces))
+        rows = self._engine.encode_batch(pieces).layout  # an Awkward Array, whose import takes 0.3 s
+        ids = rows.content.data
+        return [ids[start:stop] for start, stop in pairwise(rows.offsets.data.tolist())]
+
+
+def load_fast(backend: Backend, reference: Tokenizer) -> FastEngine | None:
+    """The fast engine, if it takes this backend and gets a probe of awkward text right."""
+    if not _is_supported(backend):
+        return None
+    import gigatoken
+
+    as_text = reference.encode_special_tokens
+    added = [token for token in backend.added if not (as_text and token["special"])]
+    # gigatoken wants a token for every byte. Bytes that have none get a made-up one, and go to `tokenizers`.
+    characters = byte_characters() if backend.byte_level else []
+    missing = {byte for byte, text in enumerate(characters) if reference.model.token_to_id(text) is None}
+    if not missing.isdisjoint(range(32, 127)):
+        return None
+    spare = max([*backend.vocab.values(), *(token["id"] for token in backend.added)]) + 1 if missing else 0
+    made_up = {characters[byte]: index for index, byte in enumerate(sorted(missing), spare)}
+    try:
+        engine = gigatoken.Tokenizer.from_json(backend.to_json(made_up, added_tokens=added))
+    except (RuntimeError, ValueError):
+        return None
+    fast = FastEngine(engine, reference, FallbackFinder(backend, as_text, missing))
+    contents = [token["content"] for token in backend.added[:: len(backend.added) // 32 + 1]]
+    probes = _PROBES + [f"{text}a{text} b {text} {text}{text}\n{text}" for text in contents]
+    probes = ["".join(filter(fast.fallback.is_safe, probe)) for probe in probes]
+    probes = [probe for probe in probes if not len(fast.fallback.find(probe.encode()))]
+    return fast if fast.first_difference(probes) is None else None
+
+
+def _is_supported(backend: Backend) -> bool:
+    """Whether the backend is of a shape that the tests compare the engines on."""
+    kinds = {step["type"] for step in backend.normalizers}
+    allowed_pre_tokenizers = {"Split", "ByteLevel" if backend.byte_level else "Metaspace"}
+    if any(step["type"] not in allowed_pre_tokenizers for step in backend.pre_tokenizers):
+        return False
+    if backend.byte_level:
+        # Under NFC, a token with other than ASCII could be spelt in the text in ways that a search would miss.
+        findable = not kinds or all(token["content"].isascii() for token in backend.added if token["normalized"])
+        return backend.plain_bpe and kinds <= {"NFC"} and findable
+    has_space_in_added = any(token["normalized"] and {" ", "▁"} & set(token["content"]) for token in backend.added)
+    if has_space_in_added or not kinds <= {"Prepend", "Replace"}:
+        return False
+    return backend.plain_bpe and backend.falls_back_to_bytes

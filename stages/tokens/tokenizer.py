@@ -1,0 +1,88 @@
+"""The one interface through which stages use a tokenizer, whether a `tokenizers` backend, Python code or text8's."""
+
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from stages.files import md5_of
+from stages.tokens import text8
+from stages.tokens.decoder import Decoder, backend_decoder, python_decoder
+from stages.tokens.encoder import BackendEncoder, Encoder, PythonEncoder
+from stages.tokens.frozen import Frozen, can_freeze, describe_python_tokenizer, freeze
+
+_PROBE = "The quick brown fox, 1984."
+
+
+class Tokenizer:
+    """A tokenizer whose ids are decided by a frozen `tokenizers` backend. The other two kinds are subclasses."""
+
+    def __init__(self, frozen: Frozen) -> None:
+        self.frozen = frozen
+
+    @property
+    def vocab_size(self) -> int:
+        return self.frozen.options["vocab_size"]
+
+    @cached_property
+    def digest(self) -> str:
+        """A short name that two tokenizers share only if they give the same ids."""
+        suffix = "split_special_tokens" if self.frozen.options["as_text"] else ""
+        return md5_of((self.frozen.backend + suffix).encode())[:12]
+
+    def encoder(
+        self, *, add_special_tokens: bool = True, specials_as_text: bool = False, workers: int | None = None
+    ) -> Encoder:
+        as_text = specials_as_text or self.frozen.options["as_text"]
+        return BackendEncoder(self.frozen.backend, self.vocab_size, add_special_tokens, as_text, workers)
+
+    def decoder(self) -> Decoder:
+        return backend_decoder(self.frozen.backend)
+
+
+class PythonTokenizer(Tokenizer):
+    """A tokenizer that runs Python code of its own. It is loaded when a stage first has text or ids for it."""
+
+    def __init__(self, frozen: Frozen, load: Callable[[], Any]) -> None:
+        super().__init__(frozen)
+        self._load = load
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return self._load()
+
+    def encoder(
+        self, *, add_special_tokens: bool = True, specials_as_text: bool = False, workers: int | None = None
+    ) -> Encoder:
+        return PythonEncoder(self._loaded, add_special_tokens, specials_as_text)
+
+    def decoder(self) -> Decoder:
+        return python_decoder(self._loaded)
+
+
+class Text8Tokenizer(Tokenizer):
+    """text8's 27 symbols, which need no model."""
+
+    digest = "text8"
+
+    def __init__(self) -> None:
+        specials = {"pad": text8.PAD, "eos": None, "as_text": False, "vocab_size": len(text8.SYMBOLS)}
+        super().__init__(Frozen.of("text8", '{"encoding": "text8"}', specials, chat={}))
+
+    def encoder(
+        self, *, add_special_tokens: bool = True, specials_as_text: bool = False, workers: int | None = None
+    ) -> Encoder:
+        return text8.Text8Encoder()
+
+    def decoder(self) -> Decoder:
+        return Decoder(lambda token_id: text8.SYMBOLS[token_id : token_id + 1])
+
+
+def as_tokenizer(tokenizer: Any) -> Tokenizer:
+    """Wrap a transformers tokenizer, as it is now."""
+    if can_freeze(tokenizer):
+        return Tokenizer(freeze(tokenizer))
+    description = {"class": type(tokenizer).__name__, "probe": [int(i) for i in tokenizer(_PROBE)["input_ids"]]}
+    # The description only names the tokenizer in a report. The random id keeps it from ever giving a cache hit.
+    frozen = describe_python_tokenizer(tokenizer, description, instance=uuid.uuid4().hex)
+    return PythonTokenizer(frozen, lambda: tokenizer)

@@ -1,0 +1,213 @@
+"""Every key of the schema either changes a definition and its result, or is declared not to and loads no model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import transformers  # noqa: F401 (so that the loopback hub finds its client)
+import yaml
+
+from stages import build
+from stages.config.schema import GROUPS, KEYS, Kind
+from stages.export.training import ChunkDataset
+from stages.init import init
+from tests.corpus.hub import Hub
+from tests.projects import FREE_TEXT, ROOT, contents, prose, write_custom_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
+
+FILES = {"name": "files", "path": "corpus"}
+ROWS = {"name": "files", "path": "rows"}
+HUB = {"name": "hub", "id": "team/text"}
+WIKITEXT = {"name": "wikitext2"}
+HELD_OUT = {"name": "files", "path": "rows/train.jsonl", "eval_split": "validation", "validation_share": 0.25}
+
+# For each key of a dataset: the dataset to start from, the key's new value, and any other settings.
+DATASET_CASES = {
+    "name": (FILES, "mine"),
+    "source": (WIKITEXT, "ptb"),
+    "split": (FILES, "test"),
+    "eval_split": (FILES, "train"),
+    "path": (FILES, "rows"),
+    "id": (HUB, "team/other"),
+    "subset": (HUB, "second"),
+    "revision": (HUB, "a" * 40),
+    "text_field": (ROWS, "body"),
+    "lines": ({"name": "files", "path": "ptb/ptb.test.txt"}, True),
+    "validation_share": (HELD_OUT, 0.5),
+    "split_seed": (HELD_OUT, 1),
+    "line_format": (WIKITEXT, "plain", {"protocol": "lm_eval"}),
+    "documents": (ROWS, "rows"),
+    "separator": (ROWS, " "),
+    "detokenizer": (WIKITEXT, "wikitext"),
+    "detokenize_by": (WIKITEXT | {"detokenizer": "wikitext"}, "text"),
+    "encoding": (FILES, "text8"),
+    "sampler": (FILES, "chunks"),
+    "defer": (ROWS | {"sampler": "documents", "eval_draws": 3}, True),
+    "protocol": (FILES, "sliding"),
+    "eval_rows": (ROWS, 2),
+    "eval_draws": (ROWS, 2),
+    "eval_windows": (FILES, 2),
+    "sources": ({"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}, {"wikitext2": 1, "ptb": 3}),
+}
+# For each other key: the settings to start from, and the key's new value.
+CASES = {
+    "dataset": ({"dataset": "wikitext2"}, "ptb"),
+    "eval_dataset": ({}, "wikitext2"),
+    "protocol": ({}, "sliding"),
+    "model": ({}, "sibling"),
+    "revision": ({"model": "team/model"}, "b" * 40),
+    "trust_remote_code": ({"model": "custom"}, True),
+    "tokenizer": ({"model": "bare", "tokenizer": "model"}, "stranger"),
+    "specials_as_text": ({"dataset": ROWS}, True),
+    "seqlen": ({}, 16),
+    "stride": ({"protocol": "sliding"}, 4),
+    "nsamples": ({}, 3),
+    "seed": ({}, 1),
+    "chunker": ({"dataset": ROWS}, "documents"),
+    "eos_between": ({"dataset": ROWS}, True),
+    "pad_id": ({"dataset": ROWS, "chunker": "documents"}, 5),
+    "pad_to": ({}, 40),
+    "bos": ({}, "window"),
+    "limit": ({}, 2),
+    "reference": ({"reference": "model"}, "sibling"),
+    "reference_revision": ({"reference": "team/model"}, "b" * 40),
+    "dtype": ({}, "bfloat16"),
+    "role": ({}, "eval"),
+    "device": ({}, "cpu"),
+    "batch_size": ({}, 3),
+    "workers": ({}, 1),
+    "executor": ({}, "ray"),
+    "pull": ({}, True),
+    "protocol.name": ({}, "mine"),
+    "protocol.windows": ({}, "rolling"),
+    "protocol.documents": ({"dataset": ROWS}, "rows"),
+    "protocol.detokenize": ({"dataset": WIKITEXT}, True),
+    "protocol.drop_final_newline": ({"dataset": WIKITEXT, "protocol": "lm_eval"}, True),
+    "protocol.passage": ({"dataset": ROWS, "protocol": "lambada"}, "last_token"),
+    "protocol.accuracy": ({}, "accuracy"),
+    "protocol.words": ({}, "glm"),
+    "protocol.seqlen": ({}, 16),
+    "protocol.stride": ({"protocol": "sliding"}, 4),
+    "protocol.bos": ({}, "window"),
+    "protocol.specials_as_text": ({"dataset": ROWS}, True),
+}
+for name, (dataset, value, *others) in DATASET_CASES.items():
+    CASES[f"dataset.{name}"] = ({"dataset": dataset, **dict(*others)}, value)
+    CASES[f"eval_dataset.{name}"] = ({"eval_dataset": dataset, **dict(*others)}, value)
+
+# Only calibration reads these. Evaluation has no mixtures, and refuses text8's symbols.
+CALIBRATION_ONLY = [name for name, key in KEYS.items() if key.rules.role == "train"] + ["dataset.encoding"]
+REFUSED = {"eval_dataset.sources": "calibration only", "eval_dataset.encoding": "needs the model's own tokenizer"}
+
+
+def json_lines(seeds):
+    rows = ({"text": f"{prose(20 + seed, seed)} <e> last", "body": prose(30, -seed - 1)} for seed in seeds)
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+@pytest.fixture(scope="module")
+def study(pristine, tmp_path_factory):
+    """One project for all cases, so that they share what they start from."""
+    root = tmp_path_factory.mktemp("keys") / "project"
+    shutil.copytree(pristine, root)
+    init(root)
+    shutil.copytree(root / "model", root / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    write_custom_model(root / "custom")
+    files = {"rows/train.jsonl": json_lines(range(8)), "rows/test.jsonl": json_lines(range(8, 14))}
+    for split in ("train", "valid", "test"):
+        files[f"wikitext-2-raw/wiki.{split}.raw"] = b"".join(FREE_TEXT.read_bytes().splitlines(keepends=True)[:9])
+        files[f"ptb/ptb.{split}.txt"] = "".join(f" {prose(30, seed)} \n" for seed in range(4)).encode()
+    for name, content in files.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_bytes(content)
+    with (root / ".dvc/config").open("a") as file:
+        file.write(f"['remote \"team\"']\nurl = {root.parent / 'remote'}\n")
+    (root / ".dvc/config.local").write_text("[core]\nremote = team\n")
+
+    with Hub() as hub, pytest.MonkeyPatch.context() as patch:
+        hub.use(patch, root.parent / "hub")
+        hub.add("team/text", {"test.jsonl": json_lines(range(20, 24))}, commit="a" * 40)
+        hub.add("team/text", {"test.jsonl": json_lines(range(4)), "second/test.jsonl": json_lines(range(4, 8))})
+        hub.add("team/other", {"test.jsonl": json_lines(range(30, 34))})
+        for name, commit in (("sibling", "b" * 40), ("model", "c" * 40)):
+            hub.add("team/model", {str(path): data for path, data in contents(root / name).items()}, commit=commit)
+        patch.chdir(root)
+        patch.setenv("LMSTAGES_HOME", str(root))
+        patch.setenv("LMSTAGES_DATA", str(root))
+        yield root
+
+
+def definition_in(folder):
+    return json.loads((folder / "manifest.json").read_text())["counts"]["definition"]
+
+
+def evaluation(settings):
+    folder = build("evaluate", **settings)
+    return definition_in(folder), json.loads((folder / "metrics.json").read_text())
+
+
+def calibration(settings):
+    folder = build("sample", **settings)
+    result = [np.load(folder / "input_ids.npy").tolist()]
+    if definition_in(folder)["dataset"] != "mixture":
+        chunks = ChunkDataset(build("chunk", **settings, role="train"))
+        result.append(chunks[len(chunks) - 1]["input_ids"].tolist())
+    return definition_in(folder), result
+
+
+def before_and_after(key):
+    start, value = CASES[key]
+    settings = {"dataset": FILES, "model": "model", "nsamples": 4} | start
+    if key.endswith("dataset.name"):  # a mapping's `name` would choose another file of conf/
+        return settings, settings | {key: value, key.removesuffix(".name"): FILES}
+    return settings, settings | {key: value}
+
+
+def test_every_key_has_a_case():
+    assert set(CASES) == set(KEYS)
+
+
+@pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is Kind.DEFINING and key not in REFUSED])
+def test_a_defining_key_changes_the_definition_and_the_result(study, key, steps):
+    before, after = before_and_after(key)
+    if key.startswith("eval_dataset.") and key in CALIBRATION_ONLY:  # the same mapping may be given for both roles
+        assert evaluation(before) == evaluation(after) and steps().count("score") <= 1
+        return
+    measure = calibration if key in CALIBRATION_ONLY else evaluation
+    (old_definition, old_result), (new_definition, new_result) = measure(before), measure(after)
+    assert new_result != old_result
+    labels = ("dataset", "split", "protocol", "reference")
+    assert [name for name in new_definition if name not in labels and new_definition[name] != old_definition.get(name)]
+
+
+@pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is not Kind.DEFINING])
+def test_a_label_or_a_way_of_running_loads_no_model(study, key, steps):
+    before, after = before_and_after(key)
+    old_definition, old_metrics = evaluation(before | {"reference": "sibling"})
+    steps()
+    new_definition, new_metrics = evaluation(after | {"reference": "sibling"})
+    assert not {"score", "reference"} & set(steps()) and new_metrics == old_metrics
+    changed = {name: value for name, value in new_definition.items() if value != old_definition[name]}
+    assert list(changed.values()) == (["mine"] if KEYS[key].rules.kind is Kind.LABEL else [])
+
+
+@pytest.mark.parametrize("key", REFUSED)
+def test_a_key_that_evaluation_cannot_take_is_refused(study, key):
+    with pytest.raises(ValueError, match=REFUSED[key]):
+        evaluation(before_and_after(key)[1])
+
+
+def test_the_manual_gives_every_key_s_line_of_help():
+    manual = (ROOT / "docs/configuration.md").read_text("utf-8").replace("`", "")
+    rows = {line.split("|")[1].strip(): line for line in manual.splitlines() if line.startswith("| ")}
+    for name, key in KEYS.items():
+        if not name.startswith("eval_dataset."):
+            assert key.rules.help in rows[name] and all(choice in rows[name] for choice in key.rules.choices), name
+
+
+def test_conf_s_values_are_the_schema_s_defaults():
+    values = yaml.safe_load((ROOT / "conf/config.yaml").read_text())
+    del values["defaults"]
+    assert values == {name: KEYS[name].default for name in values} and not set(values) & set(GROUPS)

@@ -1,0 +1,123 @@
+"""Golden outputs: what each stage writes for some fixed requests. They are the evidence for a stage's version.
+
+`make versions` runs this module. It accepts the new digest of a stage whose code has changed only if the stage's
+golden outputs are the same as before, or its version in `stages/config/versions.json` has been raised.
+"""
+
+import hashlib
+import json
+import math
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from contextlib import chdir
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from stages import build
+from stages.config.graph import declarations
+from stages.config.versions import VERSIONS_FILE, current_digest
+from tests.projects import FREE_TEXT, unpack_format1
+
+GOLDEN_FILE = Path(__file__).with_name("golden.json")
+TRAIN = ["tokenizer", "download@train", "detokenize@train", "tokenize@train", "chunk@train", "sample"]
+EVAL = ["download@eval", "detokenize@eval", "tokenize@eval", "chunk@eval", "score", "evaluate"]
+ROWS = {"name": "files", "path": "rows.jsonl"}
+REQUESTS = [
+    (list(declarations()), {"dataset": "wikitext2", "reference": "sibling"}),
+    *((EVAL, {"dataset": "wikitext2", "protocol": name}) for name in ("sliding", "lm_eval", "llama_cpp", "glm")),
+    *((EVAL, {"dataset": ROWS, "protocol": name}) for name in ("lambada", "lambada_strict", "lambada_last_token")),
+    (EVAL, {"dataset": "ptb_new", "bos": "window", "limit": 5}),
+    (TRAIN + EVAL, {"dataset": ROWS | {"sampler": "documents", "defer": True, "eval_draws": 4}}),
+    (TRAIN, {"dataset": ROWS | {"sampler": "chunks"}, "eos_between": True, "stride": 24}),
+    *((["chunk@train"], {"dataset": ROWS, "chunker": name}) for name in ("documents", "mistral_indexed", "glm")),
+    (["sample"], {"dataset": {"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}}),
+]
+# These hold versions of libraries, or are drawn by one.
+NOT_COMPARED = ("manifest.json", "samples.pt", "report.html")
+
+
+def stage_outputs(folder):
+    """For each stage, a digest of what must be exactly the same, and sums of the floats that may round otherwise."""
+    project = unpack_format1(folder) / "project"  # its models' weights are fixed, unlike newly made random ones
+    for name in (
+        "wikitext-2-raw/wiki.train.raw",
+        "wikitext-2-raw/wiki.test.raw",
+        "ptb/ptb.train.txt",
+        "ptb/ptb.test.txt",
+    ):
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_bytes(FREE_TEXT.read_bytes())
+    rows = [line.strip() for line in FREE_TEXT.read_text("utf-8").splitlines() if len(line) > 200]
+    (project / "rows.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+
+    exact, sums = defaultdict(hashlib.sha256), defaultdict(list)
+    environment = {"LMSTAGES_HOME": str(folder / "home"), "LMSTAGES_DATA": str(project)}
+    with chdir(project), patch.dict(os.environ, environment), warnings.catch_warnings(action="ignore"):
+        for names, settings in REQUESTS:
+            for name in names:
+                stage, _, role = name.partition("@")
+                out = build(stage, model="model", nsamples=4, role=role or None, device="cpu", **settings)
+                floats = []
+                for path in sorted(path for path in out.rglob("*.*") if path.name not in NOT_COMPARED):
+                    exact[stage].update(path.name.encode() + _split_off_floats(path, floats))
+                if floats:
+                    sums[stage].append(float(f"{sum(floats):.7g}"))
+    return {stage: {"exact": exact[stage].hexdigest()[:16], "sums": sums[stage]} for stage in exact}
+
+
+def _split_off_floats(path, floats):
+    """The file's exact part. Its floats go into the list, weighted by place so that their order counts."""
+    if path.suffix == ".npy":
+        array = np.load(path)
+        if array.dtype.kind != "f":
+            return array.dtype.str.encode() + array.tobytes()
+        values, rest = array.ravel().astype(np.float64), repr(array.shape)
+    else:
+        number = re.compile(r"-?\d+\.\d+(?:e[-+]?\d+)?")
+        text = path.read_text("utf-8")
+        values, rest = np.array(number.findall(text), np.float64), number.sub("", text)
+    floats.append(float((np.log1p(np.abs(values)) * (1 + np.arange(len(values)) % 7)).sum()))
+    return rest.encode()
+
+
+def are_equal(found, recorded):
+    if found["exact"] != recorded["exact"] or len(found["sums"]) != len(recorded["sums"]):
+        return False
+    return all(math.isclose(a, b, rel_tol=2e-5) for a, b in zip(found["sums"], recorded["sums"], strict=True))
+
+
+def needs_new_version(versions, golden, outputs):
+    """The stages whose code and outputs have both changed, while their version has not."""
+    return [
+        stage
+        for stage, recorded in golden.items()
+        if versions[stage]["version"] == recorded["version"]
+        and versions[stage]["digest"] != current_digest(stage)
+        and not are_equal(outputs[stage], recorded)
+    ]
+
+
+def main():
+    versions, golden = json.loads(VERSIONS_FILE.read_text()), json.loads(GOLDEN_FILE.read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = stage_outputs(Path(folder))
+    if stages := needs_new_version(versions, golden, outputs):
+        sys.exit(f"The outputs of {', '.join(stages)} have changed. Raise their versions in {VERSIONS_FILE}.")
+    for stage, entry in versions.items():
+        entry["digest"] = current_digest(stage)
+        if stage not in golden or not are_equal(outputs[stage], golden[stage]):
+            print(f"Recorded new golden outputs of {stage}.")
+            golden[stage] = outputs[stage]
+        golden[stage]["version"] = entry["version"]
+    VERSIONS_FILE.write_text(json.dumps(versions, indent=1) + "\n")
+    GOLDEN_FILE.write_text(json.dumps(golden, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

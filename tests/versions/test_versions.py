@@ -1,0 +1,100 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from stages import build
+from stages.config import code_digest
+from stages.config.versions import VERSIONS_FILE, current_digest, stage_version
+from tests.projects import ROOT, folder_of, ran, shell, write_corpus, write_model
+from tests.versions import golden
+
+VERSIONS = json.loads(VERSIONS_FILE.read_text())
+GOLDEN = json.loads(golden.GOLDEN_FILE.read_text())
+
+
+@pytest.mark.parametrize("stage", VERSIONS)
+def test_the_code_is_as_recorded_for_its_version(stage):
+    advice = f"The code of the {stage} stage has changed. Run `make versions`, and raise its version if that says so."
+    assert current_digest(stage) == VERSIONS[stage]["digest"], advice
+    assert stage_version(stage) == str(GOLDEN[stage]["version"]), advice
+
+
+@pytest.mark.slow
+def test_the_golden_outputs_are_as_recorded(tmp_path):
+    outputs = golden.stage_outputs(tmp_path)
+    assert [stage for stage in VERSIONS if not golden.are_equal(outputs[stage], GOLDEN[stage])] == []
+
+
+def test_a_new_digest_is_accepted_only_with_equal_outputs_or_a_new_version():
+    edited = VERSIONS | {"score": VERSIONS["score"] | {"digest": "of other code"}}
+    other_outputs = GOLDEN | {"score": GOLDEN["score"] | {"sums": [1.001 * x for x in GOLDEN["score"]["sums"]]}}
+    assert golden.needs_new_version(edited, GOLDEN, GOLDEN) == []
+    assert golden.needs_new_version(edited, GOLDEN, other_outputs) == ["score"]
+    edited["score"]["version"] += 1
+    assert golden.needs_new_version(edited, GOLDEN, other_outputs) == []
+
+
+def digest_of(root, **modules):
+    package = root / "package"
+    package.mkdir(parents=True)
+    for name, text in modules.items():
+        (package / f"{name}.py").write_text(text)
+    return code_digest.code_digest(package, "package.main")
+
+
+@pytest.mark.parametrize(
+    ("helper", "is_same"),
+    [
+        ('"""About it."""\n\n\ndef size( x ):  # why\r\n  """Doc."""\n  say(f"other {x}")\n  return (x +\n 1)', True),
+        ("def size(x):\n    say('it')\n    return x + 2", False),
+        ("def size(x):\n    say('it')\n    return x + 1.0", False),
+        ("def size(x):\n    return x + 1", False),
+    ],
+)
+def test_the_digest_follows_imported_code_but_not_comments_or_messages(tmp_path, helper, is_same):
+    main = "def run():\n    from package.helper import size\n"
+    before = digest_of(tmp_path / "a", main=main, helper="def size(x):\n    say('it')\n    return x + 1", unused="a")
+    assert (digest_of(tmp_path / "b", main=main, helper=helper, unused="b") == before) == is_same
+
+
+@pytest.mark.parametrize("python", ["python3.11", "python3.12", "python3.13", "python3.14"])
+def test_every_python_gives_the_same_digests(python):
+    if not shutil.which(python) or subprocess.run([python, "-V"], capture_output=True).returncode:
+        pytest.skip(f"needs {python} on PATH")
+    script = (
+        "import pathlib, sys; from stages.config.code_digest import code_digest; "
+        "print(*(code_digest(pathlib.Path('stages'), f'stages.pipeline.{stage}') for stage in sys.argv[1:]))"
+    )
+    assert shell(python, "-c", script, *VERSIONS, cwd=ROOT).stdout.split() == list(map(current_digest, VERSIONS))
+
+
+@pytest.mark.slow
+def test_edits_to_the_package_rerun_a_model_only_if_they_could_change_its_scores(tmp_path, monkeypatch):
+    copy = tmp_path / "copy"
+    for name in ("stages", "conf"):
+        shutil.copytree(ROOT / name, copy / name)
+    for name in ("dvc.yaml", "params.yaml"):
+        shutil.copy(ROOT / name, copy)
+    monkeypatch.setenv("LMSTAGES_HOME", str(tmp_path / "home"))
+    settings = {"model": write_model(tmp_path / "model"), "dataset.path": write_corpus(tmp_path / "corpus")}
+    first = build("evaluate", **settings)
+
+    def after_edit(name, old, new):
+        path = copy / "stages" / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+        words = [f"{key}={value}" for key, value in settings.items()]
+        done = shell(sys.executable, "-m", "stages.evaluate", *words, cwd=copy, PYTHONPATH=copy)
+        return ran(done.stderr), json.loads((folder_of(done) / "metrics.json").read_text())
+
+    before = json.loads((first / "metrics.json").read_text())
+    assert after_edit("ragged.py", "class Ragged:", "# A comment.\nclass Ragged:") == ([], before)
+    assert after_edit("scoring/workload.py", "There is no token to score", "Nothing to score") == ([], before)
+    loss = '"loss": _Rate("nll", "token"),'
+    steps, metrics = after_edit("scoring/metrics.py", loss, loss + '"nats_per_byte": _Rate("nll", "byte"),')
+    assert steps == ["evaluate"] and metrics["nats_per_byte"] > 0
+    steps, metrics = after_edit("windows/plan.py", "self.length[index]], np.int64)", "self.length[index]], int) // 2")
+    assert "score" in steps and metrics["perplexity"] != pytest.approx(before["perplexity"], rel=1e-3)
