@@ -12,8 +12,11 @@ run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 test: .venv/installed
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2
 
-test-quick: .venv/installed  ## the tests that need no subprocess, real model or real corpus: under a minute
-	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 -m 'not slow and not whole and not consumers'
+QUICK := tests/corpus tests/windows tests/reporting tests/versions tests/scoring/test_metrics.py \
+	tests/tokens/test_writer.py tests/pipeline/test_caching.py tests/pipeline/test_identity.py
+
+test-quick: .venv/installed  ## under a minute on two cores
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 -m 'not slow' $(QUICK)
 
 versions: .venv/installed  ## accept the digests of the stages' code, if their golden outputs allow it
 	"$(BIN)/python" -m tests.versions.golden

@@ -1,6 +1,6 @@
-# Overrides of conf/, for `dvc repro` and the stage commands. Any key may be added, such as `dataset.path: corpus/`.
+# Overrides of conf/, for `dvc repro` and the stage commands. Any key may be added, such as `bos: window`.
 # A null leaves the key at its default.
-dataset: pydocs
+dataset: pydocs  # for your own text: {name: files, path: corpus/}
 eval_dataset: null
 model: openai-community/gpt2
 seqlen: null

@@ -29,7 +29,14 @@ if TYPE_CHECKING:
     from stages.request.build import Build
 
 # The drop-in loaders must give the originals' tokens, whatever defaults a project's conf/config.yaml has.
-_ORIGINALS = {"chunker": "pack", "eos_between": False, "specials_as_text": False, "stride": None, "pad_to": None}
+_ORIGINALS = {"chunker": "pack", "eos_between": False, "specials_as_text": None, "stride": None, "pad_to": None}
+
+
+class _Default(str):
+    """An argument's default, which can be told from the same text given by the caller."""
+
+
+_DEFAULT_DATASET = _Default("wikitext2")
 
 
 def build(stage: str, **settings: Any) -> Path:
@@ -51,7 +58,7 @@ def calibration(
 def perplexity(
     model: Any,
     tokenizer: Any = None,
-    dataset: Any = "wikitext2",
+    dataset: Any = _DEFAULT_DATASET,
     seqlen: int | None = None,
     *,
     reference: Any = None,
@@ -62,6 +69,8 @@ def perplexity(
         tokenizer = getattr(model, "name_or_path", None)
         if not tokenizer:
             raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
+    if dataset is _DEFAULT_DATASET:
+        dataset = "files" if "dataset.path" in settings else "wikitext2"
     given = {"dataset": dataset, "seqlen": seqlen, "tokenizer": tokenizer, **settings}
     if is_name(model):
         given["model"] = model
@@ -81,7 +90,8 @@ def perplexity(
     if is_name(model) and is_name(reference):
         (output,) = request.make("evaluate")
         assert output.evaluation
-        return Result(output.folder, str(model), output.evaluation["name"]["command"])
+        name = output.evaluation["name"]
+        return Result(output.folder, str(model), name["command"], name=name["model"])
     folder = TemporaryFolder()
     request.make("evaluate", copy_to=folder.path)
     label = str(model) if is_name(model) else MemoryModel(model).label
@@ -99,7 +109,7 @@ def write_report(
     from stages.reporting.figures import Figure
 
     # This list keeps the results, and so their temporary folders, until the report is written.
-    named = list(results.items()) if isinstance(results, Mapping) else [(result.model, result) for result in results]
+    named = list(results.items()) if isinstance(results, Mapping) else [(result.name, result) for result in results]
     figures = [Figure(result.folder, name, result.command, result.recency) for name, result in named]
     write.write_report(figures, [Path(sample) for sample in samples], Path(folder))
     return Path(folder) / "report.html"

@@ -12,19 +12,10 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-# These start processes or a browser, or load real models. So does any test that needs the real corpora.
-SLOW_FILES = (
-    "compat/ export/test_samples.py export/test_training.py pipeline/test_commands.py pipeline/test_dvc.py "
-    "pipeline/test_faults.py pipeline/test_keys.py pipeline/test_ray.py pipeline/test_sharing.py "
-    "reporting/test_page.py scoring/test_models.py tokens/test_exact.py tokens/test_frozen.py "
-    "test_docs.py test_packaging.py"
-)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.removeprefix("tests/").startswith(tuple(SLOW_FILES.split())) or "shared" in item.fixturenames:
+        if {"shared", "browser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

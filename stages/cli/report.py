@@ -58,7 +58,7 @@ def _mark_stale_commands(newest_first: list[Figure]) -> list[Figure]:
         folder_was_overwritten = figure.weights != newest_weights[figure.model] and " revision=" not in figure.command
         gave_another_figure = figure.folder != newest_folders[figure.command]
         if figure.command != NOT_RECORDED and (folder_was_overwritten or gave_another_figure):
-            comment = f"# Its inputs have changed since: {figure.command}".replace("\n", "\n# ")
+            comment = f"# Its inputs or the code have changed since: {figure.command}".replace("\n", "\n# ")
             figure = replace(figure, command=comment)
         marked.append(figure)
     return marked

@@ -66,7 +66,9 @@ def build_indexed_dataset(
     train_shuffle_buffer_size: int | None = 10000,
 ) -> dict[str, IndexedDataset]:
     """An iterable of windows for each split: of the train and validation files in `dataset_dir`, or else of the id."""
-    tokenizer, stride = _loaded(tokenizer), stride or seq_len
+    tokenizer = _loaded(tokenizer)
+    if not stride:
+        stride = seq_len
     dataset = hub_ids.dataset_of(dataset_id, dataset_name) if dataset_dir is None else hub_ids.files_of(dataset_dir)
     result = {}
     for split, settings in hub_ids.by_split(dataset | _detokenizing(dataset_id)).items():
@@ -99,13 +101,15 @@ def get_auto_dataset(
     tokenizer, stride = _loaded(tokenizer), seq_len if stride < 0 else stride
     dataset = hub_ids.dataset_of(dataset_id, dataset_name) | _detokenizing(dataset_id)
     columns = {"input_ids": "int32", **dict.fromkeys(_constants(tokenizer), "int8"), "labels": "int32"}
+    shards = max(preprocessing_num_proc, 1) if preprocessing_num_proc else 1
+    folder = paths.get("preprocessed") if paths else None
     result = DatasetDict()
     for split, settings in hub_ids.with_validation(dataset, validation_ratio).items():
         if split == "train" and ignore_train:
             continue
         tokens = api.tokens(settings, tokenizer)
-        plan, _ = chunk(tokens.offsets, "mistral_auto", seq_len, stride, shards=max(preprocessing_num_proc or 1, 1))
-        result[split] = windows_dataset(tokens, plan, seq_len, columns, folder=(paths or {}).get("preprocessed"))
+        plan, _ = chunk(tokens.offsets, "mistral_auto", seq_len, stride, shards=shards)
+        result[split] = windows_dataset(tokens, plan, seq_len, columns, folder=folder)
     return result
 
 
@@ -131,7 +135,8 @@ def get_lambada(
     tokenizer = _loaded(tokenizer)
     dataset = hub_ids.dataset_of(dataset_id, dataset_name)
     splits = {split: settings for split, settings in hub_ids.by_split(dataset).items() if split != "train"}
-    splits = splits or {"test": dataset | {"split": "eval"}}  # a lone file is listed as train, whatever its name
+    if not splits:  # a lone file is listed as train, whatever its name
+        splits = {"test": dataset | {"split": "eval"}}
     return DatasetDict({split: _passages(api.documents(splits[split]), tokenizer, seq_len) for split in splits})
 
 

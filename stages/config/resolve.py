@@ -1,7 +1,6 @@
 """Resolves a request into steps: each stage with its settings and its inputs. Nothing is run here."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -93,7 +92,7 @@ class Resolver:
 
     @property
     def names_a_commit(self) -> bool:
-        return bool(self.model.commit and re.fullmatch("[0-9a-f]{40}", self.config.revision or ""))
+        return self.model.commit is not None and self.config.revision == self.model.commit
 
     def command(self) -> str:
         if self.objects.call:

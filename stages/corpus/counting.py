@@ -28,7 +28,7 @@ class _Tally:
             else:
                 self.inner_spaces += body.lstrip().count(" ")
             self.trailing_spaces = 0
-            word_goes_on = bool(self.last.strip() and text[0].strip())
+            word_goes_on = self.last != "" and not self.last.isspace() and not text[0].isspace()
             self.words += len(body.split()) - word_goes_on
         self.trailing_spaces += text.count(" ", len(body))
         if not self.first:

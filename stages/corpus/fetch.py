@@ -17,14 +17,16 @@ def list_repo(repo: str, revision: str | None, advice: str) -> tuple[str, dict[s
 
     with _explain_failure(f"the file list of the dataset {repo}" + (f" at {revision}" if revision else ""), advice):
         info = HfApi().dataset_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT)
-    files = {file.rfilename: file.lfs.sha256 if file.lfs else f"git:{file.blob_id}" for file in info.siblings or []}
+    files = {}
+    for file in info.siblings or []:
+        files[file.rfilename] = file.lfs.sha256 if file.lfs else f"git:{file.blob_id}"
     configs = info.card_data.get("configs") if info.card_data else None
     return str(info.sha), files, configs or []
 
 
 def fetch(origin: dict[str, str], name: str, digest: str, scratch: Path, advice: str) -> Path:
     """The file `name`, in the hub's cache or in `scratch`, with the given hash."""
-    what = f"{name} from {origin.get('repo') or origin['url']}"
+    what = f"{name} from {origin['url'] if 'url' in origin else origin['repo']}"
     with _explain_failure(what, advice):
         if "url" in origin:
             path = _from_url(f"{origin['url']}/{name}", scratch / Path(name).name)
@@ -59,7 +61,7 @@ def _from_url(url: str, path: Path) -> Path:
 
     with get_session().stream("GET", url, timeout=TIMEOUT) as response:
         response.raise_for_status()
-        size = int(response.headers.get("Content-Length", 0)) or None
+        size = int(response.headers["Content-Length"]) if "Content-Length" in response.headers else None
         with path.open("wb") as file, progress(path.name, size, "B") as bar:
             for block in response.iter_bytes():
                 bar.update(file.write(block))
@@ -81,7 +83,12 @@ def _explain_failure(what: str, advice: str) -> Iterator[None]:
         yield
     except Exception as error:  # the client's errors share no base class, and its HTTP library changes by version
         status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"the server answered {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+        if status:
+            cause = f"the server answered {status}"
+        elif str(error):
+            cause = str(error).partition("\n")[0]
+        else:
+            cause = type(error).__name__
         if status in (401, 403):
             cause += ", so it is gone, misspelt, or needs `hf auth login`"
         raise UserError(f"Could not fetch {what}: {cause.rstrip('.')}. {advice}") from error

@@ -25,7 +25,8 @@ def write_megatron(folder: Path | str, prefix: Path | str, eod: int | None = Non
 
 def write_indexed(tokens: Ragged, vocab_size: int, prefix: Path | str, eod: int | None = None) -> None:
     """The same for any documents whose ids are below `vocab_size`."""
-    vocab_size = max(vocab_size, (eod or 0) + 1)
+    if eod is not None:
+        vocab_size = max(vocab_size, eod + 1)
     if vocab_size < 65_500:  # Megatron's own threshold
         dtype = "<u2"
     elif vocab_size <= 2**31:

@@ -79,7 +79,7 @@ def _file_names(folder: Path) -> set[str]:
 
 def _with_named_files(folder: Path, start: list[str]) -> list[str]:
     """Add the files that these name, and those that they name in turn: shards, custom code and what it opens."""
-    found, pending = set(start), list(start)
+    names, found, pending = _file_names(folder), set(start), list(start)
     while pending:
         name = pending.pop()
         if not name.endswith(_NAMES_OTHER_FILES):
@@ -90,7 +90,7 @@ def _with_named_files(folder: Path, start: list[str]) -> list[str]:
         modules = {other.partition(".")[0] for other in quoted} if name.endswith("config.json") else set()
         modules |= set(_IMPORTED_MODULE.findall(text))
         for other in (quoted | {f"{module}.py" for module in modules}) - found:
-            if os.path.isfile(folder / other):
+            if other in names or ("/" in other and os.path.isfile(folder / other)):
                 found.add(other)
                 pending.append(other)
     return sorted(found)

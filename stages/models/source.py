@@ -51,9 +51,12 @@ class FolderModel(ModelSource):
     def __init__(self, path: Path, context: int | None, pins: Pins) -> None:
         self.name, self.label, self.context = str(path), path.name, context
         self._path, self._pins = path, pins
+        self._weights: External | None = None
 
     def weights(self) -> External:
-        return self._keyed_by(folder.weights_files(self._path))
+        if self._weights is None:
+            self._weights = self._keyed_by(folder.weights_files(self._path))
+        return self._weights
 
     def tokenizer_files(self) -> External:
         self._pins.watch([self._path / folder.TEMPLATES])
@@ -75,7 +78,7 @@ class MemoryModel(ModelSource):
             raise UserError(f"A model is a hub id, a folder or a torch module, not a {type(module).__name__}.")
         self.module = module
         self.name = getattr(module, "name_or_path", None) or ""
-        self.label = self.name or type(module).__name__
+        self.label = self.name if self.name else type(module).__name__
         self.context = context_of(getattr(module, "config", None)).tokens
 
     def weights(self) -> External:

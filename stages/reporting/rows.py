@@ -96,5 +96,10 @@ def _have_equal_figures(one: Figure, other: Figure) -> bool:
     if differing_facts([one, other], ("reference_weights",)):
         return False
     compared = ["loss"] if one.reference is None else ["loss", "reference_perplexity", "kl_divergence"]
-    pairs = [(one.metrics[key] or 0, other.metrics[key] or 0) for key in compared]  # None stands for an overflow
-    return all(math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-9) for first, second in pairs)
+    return all(_are_close(one.metrics[key], other.metrics[key]) for key in compared)
+
+
+def _are_close(first: float | None, second: float | None) -> bool:
+    if first is None or second is None:  # an overflow
+        return first == second
+    return math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-9)

@@ -39,7 +39,9 @@ def spans(lengths: np.ndarray, tokens: int, windows: int | None = None, boundary
     """
     first, beyond = 0, int((lengths > boundary).sum())
     while first < len(lengths):
-        count = windows or max(1, tokens // int(lengths[first]))
+        count = windows
+        if count is None:
+            count = max(1, tokens // int(lengths[first]))
         stop = min(first + count, beyond if first < beyond else len(lengths))
         yield slice(first, stop)
         first = stop

@@ -35,12 +35,14 @@ def check_context(config: Any, seqlen: int) -> None:
 def text_setting(config: Any, key: str) -> Any:
     """A setting of the language model, which a multimodal config keeps in a section of its own."""
     if isinstance(config, Mapping):
-        return (config.get("text_config") or config).get(key)
+        return config["text_config"].get(key) if config.get("text_config") else config.get(key)
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()
     return getattr(config, key, None)
 
 
 def rope_setting(config: Any, key: str) -> Any:
-    rope = text_setting(config, "rope_parameters") or text_setting(config, "rope_scaling") or {}
-    return rope.get(key)
+    for section in ("rope_parameters", "rope_scaling"):  # the second is the name in older configs
+        if rope := text_setting(config, section):
+            return rope.get(key)
+    return None

@@ -16,7 +16,8 @@ from stages.scoring.network import evaluating, input_size, split
 
 _SHORT_PROBE = 8  # tokens
 _CHECKSUM_BLOCK = 1 << 24  # bytes summed at once
-_TRUSTED_PACKAGES = ("accelerate.", "transformers.")  # their hooks move or record tensors, and change no value
+# Their hooks move or record tensors, or compile the model, and change no value.
+_TRUSTED_PACKAGES = ("accelerate.", "transformers.utils.", "torch._dynamo.")
 
 
 def fingerprint(model: nn.Module, seqlen: int) -> str | None:
@@ -59,16 +60,21 @@ def _structure(model: nn.Module) -> bytes:
 
 def _hooks(model: nn.Module) -> list[tuple[str, int]]:
     """The layer and identity of each forward hook and replaced `forward` that could change the model's output."""
-    everywhere = torch.nn.modules.module
-    found = [("", hook) for hook in everywhere._global_forward_hooks.values()]
-    found += [("", hook) for hook in everywhere._global_forward_pre_hooks.values()]
+    registry = torch.nn.modules.module
+    found = [("", registry._global_forward_hooks | registry._global_forward_pre_hooks)]
     for name, layer in model.named_modules():
-        found += [(name, hook) for hook in (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())]
+        hooks = {**layer._forward_hooks, **layer._forward_pre_hooks}
         # accelerate replaces `forward` to move tensors, and keeps the one that it calls as `_old_forward`.
         forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
         if forward is not None and forward != MethodType(type(layer).forward, layer):
-            found.append((name, forward))
-    return [(name, id(hook)) for name, hook in found if not _package_of(hook).startswith(_TRUSTED_PACKAGES)]
+            hooks[id(forward)] = forward
+        found.append((name, hooks))
+    return [
+        (name, identity)
+        for name, hooks in found
+        for identity, hook in hooks.items()
+        if not _package_of(hook).startswith(_TRUSTED_PACKAGES)
+    ]
 
 
 def _package_of(function: Any) -> str:

@@ -67,4 +67,4 @@ class Digests:
         self.remember(target, md5)
 
     def _entry(self, seen: Stamp, algorithm: str) -> Path:
-        return self.folder / "-".join(map(str, [algorithm, *(seen or [])]))
+        return self.folder / "-".join([algorithm, *map(str, seen if seen else [])])

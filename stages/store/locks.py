@@ -4,8 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-
-from filelock import FileLock
+from typing import Any
 
 from stages.messages import say
 from stages.store.dvc_cache import Store
@@ -59,7 +58,9 @@ def oldest_run(store: Store) -> float | None:
     return min(starts, default=None)
 
 
-def _lock(store: Store, name: str) -> FileLock:
+def _lock(store: Store, name: str) -> Any:
+    from filelock import FileLock
+
     path = store.root / "locks" / name
     store.make_folder(path.parent)
     return FileLock(path, mode=0o666 if store.shared else 0o644)

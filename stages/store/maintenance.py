@@ -17,7 +17,7 @@ from stages.store.remote import Remote
 from stages.store.results import StoredResult, all_results, is_stage_run, open_result
 
 DAY = 86400
-FIGURE_STAGES = ("score", "evaluate")  # small, and the dearest to make again
+FIGURE_STAGES = ("score", "evaluate")  # these are small, and take the longest to make again
 
 
 def push(store: Store, remote: Remote) -> int:
@@ -50,7 +50,7 @@ def verify(store: Store) -> tuple[int, list[Path]]:
     trees = {tree for record in filter(is_stage_run, records) for tree in record.outputs}
     damaged = sorted(set(store.root.glob("runs/*/*/[!.]*")) - {record.path for record in records})
     damaged += [store.path(tree) for tree in trees if store.path(tree).exists() and store.listing(tree) is None]
-    hashes = {md5 for tree in trees for md5 in (store.listing(tree) or {}).values() if store.path(md5).exists()}
+    hashes = {md5 for tree in trees for md5 in _files_in(store, tree) if store.path(md5).exists()}
     with progress("Verifying", len(hashes), "file") as bar:
         for md5 in hashes:
             if hash_file(store.path(md5)) != md5:
@@ -127,7 +127,12 @@ def _stale_state(store: Store, kept: list[StoredResult], cutoff: float) -> list[
 
 
 def _hashes(store: Store, record: Record) -> list[str]:
-    return [md5 for tree in record.outputs for md5 in (tree, *(store.listing(tree) or {}).values())]
+    return [md5 for tree in record.outputs for md5 in (tree, *_files_in(store, tree))]
+
+
+def _files_in(store: Store, tree: str) -> list[str]:
+    listing = store.listing(tree)
+    return list(listing.values()) if listing else []
 
 
 def _trees_in_lock_file(path: Path) -> set[str]:

@@ -20,14 +20,14 @@ class Remote:
         from dvc.fs import get_cloud_fs
 
         self.store = store
-        self.name = name or "default"
+        self.name = "default" if name is None else name
         with self._explain_failure():
             config = Config(str(home.root / ".dvc"))
-            self.name = name or config["core"].get("remote")
-            if self.name is None or self.name.lower() not in config["remote"]:
-                raise UserError(
-                    f"{home.root} has no {self.name or 'default'} remote. Add one there: dvc remote add -d team URL"
-                )
+            if name is None:
+                name = config["core"].get("remote")
+            if name is None or name.lower() not in config["remote"]:
+                raise UserError(f"{home.root} has no {self.name} remote. Add one there: dvc remote add -d team URL")
+            self.name = name
             settings = config["remote"][self.name.lower()]
             if settings.get("version_aware") or settings.get("worktree"):
                 raise UserError(

@@ -10,6 +10,7 @@ from typing import Any
 from stages.files import atomic_path, json_bytes, read_cached_json, temporary_name
 from stages.store.digests import Digests
 from stages.store.dvc_cache import Listing, Record, Store, hash_of, is_hash
+from stages.store.locks import clean_lock
 
 FORMAT = 2
 COPIED = ("sample", "evaluate", "report")  # users may write to these, and a hard link would carry that into the cache
@@ -86,9 +87,9 @@ def check_out(result: StoredResult, writable: Store, part: Listing | None = None
     if part is not None and part != listing:
         listing, name = part, f"input-{hash_of(part)[:16]}"
     folder = result.store.state / "results" / name
+    with clean_lock(result.store), suppress(OSError):
+        os.utime(folder)  # `clean` goes by this time
     if not _changed_files(folder, listing, result.store.digests):
-        with suppress(OSError):
-            os.utime(folder)  # `clean` goes by this time
         return folder
     if not result.store.is_writable:
         folder = writable.state / "results" / name

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 _MODEL = ',"model":{'  # the last key of a backend; quotes inside tokens are escaped, so no token can imitate it
 
 
-def compact(value: object) -> str:
+def compact_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -37,8 +37,8 @@ class Backend:
         """The backend with some keys of its head changed, and more entries in its model's vocabulary."""
         model = self._model
         if more_vocab:
-            model = f"{model[: self._vocab_start]}{compact(more_vocab)[:-1]},{model[self._vocab_start + 1 :]}"
-        return f'{compact(self.head | changes)[:-1]},"model":{model}}}'
+            model = f"{model[: self._vocab_start]}{compact_json(more_vocab)[:-1]},{model[self._vocab_start + 1 :]}"
+        return f'{compact_json(self.head | changes)[:-1]},"model":{model}}}'
 
     @cached_property
     def vocab_json(self) -> str:
@@ -55,7 +55,7 @@ class Backend:
     def rules(self) -> Tokenizer:
         """The real normalizer, pre-tokenizer and post-processor, around a model of one token."""
         model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
-        return Tokenizer.from_str(compact(self.head | {"added_tokens": [], "model": model}))
+        return Tokenizer.from_str(compact_json(self.head | {"added_tokens": [], "model": model}))
 
     @cached_property
     def added_ids(self) -> tuple[list[int], list[int]]:

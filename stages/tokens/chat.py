@@ -28,7 +28,8 @@ def write_rendered(rows: Ragged, chat: dict[str, Any], out: Path) -> dict[str, i
     variables = chat["tokens"] | {"chat_template": template}
     with RaggedWriter(out, "uint8") as writer, progress("Applying the chat template", len(rows), "row") as bar:
         for index in range(len(rows)):
-            messages = json.loads(rows.read(*rows.offsets[index : index + 2]).tobytes() or "[]")
+            row = rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes()
+            messages = json.loads(row) if row else []
             try:
                 text = render_jinja_template([messages], **variables)[0][0].encode() if messages else b""
             except (TemplateError, TypeError, ValueError) as error:

@@ -101,7 +101,7 @@ def _is_supported(backend: Backend) -> bool:
         # Under NFC, a token with other than ASCII could be spelt in the text in ways that a search would miss.
         findable = not kinds or all(token["content"].isascii() for token in backend.added if token["normalized"])
         return backend.plain_bpe and kinds <= {"NFC"} and findable
-    has_space_in_added = any(token["normalized"] and {" ", "▁"} & set(token["content"]) for token in backend.added)
-    if has_space_in_added or not kinds <= {"Prepend", "Replace"}:
+    normalized_added = "".join(token["content"] for token in backend.added if token["normalized"])
+    if " " in normalized_added or "▁" in normalized_added or not kinds <= {"Prepend", "Replace"}:
         return False
     return backend.plain_bpe and backend.falls_back_to_bytes

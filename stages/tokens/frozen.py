@@ -8,7 +8,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from stages.messages import UserError
-from stages.tokens.backend import Backend, compact
+from stages.tokens.backend import Backend, compact_json
 
 FILES = ("backend.json", "options.json", "specials.json", "chat.json")
 _MODEL_OPTIONS = ["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"]
@@ -127,7 +127,8 @@ def _state(tokenizer: Any) -> object | None:
 def _overrides_encoding(kind: type) -> bool:
     # Code Llama's override only serves its infilling marker, which a corpus should not trigger.
     known = ("PreTrainedTokenizerBase", "TokenizersBackend", "CodeLlamaTokenizer")
-    return any(base.__name__ not in known and {"__call__", "_encode_plus"} & vars(base).keys() for base in kind.__mro__)
+    other_classes = [base for base in kind.__mro__ if base.__name__ not in known]
+    return any("__call__" in vars(base) or "_encode_plus" in vars(base) for base in other_classes)
 
 
 def _specials(tokenizer: Any, backend: Backend) -> dict[str, Any]:
@@ -135,7 +136,7 @@ def _specials(tokenizer: Any, backend: Backend) -> dict[str, Any]:
     before, after = backend.added_ids
     extra = {token["content"]: token["id"] for token in backend.added}
     extra = {text: index for text, index in extra.items() if live.model.token_to_id(text) is None}
-    vocab = f"{backend.vocab_json[:-1]},{compact(extra)[1:]}" if extra else backend.vocab_json
+    vocab = f"{backend.vocab_json[:-1]},{compact_json(extra)[1:]}" if extra else backend.vocab_json
     # A vocabulary is written in the order of its ids, which may have gaps.
     last_entry = backend.vocab_json.rpartition(":")[2].rstrip("}")
     last_id = int(last_entry) if last_entry and backend.model["type"] != "Unigram" else 0

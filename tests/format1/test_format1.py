@@ -85,7 +85,6 @@ def test_a_chunk_folder_loads(expected):
     assert {name: values.tolist() for name, values in item.items()} == expected["last_chunk"]
 
 
-@pytest.mark.slow
 def test_dvc_repro_runs_with_the_old_graph_and_notices_a_new_model(expected):
     old = expected["perplexities"]
     shell("git", "init", "--quiet")

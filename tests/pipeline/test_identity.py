@@ -251,6 +251,9 @@ def test_a_path_alone_means_files(settings):
     assert build("sample", dataset={"path": "second"}, model="model", nsamples=4) == expected
     Path("params.yaml").write_text("dataset: pydocs\ndataset.separator: x\nmodel: model\nnsamples: 4\n")
     assert run_here("sample", "dataset.path=second") == expected
+    assert stages.perplexity("model", **{"dataset.path": "second"}).settings["dataset"] == "second"
+    with pytest.raises(UserError, match="wikitext2 never reads dataset.path"):
+        stages.perplexity("model", dataset="wikitext2", **{"dataset.path": "second"})
 
 
 def test_a_limit_is_said_to_take_the_head_of_the_text(settings, capsys):

@@ -82,7 +82,6 @@ def test_a_forked_child_s_exit_leaves_the_parent_s_results():
     assert not folder.exists()
 
 
-@pytest.mark.slow
 def test_a_read_only_home_is_served_and_new_results_go_elsewhere(project, settings, tmp_path):
     """The home is mounted read-only, since root ignores permissions."""
     if not shutil.which("unshare") or os.system("unshare --map-root-user --mount true 2>/dev/null"):

@@ -169,7 +169,6 @@ def reported_under(model):
     return [figure.metrics["loss"] for label, figure in rows if "superseded" not in label and "earlier" not in label]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("remote", ["directory"], indirect=True)
 def test_after_any_edits_the_cache_answers_as_an_empty_one_does(project, pristine, remote, tmp_path):
     rng = random.Random(0)

@@ -142,6 +142,7 @@ def test_the_hooks_of_accelerate_and_transformers_leave_a_fingerprint(tmp_path):
     model = tiny()
     model(torch.tensor([[1, 2]]), output_hidden_states=True)
     assert fingerprint(model, 32) == fingerprint(tiny(), 32) is not None
+    assert fingerprint(torch.compile(tiny(), backend="eager"), 32) is not None
     assert fingerprint(accelerate.cpu_offload(model, torch.device("cpu")), 32) is not None
 
 

@@ -228,7 +228,6 @@ def test_lengths_and_vocabularies_that_only_look_wrong():
         assert_allclose(run(model, **options).arrays["nll"], plain_nll(model), atol=3e-5)
 
 
-@pytest.mark.slow
 def test_scoring_needs_only_torch_transformers_and_numpy(tmp_path):
     tiny().save_pretrained(tmp_path)
     script = f"""
