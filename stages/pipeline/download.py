@@ -29,5 +29,7 @@ class Inputs:
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     counts = write_rows(inputs.rows.key, inputs.rows.local, out / "data")
     TextFacts(counts["chat"]).save(out)
-    Provenance(counts["canonical"], counts["notes"], counts["empty_rows"], counts["null_rows"]).save(out)
+    Provenance(counts["canonical"], counts["notes"], counts["empty_rows"], counts["null_rows"], counts["chat"]).save(
+        out
+    )
     return counts

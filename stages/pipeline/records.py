@@ -57,10 +57,12 @@ class Provenance(JsonRecord):
     notes: list[str]  # warnings for the user
     empty_rows: int
     null_rows: int
+    chat: bool = False
     head_only: bool = False  # only the start of the text is used, so its windows are no random sample
     text: str | None = None  # a digest of the documents
     documents: int | None = None
     bytes: int | None = None
+    encoding: str | None = None
     tokenizer: str | None = None  # its digest
     tokens: int | None = None
     special_tokens_in_text: dict[str, int] = field(default_factory=dict)

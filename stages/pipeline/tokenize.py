@@ -42,7 +42,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     }
     if (source / "original.npy").exists():
         runtime.link(source / "original.npy", data / "original.npy")
-    provenance = replace(Provenance.load(inputs.detokenize), tokenizer=tokenizer.digest)
+    provenance = replace(Provenance.load(inputs.detokenize), encoding=settings.encoding, tokenizer=tokenizer.digest)
     if settings.defer:
         runtime.link_all(source, data)
         facts = TokenFacts(tokenizer.vocab_size, deferred=True, encoder=options)

@@ -106,6 +106,7 @@ def test_txt_is_one_text_or_a_row_per_line(save, monkeypatch, block, content):
         ("a.csv", "id,text\n1,a\n2,\nx,b", 1),
         ("a.csv", "sep=;\n\nid; Text \n1,5;a\n  \n2;b\n", 0),
         ("a.csv", "text\ra\r\rb\r", 0),
+        ("a.csv", 'note,text\n"",\n"x ""y""",a\n5" nail,b\n', 1),
         ("a.csv", "text,id,\na,1,\nb,2,\n", 0),
         ("a.parquet", parquet(text=pa.array(["a", None, "b"]).dictionary_encode()), 1),
     ],

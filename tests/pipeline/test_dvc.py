@@ -5,7 +5,7 @@ import re
 import shutil
 
 from stages import build
-from tests.projects import command, contents, damage, ran, shell
+from tests.projects import command, contents, damage, perplexities, ran, run_here, shell
 
 
 def dvc(*words, **options):
@@ -34,6 +34,16 @@ def test_repro_and_the_api_reuse_each_other_s_results(project, settings, steps):
         file.write("sampler: chunks\n")
     assert "out of date" in dvc("repro", "-f", "-s", "sample", succeeds=False).stderr
     assert computed(dvc("repro", "sample"))[-1] == "sample"
+
+
+def test_repro_names_a_restored_evaluation_and_shares_a_mixture(project, no_charts):
+    params = "dataset: {name: mixture, sources: [{path: corpus}, {name: pydocs}]}\neval_dataset.path: corpus\n"
+    mixture = {"name": "mixture", "sources": [{"path": "corpus"}, {"name": "pydocs"}]}
+    build("report", dataset=mixture, eval_dataset={"path": "corpus"}, model="model")
+    (project / "model").rename(project / "renamed")
+    (project / "params.yaml").write_text(params + "model: renamed\n")
+    assert computed(dvc("repro")) == ["report"]
+    assert list(perplexities(run_here("report"))) == ["model", "renamed"]
 
 
 def test_experiments_metrics_and_plots(project, settings):

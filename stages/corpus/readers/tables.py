@@ -105,7 +105,7 @@ def _cells(lines: _Lines, header: _Header, column: int, separators: str) -> Iter
             elif len(cells) == len(header.names):
                 is_null = not cells[column] and not _is_quoted("".join(lines.row), column, dialect)
                 yield lines.place, None if is_null else cells[column]
-            elif "".join(cells).strip():
+            elif lines.row[0].strip(f" \t\n{header.separator}"):
                 problem = f"this row does not have {len(header.names)} cells like the header, or has a stray quote"
                 raise UserError(f"{lines.place}: {problem}. {_QUOTING}")
             lines.end_row()
