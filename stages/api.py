@@ -17,7 +17,7 @@ from stages.models.source import MemoryModel
 from stages.pipeline import chunk, sample
 from stages.pipeline.token_source import open_tokens
 from stages.ragged import Ragged
-from stages.request.arguments import is_in_memory, is_name, request_from
+from stages.request.arguments import as_python_call, is_name, request_from
 from stages.request.request import Request
 from stages.result import Result
 from stages.tokens.tokenizer import Tokenizer
@@ -79,11 +79,12 @@ def perplexity(
     given["reference"] = reference if is_name(reference) else None
     request = request_from(given)
 
-    call = _as_python_call(model, tokenizer, dataset, seqlen, reference, settings)
+    arguments = {"model": model, "tokenizer": tokenizer, "dataset": dataset, "seqlen": seqlen, "reference": reference}
+    call = as_python_call("perplexity", arguments | settings)
     objects = replace(
         request.objects, model=None if is_name(model) else model, reference=None if is_name(reference) else reference
     )
-    if objects.tokenizer or objects.reference is not None or request.private_cache:
+    if objects.call or objects.reference is not None:
         objects = replace(objects, call=call)
     request = replace(request, objects=objects)
 
@@ -176,23 +177,3 @@ def _tokenizer_of(request: Request, name: str) -> Tokenizer:
     with build.running():
         (source,) = (source for source in build.resolver.step(name).inputs if source.name == "tokenizer")
         return build.runner.open_input(source)
-
-
-def _as_python_call(
-    model: Any, tokenizer: Any, dataset: Any, seqlen: int | None, reference: Any, settings: dict[str, Any]
-) -> str:
-    """The call as text, with a variable's name in place of each object."""
-
-    def shown(variable: str, value: Any, is_object: bool) -> str:
-        if is_object:
-            return variable
-        return repr(str(value) if isinstance(value, Path) else value)
-
-    words = [shown("model", model, not is_name(model)), shown("tokenizer", tokenizer, not is_name(tokenizer))]
-    for key, value in {"dataset": dataset, "seqlen": seqlen, **settings, "reference": reference}.items():
-        if value is None:
-            continue
-        is_object = is_in_memory(value) and key in ("dataset", "eval_dataset", "reference")
-        text = shown(key, value, is_object)
-        words.append(f"{key}={text}" if key.isidentifier() else f"**{{{key!r}: {text}}}")
-    return f"stages.perplexity({', '.join(words)})"

@@ -21,6 +21,7 @@ class ModelFacts:
     weights: str | None = None  # a digest, or a hub commit
     reference_weights: str | None = None
     tokenizer: str | None = None  # a digest
+    bos_id: int | None = None  # the token that was put before windows, if any was
     dtype: str | None = None
     trust_remote_code: bool | None = None
     scorer: str | None = None  # the version of the score stage

@@ -23,6 +23,7 @@ def report_on_cache(requests: list[Request]) -> None:
         samples = set()
         for result in (result for store in stores for result in all_results(store)):
             if result.stage == "sample" and "definition" in result.counts and result.store.has_all(result.hashes):
+                result.record.touch()
                 samples.add(check_out(result, stores[-1]))
         out = stores[-1].state / "report"
         say(write_report(stored_figures(stores), sorted(samples), out))

@@ -78,7 +78,9 @@ def read_declarations(dvc_yaml: Path) -> dict[str, Declaration]:
             continue
         for role in entry.get("foreach", [None]):
             texts = (body["cmd"], body["outs"][0], *body["deps"])
-            command, output, settings_file, *deps = (str(text).replace("${item}", str(role)) for text in texts)
+            command, output, *deps = (str(text).replace("${item}", str(role)) for text in texts)
+            settings_file = f"out/settings/{stage}.json" if role is None else f"out/settings/{role}/{stage}.json"
+            deps = [dep for dep in deps if dep != settings_file]
             name = stage if role is None else f"{stage}@{role}"
             found[name] = Declaration(name, command, settings_file, tuple(deps), output)
     return found

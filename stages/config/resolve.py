@@ -78,9 +78,9 @@ class Resolver:
             except UserError:
                 return None
         source = self._named_tokenizer(model)
-        if list(source.key.get("files", [])) == ["config.json"]:
+        if list(source.key.get("files", [])) == ["config.json"]:  # a folder with no tokenizer
             return None
-        return self._new_step("tokenizer", tokenizer.Settings(), source=source)
+        return self._new_step("tokenizer", fill(tokenizer.Settings, self.config, "train"), source=source)
 
     def model_name(self) -> str:
         """What a report calls the model: its folder as typed, or its hub id with any revision."""
@@ -115,7 +115,7 @@ class Resolver:
             source = self._named_tokenizer(look_up(str(config.tokenizer), None, self.pins))
         else:
             source = self._named_tokenizer(look_up(config.model, config.revision, self.pins))
-        return self._new_step("tokenizer", tokenizer.Settings(), source=source)
+        return self._new_step("tokenizer", fill(tokenizer.Settings, self.config, "train"), source=source)
 
     def _download(self, role: str) -> Step:
         data = self.data(role)
@@ -131,11 +131,11 @@ class Resolver:
         return step
 
     def _tokenize(self, role: str) -> Step:
-        self.data(role)
+        self._require(f"detokenize@{role}")
         return self._new_step(f"tokenize@{role}", stage_settings.for_tokenize(self.config, role))
 
     def _chunk(self, role: str) -> Step:
-        self.data(role)
+        self._require(f"tokenize@{role}")
         config = self.config
         if role == "train":
             return self._new_step("chunk@train", stage_settings.for_train_chunk(config, self._seqlen(role)))
@@ -175,14 +175,14 @@ class Resolver:
         return replace(step, inputs=(*step.inputs, *samples))
 
     def _reference(self) -> Step:
-        self._upstream_settings("chunk@eval")
+        self._require("chunk@eval")
         if self.reference is None:
             return self._new_step("reference", reference.Settings())
         settings = fill(reference.Settings, self.config, "eval")
         return self._new_step("reference", settings, model=self.reference.weights())
 
     def _score(self) -> Step:
-        self._upstream_settings("chunk@eval")
+        self._require("chunk@eval")
         # With a reference the first choices are kept anyway, so asking for accuracy must not change the key.
         keep_correct = bool(self.config.protocol.accuracy) or self.reference is not None
         settings = fill(score.Settings, self.config, "eval", keep_correct=keep_correct)
@@ -226,12 +226,16 @@ class Resolver:
             source = MemoryTokenizer(Text8Tokenizer())
         return Input("tokenizer", producer, paths, source.open)
 
-    def _upstream_settings(self, name: str) -> list[Any]:
-        """The settings of a step and of all before it. If it is skipped, so is the step that asks."""
+    def _require(self, name: str) -> Step:
+        """If the step of this name is skipped, so is the one that is being resolved."""
         step = self.step(name)
         if step.skip_reason:
             raise NoSuchRole(step.skip_reason)
-        return [earlier.settings for earlier in step.upstream()]
+        return step
+
+    def _upstream_settings(self, name: str) -> list[Any]:
+        """The settings of a step and of all before it."""
+        return [earlier.settings for earlier in self._require(name).upstream()]
 
     def _named_tokenizer(self, named: FolderModel | HubModel) -> External:
         files, trust = named.tokenizer_files(), self.config.trust_remote_code

@@ -79,7 +79,8 @@ def _plan_training(settings: TrainSettings, inputs: Inputs, out: Path, runtime: 
     else:
         chunkers.write_with_separator(Ragged.open(source), eos, data)
 
-    counts = facts.save(out) | Provenance.load(inputs.tokenize).save(out)
+    provenance = replace(Provenance.load(inputs.tokenize), eos_id=eos if settings.eos_between else None)
+    counts = facts.save(out) | provenance.save(out)
     counts["pad_id"] = _default_pad_id(inputs.tokenizer) if settings.pad_id is None else settings.pad_id
     counts["width"] = settings.seqlen if settings.pad_to is None else settings.pad_to
     if facts.deferred:

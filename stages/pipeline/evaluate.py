@@ -13,7 +13,7 @@ from stages.ragged import Ragged
 from stages.reporting.passages import worst
 from stages.scoring.metrics import summarize, window_sums
 from stages.tokens.tokenizer import Tokenizer
-from stages.windows.plan import Plan
+from stages.windows.plan import NO_PREFIX, Plan
 
 LIBRARIES = ("numpy", "tokenizers", "torch", "transformers")
 
@@ -57,9 +57,11 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     if "reference_nll" in arrays:
         (out / "passages.json").write_bytes(json_bytes(worst(arrays, plan, ids, inputs.tokenizer.decoder())))
 
-    measured = {"text": provenance.text, "tokenizer": provenance.tokenizer, "canonical": provenance.canonical}
+    measured = provenance.for_definition()
+    bos_id = int(plan.prefix.max())
+    measured |= {"dtype": scoring.dtype, "bos_id": None if bos_id == NO_PREFIX else bos_id}
     return {
-        "definition": settings.definition | measured | {"dtype": scoring.dtype},
+        "definition": settings.definition | measured,
         "metrics": metrics,
         "scoring": asdict(scoring),
         "head_only": provenance.head_only,

@@ -66,4 +66,9 @@ class Provenance(JsonRecord):
     tokenizer: str | None = None  # its digest
     tokens: int | None = None
     special_tokens_in_text: dict[str, int] = field(default_factory=dict)
+    eos_id: int | None = None  # the token that was put after each document, if any was
     skipped: int = 0  # documents or chunks that were too short for a sample
+
+    def for_definition(self) -> dict[str, Any]:
+        """The part of a definition that is known only once the data has been read."""
+        return {"text": self.text, "tokenizer": self.tokenizer, "canonical": self.canonical}

@@ -52,7 +52,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     with (out / "samples.pt").open("wb") as file:
         torch.save([torch.tensor(row) for row in ids[:, None]], file)
     (out / "backend.json").write_bytes(inputs.tokenizer.frozen.backend.encode())
-    measured = {"text": provenance.text, "tokenizer": provenance.tokenizer, "canonical": provenance.canonical}
+    measured = provenance.for_definition() | {"eos_id": provenance.eos_id}
     return provenance.save(out) | counts | {"definition": settings.definition | measured}
 
 
@@ -77,5 +77,6 @@ def _combine(sources: list[Provenance]) -> Provenance:
         null_rows=sum(source.null_rows for source in sources),
         text=digest_of([source.text for source in sources])[:12],
         tokenizer=sources[0].tokenizer,
+        eos_id=sources[0].eos_id,
         skipped=sum(source.skipped for source in sources),
     )

@@ -7,7 +7,8 @@ from typing import Any
 from stages.reporting.figures import Figure
 from stages.reporting.formatting import printable, setting
 
-VARIANTS = ("tokenizer", "dtype", "trust_remote_code")  # the same weights run in another way get a row of their own
+# The same weights, run in another way, get a row of their own.
+VARIANTS = ("tokenizer", "bos_id", "dtype", "trust_remote_code")
 
 
 def differing_facts(figures: list[Figure], keys: tuple[str, ...]) -> list[str]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from stages.tokens.tokenizer import as_tokenizer
 
 def request_from(settings: Mapping[str, Any]) -> Request:
     """In-memory text and Python-only tokenizers have no lasting cache key, so they use a temporary cache."""
+    call = as_python_call("build", settings, "'evaluate'")
     settings, objects, private_cache = dict(settings), Objects(), None
     for key in ("model", "tokenizer"):
         if not is_name(settings.get(key)):
@@ -31,7 +33,23 @@ def request_from(settings: Mapping[str, Any]) -> Request:
         if is_in_memory(settings.get(key)):
             private_cache = folder_until_exit().path
             settings |= {f"{key}.path": _write_rows(settings[key], private_cache), key: "files"}
+    if objects.tokenizer or private_cache:
+        objects = replace(objects, call=call)
     return Request(Home.find(), from_python(settings), objects=objects, private_cache=private_cache)
+
+
+def as_python_call(function: str, settings: Mapping[str, Any], *positional: str) -> str:
+    """A call as text, for a result that no command could repeat. An object is shown as a variable."""
+    words = list(positional)
+    for key, value in settings.items():
+        if key in ("dataset", "eval_dataset"):
+            is_object = is_in_memory(value)
+        else:
+            is_object = key in ("model", "tokenizer", "reference") and not is_name(value)
+        text = key if is_object else repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+        if value is not None:
+            words.append(f"{key}={text}" if key.isidentifier() else f"**{{{key!r}: {text}}}")
+    return f"stages.{function}({', '.join(words)})"
 
 
 def is_name(value: Any) -> bool:

@@ -141,6 +141,25 @@ def test_a_report_s_command_gives_its_figure_whatever_the_reader_s_configuration
     assert {run_here("evaluate", *shlex.split(command)[3:]) for command in commands} == folders
 
 
+def test_a_figure_that_needs_an_object_shows_a_call_that_repeats_it(settings):
+    tokenizer = AutoTokenizer.from_pretrained("model", add_bos_token=True)
+    folder = build("evaluate", **settings, tokenizer=tokenizer)
+    call = (report() / "table.txt").read_text().splitlines()[-1]
+    assert eval(call, {"stages": stages, "tokenizer": tokenizer}) == folder
+
+    names = {"stages": stages, "model": AutoModelForCausalLM.from_pretrained("model"), "dataset": [prose(99)]}
+    result = stages.perplexity(names["model"], "model", names["dataset"], **{"protocol.bos": "window"})
+    assert eval(result.command, names).metrics == result.metrics
+
+
+def test_another_bos_token_is_in_the_definition_and_gets_its_own_row(settings):
+    edit_json("model/tokenizer_config.json", pad_token="a")  # special already, so the backend stays the same
+    build("evaluate", **settings, bos="window")
+    edit_json("model/tokenizer_config.json", bos_token="a")
+    build("evaluate", **settings, bos="window")
+    assert list(perplexities(report())) == ["model (bos_id=0)", "model (bos_id=65)"]
+
+
 def test_each_row_of_models_in_memory_is_one_model(tmp_path):
     tokenizer, model = AutoTokenizer.from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model")
     Path("second.txt").write_text(prose(300, 5))

@@ -8,7 +8,7 @@ import pytest
 from stages import build
 from stages.config import code_digest
 from stages.config.versions import VERSIONS_FILE, current_digest, stage_version
-from tests.projects import ROOT, folder_of, ran, shell, write_corpus, write_model
+from tests.projects import ROOT, commands_in, folder_of, ran, shell, write_corpus, write_model
 from tests.versions import golden
 
 VERSIONS = json.loads(VERSIONS_FILE.read_text())
@@ -82,11 +82,14 @@ def test_edits_to_the_package_rerun_a_model_only_if_they_could_change_its_scores
     settings = {"model": write_model(tmp_path / "model"), "dataset.path": write_corpus(tmp_path / "corpus")}
     first = build("evaluate", **settings)
 
-    def after_edit(name, old, new):
+    def edit(name, old, new):
         path = copy / "stages" / name
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
-        words = [f"{key}={value}" for key, value in settings.items()]
+
+    def after_edit(name, old, new, **more):
+        edit(name, old, new)
+        words = [f"{key}={value}" for key, value in (settings | more).items()]
         done = shell(sys.executable, "-m", "stages.evaluate", *words, cwd=copy, PYTHONPATH=copy)
         return ran(done.stderr), json.loads((folder_of(done) / "metrics.json").read_text())
 
@@ -96,5 +99,16 @@ def test_edits_to_the_package_rerun_a_model_only_if_they_could_change_its_scores
     loss = '"loss": _Rate("nll", "token"),'
     steps, metrics = after_edit("scoring/metrics.py", loss, loss + '"nats_per_byte": _Rate("nll", "byte"),')
     assert steps == ["evaluate"] and metrics["nats_per_byte"] > 0
+
+    # A new key takes one line in the schema, and a field and its use in the stage.
+    edit(
+        "config/schema.py", "    pull: bool", '    skip: int | None = key(None, "Windows to leave out")\n    pull: bool'
+    )
+    edit("pipeline/chunk.py", "    words: str\n", "    words: str\n    skip: int | None\n")
+    steps, metrics = after_edit("pipeline/chunk.py", "(settings.limit)", "(settings.limit)[settings.skip :]", skip=2)
+    assert metrics["windows"] == before["windows"] - 2
+    report = shell(sys.executable, "-m", "stages.report", cwd=copy, PYTHONPATH=copy)
+    assert "they differ in skip" in report.stderr and any("skip=2" in line for line in commands_in(folder_of(report)))
+
     steps, metrics = after_edit("windows/plan.py", "self.length[index]], np.int64)", "self.length[index]], int) // 2")
     assert "score" in steps and metrics["perplexity"] != pytest.approx(before["perplexity"], rel=1e-3)
