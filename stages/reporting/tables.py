@@ -107,8 +107,9 @@ def cautions(columns: list[Column]) -> list[str]:
             found.append(f"The figures of {column.title} differ in {' and '.join(column.mixed)}, as marked.{advice}")
         if not column.settings["canonical"]:
             found.append(f"The text of {column.title} is not the published split ({NOT_CANONICAL}).")
-        if any(figure.head_only for figure in column.figures):
-            found.append(f"The windows of {column.title} are {HEAD_ONLY}")
+    heads = [column.title for column in columns if any(figure.head_only for figure in column.figures)]
+    if heads:
+        found.append(f"The windows of {' and of '.join(heads)} are {HEAD_ONLY}")
     old = sorted({row for column in columns for row, figure in column.rows.items() if figure.is_format1})
     if old:
         found.append(
