@@ -13,7 +13,7 @@ test: .venv/installed
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2
 
 QUICK := tests/corpus tests/windows tests/reporting tests/versions tests/scoring/test_metrics.py \
-	tests/tokens/test_writer.py tests/pipeline/test_caching.py tests/pipeline/test_identity.py
+	tests/pipeline/test_caching.py
 
 test-quick: .venv/installed  ## under a minute on two cores
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 -m 'not slow' $(QUICK)
