@@ -1,11 +1,12 @@
 # Overrides of conf/, for `dvc repro` and the stage commands. Any key may be added, such as `bos: window`.
 # A null leaves the key at its default.
-dataset: pydocs  # for your own text: {name: files, path: corpus/}
+recipe: null  # such as wanda; any key below that is not null overrides it
+dataset: null  # pydocs by default; for your own text: {name: files, path: corpus/}
 eval_dataset: null
 model: openai-community/gpt2
 seqlen: null
-nsamples: 128
-seed: 0
+nsamples: null
+seed: null
 protocol: null
 stride: null
 limit: null

@@ -5,16 +5,22 @@ defaults:
   - protocol: gptq
   - _self_
 
+recipe: null
 model: openai-community/gpt2
 revision: null
 trust_remote_code: false
 tokenizer: null
+slow_tokenizer: null
+tokenizer_json: false
+no_legacy: false
 specials_as_text: null
 seqlen: null
+whole_context: false
 stride: null
 
 # Calibration and training
 nsamples: 128
+sample_seqlen: 2048
 seed: 0
 chunker: pack
 eos_between: false

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stages.files import TemporaryFolder
-from stages.messages import NoSuchRole, UserError
+from stages.messages import NoSuchRole, UserError, warn
 from stages.models.source import MemoryModel
 from stages.pipeline import chunk, sample
 from stages.pipeline.token_source import open_tokens
@@ -21,7 +21,8 @@ from stages.request.arguments import as_python_call, is_name, request_from
 from stages.request.request import Request
 from stages.result import Result
 from stages.tokens.tokenizer import Tokenizer
-from stages.windows.samplers import check_size
+from stages.windows.rows import unpadded
+from stages.windows.samplers import Samples, check_size
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +37,12 @@ class _Default(str):
     """An argument's default, which can be told from the same text given by the caller."""
 
 
+class _DefaultNumber(int):
+    """The same for a number. A recipe's value takes its place."""
+
+
 _DEFAULT_DATASET = _Default("wikitext2")
+_NSAMPLES, _SEQLEN, _SEED = map(_DefaultNumber, (128, 2048, 0))
 
 
 def build(stage: str, **settings: Any) -> Path:
@@ -45,14 +51,26 @@ def build(stage: str, **settings: Any) -> Path:
 
 
 def calibration(
-    dataset: Any, tokenizer: Any, nsamples: int = 128, seqlen: int | None = 2048, seed: int = 0, **settings: Any
-) -> "torch.Tensor":
-    """Calibration samples as an int64 `[nsamples, seqlen]` tensor, read from the sample stage's output."""
+    dataset: Any,
+    tokenizer: Any,
+    nsamples: int = _NSAMPLES,
+    seqlen: int | None = _SEQLEN,
+    seed: int = _SEED,
+    **settings: Any,
+) -> "torch.Tensor | list[torch.Tensor]":
+    """Calibration samples as an int64 `[nsamples, seqlen]` tensor, read from the sample stage's output.
+
+    A sampler whose samples may differ in length gives a list of 1-D tensors. With a recipe, `dataset` may be None.
+    """
     import torch
 
-    request = _request(dataset, tokenizer, "train", {"nsamples": nsamples, "seqlen": seqlen, "seed": seed} | settings)
+    given = {"nsamples": nsamples, "seqlen": seqlen, "seed": seed}
+    for name in [name for name, value in given.items() if isinstance(value, _DefaultNumber)]:
+        given[name] = None if settings.get("recipe") else int(given[name] or 0)
+    request = _request(dataset, tokenizer, "train", given | settings)
     (output,) = replace(request, quiet=("chunk@train", "sample")).make("sample")  # these two take no time to speak of
-    return torch.from_numpy(np.load(output.folder / "input_ids.npy"))
+    ids = np.load(output.folder / "input_ids.npy")
+    return list(map(torch.from_numpy, unpadded(ids))) if "lengths.npy" in output.files else torch.from_numpy(ids)
 
 
 def perplexity(
@@ -70,7 +88,8 @@ def perplexity(
         if not tokenizer:
             raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
     if dataset is _DEFAULT_DATASET:
-        dataset = "files" if "dataset.path" in settings else "wikitext2"
+        usual = None if settings.get("recipe") else "wikitext2"
+        dataset = "files" if "dataset.path" in settings else usual
     given = {"dataset": dataset, "seqlen": seqlen, "tokenizer": tokenizer, **settings}
     if is_name(model):
         given["model"] = model
@@ -137,20 +156,29 @@ def tokens(dataset: Any, tokenizer: Any, role: str = "train", **settings: Any) -
 
 def draw(dataset: Any, tokenizer: Any, nsamples: int, seqlen: int, rng: Any) -> np.ndarray:
     """`[nsamples, seqlen]` ids as the sample stage draws them, but from the caller's random generator."""
-    check_size(nsamples, seqlen)
-    request = _request(dataset, tokenizer, "train", _ORIGINALS | {"seqlen": seqlen, "nsamples": 1})
+    return draw_samples(dataset, tokenizer, seqlen, rng, {"nsamples": nsamples})[0]
+
+
+def draw_samples(
+    dataset: Any, tokenizer: Any, seqlen: int, rng: Any, varying: dict[str, Any], **settings: Any
+) -> Samples:
+    """The same with the sampler's counts. `varying` has the settings of the draw, which need no new request."""
+    check_size(varying["nsamples"], seqlen)
+    request = _request(dataset, tokenizer, "train", _ORIGINALS | {"seqlen": seqlen, "nsamples": 1} | settings)
     (output,) = replace(request, quiet=("chunk@train",)).make("chunk")
-    settings = replace(sample.Settings(**_settings_of(request, "sample")), nsamples=nsamples)
-    ids, _ = sample.draw(settings, output.folder, lambda: _tokenizer_of(request, "sample"), rng)
-    return ids
+    drawing = sample.Settings(**_settings_of(request, "sample") | varying)
+    ids, counts = sample.draw(drawing, output.folder, lambda: _tokenizer_of(request, "sample"), rng)
+    for message in sample.shortfall(counts, drawing.nsamples):
+        warn(message)
+    return ids, counts
 
 
-def evaluation_ids(dataset: Any, tokenizer: Any, seqlen: int, rng: Any = None) -> np.ndarray:
+def evaluation_ids(dataset: Any, tokenizer: Any, seqlen: int, rng: Any = None, **settings: Any) -> np.ndarray:
     """The flat int64 ids that the `gptq` protocol cuts into windows."""
-    request = _request(dataset, tokenizer, "eval", _ORIGINALS | {"seqlen": seqlen, "bos": "tokenizer"})
+    request = _request(dataset, tokenizer, "eval", _ORIGINALS | {"seqlen": seqlen, "bos": "tokenizer"} | settings)
     (output,) = request.make("tokenize")
-    settings = chunk.EvalSettings(**_settings_of(request, "chunk@eval"))
-    ids = chunk.evaluation_ids(settings, open_tokens(output.folder, lambda: _tokenizer_of(request, "chunk@eval")), rng)
+    chunking = chunk.EvalSettings(**_settings_of(request, "chunk@eval"))
+    ids = chunk.evaluation_ids(chunking, open_tokens(output.folder, lambda: _tokenizer_of(request, "chunk@eval")), rng)
     return np.array(ids.values[: ids.offsets[-1]], np.int64)
 
 
@@ -175,5 +203,5 @@ def _tokenizer_of(request: Request, name: str) -> Tokenizer:
     """The tokenizer that the step of this name is given."""
     build = request.build()
     with build.running():
-        (source,) = (source for source in build.resolver.step(name).inputs if source.name == "tokenizer")
+        *_, source = (source for source in build.resolver.step(name).inputs if source.name == "tokenizer")
         return build.runner.open_input(source)

@@ -1,7 +1,9 @@
 """The definition of a figure: everything that a reader needs in order to know what it may be compared with."""
 
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,7 @@ class Labels:
     split: str | None = None
     protocol: str = ""
     reference: str | None = None
+    recipe: str | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from typing import Any, BinaryIO
 
 from stages.messages import UserError
 
+_HASHED_BLOCK = 1 << 18
+
 
 def json_bytes(value: Any) -> bytes:
     """JSON with sorted keys, so that equal values give equal files."""
@@ -42,9 +44,13 @@ def md5_of(content: bytes) -> str:
     return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
-def hash_file(path: Path, algorithm: str = "md5") -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+def hash_file(path: Path, algorithm: str = "md5", header: bytes = b"") -> str:
+    """The hash of `header` followed by the file."""
+    digest = hashlib.new(algorithm, header, usedforsecurity=False)
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_HASHED_BLOCK):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def temporary_name(path: Path) -> Path:

@@ -34,6 +34,8 @@ def configure() -> None:
 
 
 def run_step(name: str) -> None:
+    from stages.request.slow_check import slow_tokenizer_warnings
+
     request = _request()
     build = request.build()
     with build.running():
@@ -46,6 +48,9 @@ def run_step(name: str) -> None:
         # Where DVC's key is ours, it has either found no result or been told to ignore it.
         build.run(step, force=_is_declared_as_in_package(name))
         result, output = build.runner.result(step), build.output(step)
+        if step.stage == "tokenize":
+            for message in slow_tokenizer_warnings(build.resolver, build.runner, step):
+                warn(message)
         shutil.rmtree(step.declaration.output, ignore_errors=True)
         check_out_into(Path(step.declaration.output), result, result.listing)
     request.record_use(output)

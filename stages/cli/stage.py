@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from stages import cluster
 from stages.cli import dvc
+from stages.cli.comparison import comparison
 from stages.cli.errors import run_command
 from stages.cli.summary import summary
 from stages.config.overrides import from_params, from_words, to_word
@@ -67,14 +68,21 @@ def make(stage: str, request: Request) -> list[Output]:
 
 def _sweep(stage: str, requests: list[Request]) -> None:
     """A combination that fails does not stop the others."""
-    failed = 0
+    failed, evaluations = 0, {}
+    swept = [key for key in requests[0].given if len({repr(request.given[key]) for request in requests}) > 1]
     for number, request in enumerate(requests, 1):
         say(f"[{number}/{len(requests)}] {' '.join(to_word(*item) for item in request.given.items())}")
         try:
-            _show(make(stage, request))
+            outputs = make(stage, request)
         except UserError as error:
             failed += 1
             say(f"Error: {error}")
+            continue
+        _show(outputs)
+        if stage == "evaluate":
+            evaluations[" ".join(to_word(key, request.given[key]) for key in swept)] = outputs[-1].counts
+    if len(evaluations) > 1:
+        say(f"\n{comparison(evaluations)}\n")
     if failed:
         raise UserError(f"{failed} of {len(requests)} runs failed.")
 
@@ -93,7 +101,7 @@ def _keys_help() -> str:
     for name, key in KEYS.items():
         if name.startswith("eval_dataset."):
             continue
-        choices = conf.options(name) if name in GROUPS else key.rules.choices
+        choices = conf.options(name) if name in (*GROUPS, "recipe") else key.rules.choices
         line = f"  {name:<29}{key.rules.help}"
         if choices:
             line += f": {', '.join(choices)}"

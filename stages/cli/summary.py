@@ -6,7 +6,8 @@ from stages.reporting.formatting import HEAD_ONLY, describe
 from stages.request.output import Output
 from stages.scoring.metrics import METRICS
 
-COUNTS = "rows empty_rows null_rows documents tokens windows tokens_dropped skipped special_tokens_in_text sources"
+COUNTS = ["rows", "empty_rows", "null_rows", "documents", "tokens", "windows", "tokens_dropped", "samples", "missing"]
+COUNTS += ["skipped", "special_tokens_in_text", "sources"]
 
 
 def summary(output: Output) -> str:
@@ -22,7 +23,7 @@ def summary(output: Output) -> str:
         lines.append(f"  {metrics['tokens_scored']:,} tokens scored in {metrics['windows']:,} windows")
         if counts["head_only"]:
             lines.append(f"  These windows are {HEAD_ONLY}")
-    if nonzero := {name: counts[name] for name in COUNTS.split() if counts.get(name)}:
+    if nonzero := {name: counts[name] for name in COUNTS if counts.get(name)}:
         lines.append(f"  {describe(nonzero)}")
     return "\n".join(lines)
 

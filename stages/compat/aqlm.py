@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from stages import api
+from stages.compat.common import Repository, as_rows, loaded_with
 from stages.messages import UserError, say
+
+_AQLM = Repository("aqlm")
 
 
 def set_seed(seed: int | None) -> None:
@@ -25,32 +27,37 @@ def set_seed(seed: int | None) -> None:
 def get_red_pajama(nsamples: int, seqlen: int, tokenizer: Any, eval_mode: bool = False) -> list[torch.Tensor]:
     if eval_mode:
         raise UserError("pajama has only a train split. Evaluate on wikitext2, ptb or c4.")
-    return as_rows(api.draw("pajama", tokenizer, nsamples, seqlen, random))
+    return as_rows(_AQLM.draw("pajama", tokenizer, nsamples, seqlen)[0])
 
 
 def get_wikitext2(nsamples: int, seqlen: int, tokenizer: Any, eval_mode: bool = False) -> Any:
-    return _encoding("wikitext2", seqlen, tokenizer) if eval_mode else _pairs("wikitext2", nsamples, seqlen, tokenizer)
+    if not eval_mode:
+        return _AQLM.pairs("wikitext2", tokenizer, nsamples, seqlen)
+    return _AQLM.encoding("wikitext2", tokenizer, seqlen)
 
 
 def get_ptb(nsamples: int, seqlen: int, tokenizer: Any, eval_mode: bool = False) -> Any:
-    return _encoding("ptb", seqlen, tokenizer) if eval_mode else _pairs("ptb", nsamples, seqlen, tokenizer)
+    if not eval_mode:
+        return _AQLM.pairs("ptb", tokenizer, nsamples, seqlen)
+    return _AQLM.encoding("ptb", tokenizer, seqlen)
 
 
 def get_ptb_new(nsamples: int, seqlen: int, tokenizer: Any, eval_mode: bool = False) -> Any:
-    return _encoding("ptb_new", seqlen, tokenizer) if eval_mode else _pairs("ptb_new", nsamples, seqlen, tokenizer)
+    if not eval_mode:
+        return _AQLM.pairs("ptb_new", tokenizer, nsamples, seqlen)
+    return _AQLM.encoding("ptb_new", tokenizer, seqlen)
 
 
 def get_c4(nsamples: int, seqlen: int, tokenizer: Any, eval_mode: bool = False) -> Any:
     if not eval_mode:
-        return _pairs("c4", nsamples, seqlen, tokenizer)
-    random.seed(0)
-    return torch.from_numpy(api.evaluation_ids("c4", tokenizer, seqlen, random)[None])
+        return _AQLM.pairs("c4", tokenizer, nsamples, seqlen)
+    return _AQLM.c4_spans(tokenizer, seqlen)
 
 
 def get_c4_new(nsamples: int, seqlen: int, tokenizer: Any, eval_mode: bool = False) -> Any:
     if not eval_mode:
-        return _pairs("c4_new", nsamples, seqlen, tokenizer)
-    return torch.from_numpy(api.evaluation_ids("c4_new", tokenizer, seqlen)[None])
+        return _AQLM.pairs("c4_new", tokenizer, nsamples, seqlen)
+    return _AQLM.evaluation_ids("c4_new", tokenizer, seqlen)
 
 
 LOADERS = {
@@ -87,42 +94,9 @@ def get_loaders(
         return _saved(name)[:nsamples]
     if name.lower() not in LOADERS:
         raise UserError(f"{name!r} is neither a file nor a dataset. Use one of {', '.join(LOADERS)} or none.")
-    tokenizer = tokenizer_argument(model_path, trust_remote_code)
+    tokenizer = loaded_with(model_path, trust_remote_code=trust_remote_code)
     data = LOADERS[name.lower()](nsamples, seqlen, tokenizer, eval_mode)
     return getattr(data, "input_ids", data)
-
-
-def tokenizer_argument(model: Any, trust_remote_code: bool) -> Any:
-    """A name stays a name, which spares a cached call from loading the tokenizer."""
-    if model is None or model == "":
-        raise UserError("This dataset must be tokenized: pass the model's hub id, its folder or its tokenizer.")
-    if trust_remote_code and isinstance(model, str | os.PathLike):
-        from stages.tokens.loading import load_tokenizer
-
-        return load_tokenizer(model, trust_remote_code=True)
-    return model
-
-
-def as_rows(samples: np.ndarray) -> list[torch.Tensor]:
-    """A `[1, seqlen]` tensor for each sample. No two share an element."""
-    return [torch.from_numpy(row) for row in samples[:, None]]
-
-
-def as_encoding(ids: torch.Tensor) -> Any:
-    from transformers import BatchEncoding
-
-    return BatchEncoding({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-
-
-def _pairs(dataset: str, nsamples: int, seqlen: int, tokenizer: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    inputs = api.draw(dataset, tokenizer, nsamples, seqlen, random)
-    targets = np.full_like(inputs, -100)
-    targets[:, -1] = inputs[:, -1]
-    return list(zip(as_rows(inputs), as_rows(targets), strict=True))
-
-
-def _encoding(dataset: str, seqlen: int, tokenizer: Any) -> Any:
-    return as_encoding(torch.from_numpy(api.evaluation_ids(dataset, tokenizer, seqlen)[None]))
 
 
 def _saved(path: str) -> Any:

@@ -1,17 +1,35 @@
-"""The `get_loaders` of GPTQ-style scripts, which unpack a calibration set and the evaluation text from one call."""
+"""GPTQ's `datautils.py`, whose loaders return a calibration set and the evaluation text from one call."""
 
 import random
 from typing import Any
 
-import torch
-
-from stages.compat import aqlm
 from stages.compat.aqlm import set_seed
-from stages.messages import UserError
+from stages.compat.common import Pairs, Repository, as_encoding, by_substring, loaded_with
 
-__all__ = ["get_loaders", "set_seed"]
+__all__ = ["get_c4", "get_c4_new", "get_loaders", "get_ptb", "get_ptb_new", "get_wikitext2", "set_seed"]
 
-NAMES = ("wikitext2", "ptb", "ptb-new", "c4", "c4-new")
+_GPTQ = Repository("gptq")
+
+
+def get_wikitext2(nsamples: int, seed: int | None, seqlen: int, model: Any) -> tuple[Pairs, Any]:
+    return _GPTQ.pairs_and_encoding("wikitext2", model, nsamples, seed, seqlen)
+
+
+def get_ptb(nsamples: int, seed: int | None, seqlen: int, model: Any) -> tuple[Pairs, Any]:
+    return _GPTQ.pairs_and_encoding("ptb", model, nsamples, seed, seqlen)
+
+
+def get_ptb_new(nsamples: int, seed: int | None, seqlen: int, model: Any) -> tuple[Pairs, Any]:
+    return _GPTQ.pairs_and_encoding("ptb_new", model, nsamples, seed, seqlen)
+
+
+def get_c4(nsamples: int, seed: int | None, seqlen: int, model: Any) -> tuple[Pairs, Any]:
+    random.seed(seed)
+    return _GPTQ.pairs("c4", model, nsamples, seqlen), as_encoding(_GPTQ.c4_spans(model, seqlen))
+
+
+def get_c4_new(nsamples: int, seed: int | None, seqlen: int, model: Any) -> tuple[Pairs, Any]:
+    return _GPTQ.pairs_and_encoding("c4_new", model, nsamples, seed, seqlen)
 
 
 def get_loaders(
@@ -22,13 +40,8 @@ def get_loaders(
     model: Any = "",
     *,
     trust_remote_code: bool = False,
-) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], Any]:
+) -> tuple[Pairs, Any]:
     """`(trainloader, testenc)`: `(input, target)` pairs, and an encoding whose `input_ids` are `[1, N]`."""
-    if name.lower().replace("_", "-") not in NAMES:
-        raise UserError(f"The dataset {name!r} is unknown. Use one of {', '.join(NAMES)}.")
-    load = aqlm.LOADERS[name.lower().replace("-", "_")]
-    tokenizer = aqlm.tokenizer_argument(model, trust_remote_code)
-    random.seed(seed)
-    trainloader: Any = load(nsamples, seqlen, tokenizer, False)
-    testenc = load(nsamples, seqlen, tokenizer, True)
-    return trainloader, aqlm.as_encoding(testenc) if isinstance(testenc, torch.Tensor) else testenc
+    loaders = {"wikitext2": get_wikitext2, "ptb-new": get_ptb_new, "ptb": get_ptb, "c4-new": get_c4_new, "c4": get_c4}
+    load = by_substring(name, loaders)
+    return load(nsamples, seed, seqlen, loaded_with(model, trust_remote_code=trust_remote_code))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stages import api
-from stages.compat.aqlm import as_rows
+from stages.compat.common import as_rows
 from stages.messages import UserError
 
 DATASETS = {"wikitext-2": "wikitext2", "ptb": "ptb", "ptb-new": "ptb_new", "c4": "c4"}

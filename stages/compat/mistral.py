@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from datasets import Dataset, DatasetDict
 from torch.utils.data import IterableDataset
 from transformers import BatchEncoding
+from typing_extensions import Self
 
 from stages import api
 from stages.compat import hub_ids

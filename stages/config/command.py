@@ -6,7 +6,10 @@ from stages.config.schema import GROUPS, KEYS, Config, Kind
 
 
 def evaluate_command(config: Config, pinned: Overrides) -> str:
-    """It starts from the package's defaults, and gives each key that differs. `pinned` holds commits and seqlen."""
+    """It starts from the package's defaults, and gives each key that differs. `pinned` holds commits and seqlen.
+
+    A recipe is spelt out as the keys that it sets.
+    """
     package = Conf.read()
     groups = {
         "eval_dataset": _package_option(package, "dataset", config.eval_dataset.name, config.eval_dataset.source),
@@ -16,7 +19,7 @@ def evaluate_command(config: Config, pinned: Overrides) -> str:
     values: Overrides = {"model": config.model} | groups
     for name, key in KEYS.items():
         is_read = key.rules.role != "train" and key.rules.kind is not Kind.RUNNING and not name.startswith("dataset")
-        if is_read and name not in GROUPS and config.value(name) != defaults.value(name):
+        if is_read and name not in (*GROUPS, "recipe") and config.value(name) != defaults.value(name):
             values[name] = config.value(name)
     values |= {name: value for name, value in pinned.items() if value is not None}
     return " ".join(["python -m stages.evaluate --defaults", *(to_word(*item) for item in values.items())])

@@ -8,16 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import hydra
 from hydra.core.singleton import Singleton
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from typing_extensions import Self
 from yaml import YAMLError
 
 from stages.config.overrides import Overrides, merged
+from stages.config.recipes import Recipe
 from stages.config.schema import GROUPS, KEYS, Config
 from stages.config.validation import validate
 from stages.messages import UserError
@@ -56,14 +58,29 @@ def conf_folders(project: Path | None) -> tuple[Path, ...]:
     return (package,) if project is None or project == package else (package, project)
 
 
-def combine(conf: Conf, weak: Overrides, strong: Overrides) -> Overrides:
-    """params.yaml's overrides under a command line's. A path with no dataset beside it means `files`."""
+def combine(conf: Conf, weak: Overrides, strong: Overrides, tokenizer_name: str = "") -> Overrides:
+    """params.yaml's overrides under a command line's, and a recipe under both.
+
+    A path with no dataset beside it means `files`. A recipe that the command line names replaces what params.yaml says
+    of the keys that it decides. `tokenizer_name` is that of a tokenizer in memory.
+    """
     weak = _with_implied_files(conf, {}, weak)
-    return merged(weak, _with_implied_files(conf, weak, strong))
+    name = (weak | strong).get("recipe")
+    if name is None:
+        return merged(weak, _with_implied_files(conf, weak, strong))
+    name = _option(conf, "recipe", name)
+    recipe = Recipe.parse(dict(conf.files)[f"recipe/{name}.yaml"], f"conf/recipe/{name}.yaml")
+    if "recipe" in strong:
+        weak = {key: value for key, value in weak.items() if not recipe.decides(key)}
+    chosen = merged(weak, _with_implied_files(conf, weak, strong)) | {"recipe": name}
+    chosen |= {group: _option(conf, group, chosen[group]) for group in GROUPS if chosen.get(group) is not None}
+    return recipe.under(chosen, str(chosen.get("model") or tokenizer_name))
 
 
 def compose(conf: Conf, overrides: Overrides) -> Config:
     config = _compose(conf, overrides)
+    if config.recipe and "recipe" not in overrides:
+        raise UserError("conf/config.yaml cannot choose a recipe. Set it in params.yaml or on the command line.")
     validate(config)
     return config
 

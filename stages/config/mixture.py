@@ -13,7 +13,7 @@ FORMS = (
 )
 
 
-def source_overrides(config: Config, overrides: Overrides) -> tuple[list[Overrides], list[str]]:
+def source_overrides(config: Config, overrides: Overrides, seqlen: int) -> tuple[list[Overrides], list[str]]:
     """The overrides of each source that has a share of the samples, and a warning for each that has none."""
     entries = _entries(config.dataset.sources)
     try:
@@ -26,7 +26,7 @@ def source_overrides(config: Config, overrides: Overrides) -> tuple[list[Overrid
     for entry, count in zip(entries, shares(weights, config.nsamples), strict=True):
         dataset = {key: value for key, value in entry.items() if key != "weight"}
         if count:
-            sources.append(common | from_python({"dataset": dataset, "nsamples": count}))
+            sources.append(common | from_python({"dataset": dataset, "nsamples": count, "seqlen": seqlen}))
         else:
             warnings.append(f"With nsamples={config.nsamples}, the weight of {entry['name']} gives it no sample.")
     return sources, warnings

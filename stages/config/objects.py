@@ -10,6 +10,8 @@ from stages.tokens.tokenizer import Tokenizer
 class Objects:
     tokenizer: Tokenizer | None = None
     tokenizer_context: int | None = None  # its `model_max_length`, which stands in for the context of an unnamed model
+    tokenizer_name: str = ""  # the hub id or folder that it was loaded from
+    tokenizer_is_slow: bool = False  # it is a slow tokenizer of transformers 4
     model: Any = None
     reference: Any = None
     call: str | None = None  # the call as Python text, shown where no command could repeat it

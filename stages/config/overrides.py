@@ -35,6 +35,11 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
 
 
 def from_params(path: Path) -> Overrides:
+    values = from_python(from_yaml(path.read_bytes(), str(path)))
+    return {key: value for key, value in values.items() if value is not None or "." in key}
+
+
+def from_yaml(text: bytes, path: str) -> dict[str, Any]:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -52,12 +57,12 @@ def from_params(path: Path) -> Overrides:
             return super().construct_mapping(node, deep)
 
     try:
-        content = yaml.load(path.read_bytes(), Loader) or {}
+        content = yaml.load(text, Loader) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `key: value`.")
-    return {key: value for key, value in from_python(content).items() if value is not None or "." in key}
+    return content
 
 
 def from_words(words: Sequence[str], *, sweep: bool = False) -> list[Overrides]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -16,8 +16,10 @@ from stages.config.overrides import Overrides
 from stages.config.splits import RoleData, dataset_of, find_data, label_of
 from stages.config.stage_settings import defining_values, fill
 from stages.config.versions import stage_version, tokenizer_libraries
+from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.definition import Definition, Labels
 from stages.external import External, Pins
+from stages.libraries import has_slow_tokenizers
 from stages.messages import NoSuchRole, UserError
 from stages.models.lookup import look_up
 from stages.models.source import FolderModel, HubModel, MemoryModel, MemoryReference, ModelSource
@@ -77,10 +79,24 @@ class Resolver:
                 model = look_up(model.name, None, self.pins)
             except UserError:
                 return None
-        source = self._named_tokenizer(model)
+        settings = tokenizer.Settings()
+        source = self._named_tokenizer(model, settings)
         if list(source.key.get("files", [])) == ["config.json"]:  # a folder with no tokenizer
             return None
-        return self._new_step("tokenizer", fill(tokenizer.Settings, self.config, "train"), source=source)
+        return self._new_step("tokenizer", settings, source=source)
+
+    def tokenizer_step(self, role: str) -> Step:
+        """SpinQuant calibrates with the slow tokenizer and evaluates with the fast one."""
+        is_shared = stage_settings.for_tokenizer(self.config, role) == stage_settings.for_tokenizer(
+            self.config, "train"
+        )
+        return self.step("tokenizer" if is_shared else f"tokenizer@{role}")
+
+    def unchosen_tokenizer(self, role: str) -> NamedTokenizer | None:
+        """The role's tokenizer, if it is given by name and nothing says whether it should be the slow one."""
+        source = self.tokenizer_step(role).externals["source"].value
+        is_chosen = self.config.recipe or fill(tokenizer.Settings, self.config, role).slow_tokenizer is not None
+        return source if isinstance(source, NamedTokenizer) and not is_chosen else None
 
     def model_name(self) -> str:
         """What a report calls the model: its folder as typed, or its hub id with any revision."""
@@ -105,17 +121,23 @@ class Resolver:
 
     # One method for each stage of dvc.yaml.
 
-    def _tokenizer(self) -> Step:
-        config = self.config
+    def _tokenizer(self, role: str = "train") -> Step:
+        config, given = self.config, self.objects.tokenizer
+        settings = stage_settings.for_tokenizer(config, role)
         if config.dataset.encoding == config.eval_dataset.encoding == "text8":
             source = External(MemoryTokenizer(Text8Tokenizer()), "text8")
-        elif given := self.objects.tokenizer:
+        elif given and self._tokenizer_in_memory_serves(settings):
+            settings = replace(settings, slow_tokenizer=self.objects.tokenizer_is_slow)
             source = External(MemoryTokenizer(given), {"in_memory": given.frozen.key})
+        elif given and not self.objects.tokenizer_name:
+            raise UserError("slow_tokenizer and recipes need the tokenizer's files. Pass its hub id or its folder.")
+        elif given:
+            source = self._named_tokenizer(look_up(self.objects.tokenizer_name, None, self.pins), settings)
         elif config.tokenizer not in (None, config.model):
-            source = self._named_tokenizer(look_up(str(config.tokenizer), None, self.pins))
+            source = self._named_tokenizer(look_up(str(config.tokenizer), None, self.pins), settings)
         else:
-            source = self._named_tokenizer(look_up(config.model, config.revision, self.pins))
-        return self._new_step("tokenizer", fill(tokenizer.Settings, self.config, "train"), source=source)
+            source = self._named_tokenizer(look_up(config.model, config.revision, self.pins), settings)
+        return self._new_step("tokenizer", settings, source=source)
 
     def _download(self, role: str) -> Step:
         data = self.data(role)
@@ -125,8 +147,8 @@ class Resolver:
     def _detokenize(self, role: str) -> Step:
         dataset = self.data(role).dataset
         step = self._new_step(f"detokenize@{role}", stage_settings.for_detokenize(self.config, role))
-        if dataset.source in ("files", "hub") and dataset.encoding == "tokenizer":  # the rows may be conversations
-            template = Input("tokenizer", self.step("tokenizer"), ("chat.json",), listed=False)
+        if dataset.source in MAY_HOLD_CONVERSATIONS and dataset.encoding == "tokenizer":
+            template = Input("tokenizer", self.tokenizer_step(role), ("chat.json",), listed=False)
             return replace(step, inputs=(*step.inputs, template))
         return step
 
@@ -153,10 +175,11 @@ class Resolver:
         if config.dataset.source == "mixture":
             return self._mixture(settings)
         definition = defining_values([*self._upstream_settings("chunk@train"), settings])
-        return self._new_step("sample", replace(settings, definition=definition | {"split": self.data("train").split}))
+        labels = {"split": self.data("train").split, "recipe": config.recipe}
+        return self._new_step("sample", replace(settings, definition=definition | labels))
 
     def _mixture(self, settings: sample.Settings) -> Step:
-        all_overrides, warnings = mixture.source_overrides(self.config, self.overrides)
+        all_overrides, warnings = mixture.source_overrides(self.config, self.overrides, settings.seqlen)
         self.warnings += warnings
         steps = []
         for overrides in all_overrides:
@@ -192,7 +215,7 @@ class Resolver:
         settings = fill(evaluate.Settings, self.config, "eval")
         derived = Definition.from_flat(defining_values([*self._upstream_settings("score"), settings]))
         data, reference = self.data("eval"), self.reference
-        labels = Labels(label_of(data.dataset), data.split, self.config.protocol.name)
+        labels = Labels(label_of(data.dataset), data.split, self.config.protocol.name, recipe=self.config.recipe)
         facts = replace(derived.model, weights=self.model.digest(), scorer=self.step("score").code)
         if reference:
             labels = replace(labels, reference=reference.label)
@@ -212,19 +235,28 @@ class Resolver:
         for producer in declarations().values():
             paths = [path for path in map(producer.path_in_output, declaration.deps) if path is not None]
             if paths:
-                inputs.append(self._input(self.step(producer.name), tuple(paths), name))
+                inputs += self._inputs(self.step(producer.name), tuple(paths), name)
         module = import_module(f"stages.pipeline.{stage}")
         return Step(stage, module, declaration, stage_version(stage), settings, tuple(inputs), externals)
 
-    def _input(self, producer: Step, paths: tuple[str, ...], consumer: str) -> Input:
+    def _inputs(self, producer: Step, paths: tuple[str, ...], consumer: str) -> list[Input]:
         if producer.stage != "tokenizer":
-            return Input(producer.stage, producer, paths)
-        # One tokenizer step serves both branches, but either may use text8's symbols in its place.
+            return [Input(producer.stage, producer, paths)]
+        # The step in dvc.yaml serves both branches, but either may use text8's symbols in its place, and evaluation may
+        # have a tokenizer of its own. Of two inputs with one name, the stage is given the later.
         role = "train" if consumer == "sample" or consumer.endswith("@train") else "eval"
-        source = producer.externals["source"].value
         if dataset_of(self.config, role).encoding == "text8":
-            source = MemoryTokenizer(Text8Tokenizer())
-        return Input("tokenizer", producer, paths, source.open)
+            return [Input("tokenizer", producer, paths, MemoryTokenizer(Text8Tokenizer()).open)]
+        return [
+            Input("tokenizer", step, paths, step.externals["source"].value.open, listed=step is producer)
+            for step in dict.fromkeys([producer, self.tokenizer_step(role)])
+        ]
+
+    def _tokenizer_in_memory_serves(self, settings: tokenizer.Settings) -> bool:
+        """If it does not, the tokenizer that the settings ask for is built from the files that it was loaded from."""
+        if self.objects.tokenizer_is_slow:
+            return not settings.tokenizer_json and not settings.no_legacy
+        return not settings.slow_tokenizer and (not settings.tokenizer_json or has_slow_tokenizers())
 
     def _require(self, name: str) -> Step:
         """If the step of this name is skipped, so is the one that is being resolved."""
@@ -237,10 +269,11 @@ class Resolver:
         """The settings of a step and of all before it."""
         return [earlier.settings for earlier in self._require(name).upstream()]
 
-    def _named_tokenizer(self, named: FolderModel | HubModel) -> External:
+    def _named_tokenizer(self, named: FolderModel | HubModel, settings: tokenizer.Settings) -> External:
         files, trust = named.tokenizer_files(), self.config.trust_remote_code
         key = files.key | {"trust_remote_code": trust, "libraries": tokenizer_libraries()}
-        return External(NamedTokenizer(named.name, named.commit, trust, key), key, files.files)
+        source = NamedTokenizer(named.name, named.commit, trust, key, **asdict(settings))
+        return External(source, key, files.files)
 
     def _seqlen(self, role: str) -> int:
         if self.config.seqlen:

@@ -17,7 +17,8 @@ from stages.scoring.metrics import RESERVED_NAMES
 from stages.tokens.passages import PASSAGE_RULES
 from stages.windows.chunkers import CHUNKERS
 from stages.windows.protocols import BOS, WINDOWS
-from stages.windows.samplers import MOST_SAMPLES, SAMPLERS
+from stages.windows.sampler_names import SAMPLERS
+from stages.windows.samplers import MOST_SAMPLES
 
 _MOST_LENGTH = 2**31  # tokens in a window
 
@@ -80,10 +81,21 @@ class Dataset:
         None, "How rows become documents; null is joined, unless something needs them apart", choices=DOCUMENTS
     )
     separator: str = key("\n\n", "The text between joined rows")
-    detokenizer: str | None = key(None, "Undo a corpus's word splitting", choices=tuple(DETOKENIZERS))
+    detokenizer: str | None = key(
+        None, "Undo a corpus's word splitting, or strip its rows", choices=tuple(DETOKENIZERS)
+    )
     detokenize_by: str = key("row", "The unit that the detokenizer is given", choices=DETOKENIZE_BY)
     encoding: str = key("tokenizer", "The model's tokenizer, or text8's 27 symbols", choices=("tokenizer", "text8"))
     sampler: str = key("stream", "How calibration windows are drawn", choices=SAMPLERS, role="train")
+    train_rows: int | None = key(None, "Calibrate or train on the first so many rows", at_least=1, role="train")
+    validation_samples: int | None = key(
+        None,
+        "How many more samples a split sampler draws from the last tenth",
+        at_least=1,
+        at_most=MOST_SAMPLES,
+        role="train",
+    )
+    slow_tokenizer: bool | None = key(None, "The default of slow_tokenizer for this dataset's text")
     defer: bool = key(False, "Tokenize only the documents that are drawn", kind=Kind.RUNNING)
     protocol: str = key("gptq", "The protocol to use unless one is chosen", role="eval")
     eval_rows: int | None = key(None, "Evaluate on the first so many rows", at_least=1, role="eval")
@@ -117,19 +129,29 @@ class Config:
     dataset: Dataset = key(MISSING, "A file in conf/dataset/")
     eval_dataset: Dataset = key(MISSING, "Another dataset for evaluation; null is the same", role="eval")
     protocol: Protocol = key(MISSING, "A file in conf/protocol/; null is the dataset's", role="eval")
+    recipe: str | None = key(None, "A file in conf/recipe/: one repository's calibration and evaluation")
     model: str = key("openai-community/gpt2", "A hub id or a folder")
     revision: str | None = key(None, "A branch, tag or commit of the model; null is main")
     trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
     tokenizer: str | None = key(None, "For a checkpoint saved without one; null is the model's")
+    slow_tokenizer: bool | None = key(
+        None, "The ids that use_fast=False gave under transformers 4; null is the recipe's choice, else false"
+    )
+    tokenizer_json: bool = key(False, "Unless slow, take tokenizer.json as it is, as transformers 4 did")
+    no_legacy: bool = key(False, "Build a slow Llama tokenizer with legacy=False, whatever its files say")
     specials_as_text: bool | None = key(
         None, "Read text such as <unk> as plain text; null is the protocol's choice, else false"
     )
     seqlen: int | None = key(
         None,
-        "Window length; null is the protocol's, else 2048, or the model's context if that is smaller",
+        "Window length; null is the protocol's, else sample_seqlen, or the model's context if that is smaller",
         at_least=1,
         at_most=_MOST_LENGTH,
     )
+    sample_seqlen: int = key(
+        2048, "The default length of a sample or training chunk", at_least=1, at_most=_MOST_LENGTH, role="train"
+    )
+    whole_context: bool = key(False, "Make the model's context the default of seqlen")
     stride: int | None = key(
         None, "For a protocol that overlaps, else for training chunks; null is the protocol's, else none", at_least=1
     )

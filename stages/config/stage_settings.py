@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 from stages.config.schema import KEYS, Config, Kind
 from stages.config.splits import RoleData, dataset_of
 from stages.messages import NoSuchRole, UserError
-from stages.pipeline import chunk, detokenize, download, tokenize
+from stages.pipeline import chunk, detokenize, download, tokenize, tokenizer
 from stages.pipeline.records import DERIVED
+from stages.windows.rows import ROW_SAMPLERS
+from stages.windows.sampler_names import DOCUMENT_SAMPLERS, JOINED_SAMPLERS
 
 Settings = TypeVar("Settings")
-TRAIN_SEQLEN = 2048
+_LONGEST_CONTEXT = 2**31  # a tokenizer that knows none states a larger one
 _NOT_DEFINING = {name.rpartition(".")[2] for name, key in KEYS.items() if key.rules.kind is not Kind.DEFINING}
 
 
@@ -40,8 +42,19 @@ def defining_values(all_settings: list[Any]) -> dict[str, Any]:
 
 
 def default_seqlen(config: Config, role: str, context: int | None) -> int:
-    usual = config.protocol.seqlen if role == "eval" else TRAIN_SEQLEN
+    if config.whole_context:
+        if context is None or context > _LONGEST_CONTEXT:
+            raise UserError("whole_context=true needs the model's context, which is not stated here. Set seqlen.")
+        return context
+    usual = config.protocol.seqlen if role == "eval" else config.sample_seqlen
     return usual if context is None else min(usual, context)
+
+
+def for_tokenizer(config: Config, role: str) -> tokenizer.Settings:
+    slow = bool(fill(tokenizer.Settings, config, role).slow_tokenizer)
+    return tokenizer.Settings(
+        slow, tokenizer_json=config.tokenizer_json and not slow, no_legacy=config.no_legacy and slow
+    )
 
 
 def for_download(config: Config, role: str, data: RoleData) -> download.Settings:
@@ -55,7 +68,7 @@ def for_detokenize(config: Config, role: str) -> detokenize.Settings:
     if is_eval:
         needs_rows_apart = _eval_draws(config) is not None
     else:
-        needs_rows_apart = dataset.sampler != "stream" or config.chunker != "pack" or config.eos_between
+        needs_rows_apart = dataset.sampler not in JOINED_SAMPLERS or config.chunker != "pack" or config.eos_between
 
     if is_eval and protocol.documents:
         documents = protocol.documents
@@ -80,6 +93,7 @@ def for_detokenize(config: Config, role: str) -> detokenize.Settings:
         detokenizer=detokenizer,
         detokenize_by=detokenize_by if detokenizer else None,
         eval_rows=dataset.eval_rows if is_eval else None,
+        train_rows=None if is_eval else dataset.train_rows,
         drop_final_newline=is_eval and protocol.drop_final_newline,
         count_words=is_eval and not needs_rows_apart and not protocol.passage,
     )
@@ -90,13 +104,16 @@ def for_tokenize(config: Config, role: str) -> tokenize.Settings:
     if role == "eval":
         defer = dataset.defer and _eval_draws(config) is not None
         return fill(tokenize.Settings, config, role, defer=defer, add_special_tokens=_bos(config) == "tokenizer")
-    draws_documents = dataset.sampler in ("documents", "long_documents")
-    can_defer = draws_documents and config.chunker == "pack" and not config.eos_between
+    is_packed = config.chunker == "pack" and not config.eos_between
+    needs_text = dataset.sampler == "characters"
+    if needs_text and not is_packed:
+        raise UserError("dataset.sampler=characters draws from the joined text. Leave out chunker and eos_between.")
+    can_defer = dataset.sampler in (*DOCUMENT_SAMPLERS, *ROW_SAMPLERS) and is_packed
     return fill(
         tokenize.Settings,
         config,
         role,
-        defer=dataset.defer and can_defer and dataset.encoding == "tokenizer",
+        defer=needs_text or (dataset.defer and can_defer and dataset.encoding == "tokenizer"),
         specials_as_text=bool(config.specials_as_text),
         passage=None,
         add_special_tokens=True,

@@ -2,6 +2,7 @@
 
 from stages.config.schema import GROUPS, KEYS, Config, Dataset
 from stages.messages import UserError
+from stages.windows.sampler_names import SPLIT_SAMPLERS
 
 _READ_BY_A_MIXTURE = ("name", "source", "sources", "split", "eval_split")
 _REQUIRED = {"files": ("path", "a file, a folder or a glob"), "hub": ("id", "such as Salesforce/wikitext")}
@@ -13,6 +14,7 @@ def validate(config: Config) -> None:
             key.rules.check(name, config.value(name))
     _check_dataset("dataset", config.dataset)
     _check_dataset("eval_dataset", config.eval_dataset)
+    _check_sampler(config.dataset)
     if config.protocol.passage and config.protocol.windows != "passages":
         raise UserError("protocol.passage needs protocol.windows=passages. Start from protocol=lambada.")
 
@@ -23,6 +25,13 @@ def check_source_is_named(group: str, dataset: Dataset) -> None:
         name, advice = _REQUIRED[dataset.source]
         if not getattr(dataset, name):
             raise UserError(f"{group}={dataset.source} needs {group}.{name}: {advice}.")
+
+
+def _check_sampler(dataset: Dataset) -> None:
+    if dataset.validation_samples and dataset.sampler not in SPLIT_SAMPLERS:
+        raise UserError(f"dataset.validation_samples needs dataset.sampler to be one of {', '.join(SPLIT_SAMPLERS)}.")
+    if dataset.sampler == "characters" and (dataset.documents in ("rows", "articles") or dataset.encoding == "text8"):
+        raise UserError("dataset.sampler=characters needs the rows joined into one text, and the model's tokenizer.")
 
 
 def _check_dataset(group: str, dataset: Dataset) -> None:

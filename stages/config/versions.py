@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stages.config.code_digest import code_digest
 from stages.files import json_bytes, md5_of, read_cached_json, read_json, write_atomically
+from stages.libraries import library_version
 from stages.paths import PACKAGE, TEMPLATE
 
 VERSIONS_FILE = Path(__file__).with_name("versions.json")  # written by `make versions`
@@ -37,16 +38,6 @@ def stage_version(stage: str) -> str:
     if digest == recorded["digest"]:
         return str(recorded["version"])
     return f"{recorded['version']}+{digest}"
-
-
-@cache
-def library_version(name: str) -> str | None:
-    from importlib import metadata
-
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def tokenizer_libraries() -> dict[str, str | None]:

@@ -1,6 +1,7 @@
 """The published corpora: where each split's files are, their hashes, and where a local copy goes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class Corpus:
     folder: str  # in LMSTAGES_DATA
     splits: dict[str, Split]
     lines: str = "plain"  # how a txt file's lines become rows
+    text_field: str = "text"
     caveat: str | None = None  # why even the origin's rows may not be the published ones
 
 
@@ -53,8 +55,30 @@ _SHA256 = {
     "data/lambada_test.jsonl": "4aa8d02cd17c719165fc8a7887fddd641f43fcafa4b1c806ca8abc31fabdb226",
     "plain_text/validation-00000-of-00001.parquet": "dc06d2ead0fc40bd0845936d6b2375f00396d7baac92d8335707d6a68b3d25a9",
     "plain_text/test-00000-of-00001.parquet": "9ec8a3b32099a8bb590515352e09a9fc790e044162c6d1af35c26efd810860e9",
+    "val.jsonl.zst": "264c875d8bbd355d8daa9d032b75fd8fb91606218bb84dd1155b203fcd5fab92",
+    "test/proofpile_test.jsonl.gz": "b1bc923aa34b2b03db08e2f451d8442d9ca7aad1c857a8835382c94a8bb1d835",
     "text8.zip": "a6640522afe85d1963ad56c05b0ede0a0c000dddc9671758a6cc09b7a38e5232",
 }
+
+
+_PARQUET_SHA256 = {
+    "train-00000-of-00001-4746b8785c874cc7": "a1a9475a8684ac8f1b17a36eccb2ec49c127edd7aae9beb2f240726972d93f31",
+    "train-00000-of-00001-a09b74b3ef9c3b56": "06391b656a06fd3fb9d213160ef2398796c3b7f3dc75ef1e3ced30d461517073",
+    "train_sft-00000-of-00003-a3ecf92756993583": "afa8fa7426081b2a0e732fb50dbb5cd402a28ad5f0dbe66c0d996d63e7220727",
+    "train_sft-00001-of-00003-0a1804bcb6ae68c6": "c8230190bc8b29084c974ff32f05589b458fad1908fc4b2fb2b9e1e9f7921f03",
+    "train_sft-00002-of-00003-ee46ed25cfae92c6": "6fe7d2a5e95cf660f972ecaf304aa5632d7f53384e4b0e0d0f44d9c96733c03e",
+    "test_sft-00000-of-00001-f7dfac4afe5b93f4": "c18fd6e77395577652bdefbc5a87044ea799e989451ecfca5c6cf977ae5c6f70",
+}
+
+
+def _parquet(start: str) -> dict[str, str]:
+    return {f"data/{name}.parquet": sha for name, sha in _PARQUET_SHA256.items() if name.startswith(start)}
+
+
+def _in_folder(repo: str, revision: str, folder: str, splits: dict[str, Split], **options: Any) -> Corpus:
+    """A corpus of the hub whose local copy is any data files in its folder."""
+    splits = {name: replace(split, copies=(f"{folder}/",)) for name, split in splits.items()}
+    return Corpus(origin={"repo": repo, "revision": revision}, folder=folder, splits=splits, **options)
 
 
 def _file(name: str) -> dict[str, str]:
@@ -154,6 +178,51 @@ CORPORA = {
                 text_sha256="af89ee3f01013436d20f568d426a163240423b3e8897f6ec20921523665bbeda",
             )
         },
+    ),
+    "pile_val": _in_folder(
+        "mit-han-lab/pile-val-backup",
+        "2f5e46ae6a69cf0dce4b12f78241c408936ca0e4",
+        "pile-val",
+        {"train": Split(files=_file("val.jsonl.zst"))},
+    ),
+    "pile_10k": _in_folder(
+        "NeelNanda/pile-10k",
+        "127bfedcd5047750df5ccf3a12979a47bfa0bafa",
+        "pile-10k",
+        {"train": Split(files=_parquet("train-00000-of-00001-4746"), rows=10_000)},
+    ),
+    "ultrachat": _in_folder(
+        "HuggingFaceH4/ultrachat_200k",
+        "8049631c405ae6576f93f445c6b8166f76f5505a",
+        "ultrachat",
+        {"train": Split(files=_parquet("train_sft")), "test": Split(files=_parquet("test_sft"), rows=23_110)},
+        text_field="messages",
+    ),
+    "alpaca": _in_folder(
+        "tatsu-lab/alpaca",
+        "dce01c9b08f87459cf36a430d809084718273017",
+        "alpaca",
+        {"train": Split(files=_parquet("train-00000-of-00001-a09b"), rows=52_002)},
+    ),
+    "pg19": _in_folder(
+        "emozilla/pg19-test",
+        "c5e39bf32e33f9111323aa68d7d9000d22722035",
+        "pg19",
+        {"test": Split(pattern="data/test-00000-of-00001-29a571947c0b5ccc.parquet")},
+    ),
+    "proof_pile": _in_folder(
+        "hoskinson-center/proof-pile",
+        "490b980249446f2f3bd2df3a8cf085d0f2de240a",
+        "proof-pile",
+        {"test": Split(files=_file("test/proofpile_test.jsonl.gz"))},
+    ),
+    "bookcorpus": _in_folder(
+        "bookcorpus/bookcorpus",
+        "refs/convert/parquet",
+        "bookcorpus",
+        {"train": Split(pattern="plain_text/train/*.parquet")},
+        caveat="BookCorpus has only a loading script on the hub, so its rows come from the hub's own conversion to "
+        "parquet, which is not pinned. Draws may differ from a paper's.",
     ),
 }
 

@@ -49,4 +49,9 @@ def _replace(text: str, rules: Rules) -> str:
     return text
 
 
-DETOKENIZERS: dict[str, Callable[[str], str]] = {"wikitext": wikitext, "ptb": ptb, "lambada": lambada}
+DETOKENIZERS: dict[str, Callable[[str], str]] = {
+    "wikitext": wikitext,
+    "ptb": ptb,
+    "lambada": lambada,
+    "strip": str.strip,
+}

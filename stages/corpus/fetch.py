@@ -1,11 +1,12 @@
 """Lists a hub repository, and downloads a file and checks its hash."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from stages.files import hash_file
+from stages.libraries import http_get
 from stages.messages import UserError, progress
 
 TIMEOUT = 8  # seconds of silence after which a server counts as unreachable
@@ -57,24 +58,20 @@ def _from_hub(origin: dict[str, str], name: str, again: bool) -> Path:
 
 def _from_url(url: str, path: Path) -> Path:
     """Through the hub's client, which honours proxies and HF_HUB_OFFLINE. It is given no token here."""
-    from huggingface_hub import get_session
-
-    with get_session().stream("GET", url, timeout=TIMEOUT) as response:
+    with http_get(url, TIMEOUT) as (response, blocks):
         response.raise_for_status()
         size = int(response.headers["Content-Length"]) if "Content-Length" in response.headers else None
         with path.open("wb") as file, progress(path.name, size, "B") as bar:
-            for block in response.iter_bytes():
+            for block in blocks:
                 bar.update(file.write(block))
     return path
 
 
 def _digest(path: Path, like: str) -> str:
     """SHA-256, or git's object id, which is all that the hub lists for small files."""
-    with path.open("rb") as file:
-        if not like.startswith("git:"):
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        header = b"blob %d\0" % path.stat().st_size
-        return "git:" + hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()
+    if like.startswith("git:"):
+        return "git:" + hash_file(path, "sha1", header=b"blob %d\0" % path.stat().st_size)
+    return hash_file(path, "sha256")
 
 
 @contextmanager

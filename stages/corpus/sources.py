@@ -12,6 +12,7 @@ from stages.external import Pins
 from stages.messages import UserError
 
 SOURCES = ("pydocs", *CORPORA, "files", "hub")
+MAY_HOLD_CONVERSATIONS = ("files", "hub", *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ def _hub(query: SplitQuery, pins: Pins) -> _Source:
     known = HUB_NAMES.get((repo, subset))
     if known and revision is None and query.text_field in (None, "text", "sentence"):
         corpus = CORPORA[known]
-        places = [_find_copy(corpus, split) for split in corpus.splits.values()]
+        places = [_find_copy(corpus, split) for split in corpus.splits]
         watched = [path for _, seen in places for path in seen]
         if any(paths for paths, _ in places):
             return _published(known, pins)
@@ -121,9 +122,9 @@ def _published(name: str, pins: Pins) -> _Source:
 
     def locate(split_name: str) -> Located:
         split = corpus.splits[split_name]
-        paths, watched = _find_copy(corpus, split)
+        paths, watched = _find_copy(corpus, split_name)
         files = _digests(paths, pins)
-        key: dict[str, Any] = {"text_field": "text", "lines": corpus.lines}
+        key: dict[str, Any] = {"text_field": corpus.text_field, "lines": corpus.lines}
         if name == "text8":
             key["percent"] = list(TEXT8_PARTS[split_name])
         is_published_file = list(files.values()) in (list(split.files.values()), [split.text_sha256])
@@ -142,13 +143,12 @@ def _published(name: str, pins: Pins) -> _Source:
 def _places(corpus: Corpus, split: Split) -> list[list[str]]:
     """The sets of files in LMSTAGES_DATA that can stand for this split, best first."""
     own_names = [f"{corpus.folder}/{Path(name).name}" for name in split.files]
-    places = [[copy] for copy in split.copies]
-    if own_names:
-        places.append(own_names)
-    return places
+    files = [[copy] for copy in split.copies if not copy.endswith("/")]
+    whole_folders = [[copy] for copy in split.copies if copy.endswith("/")]
+    return [place for place in (*files, own_names, *whole_folders) if place]
 
 
-def _find_copy(corpus: Corpus, split: Split) -> tuple[list[Path], list[str]]:
+def _find_copy(corpus: Corpus, split_name: str) -> tuple[list[Path], list[str]]:
     """The local copy's files, if there is one, and the paths looked at."""
     if not (data := os.environ.get("LMSTAGES_DATA")):
         return [], []
@@ -156,11 +156,13 @@ def _find_copy(corpus: Corpus, split: Split) -> tuple[list[Path], list[str]]:
     if not root.is_dir():
         raise UserError(f"LMSTAGES_DATA is {data}, which is not a folder. Correct it or unset it.")
     watched: list[str] = []
-    for place in _places(corpus, split):
+    for place in _places(corpus, corpus.splits[split_name]):
         paths = [root / name for name in place]
         watched += map(str, paths)
         if place[0].endswith("/") and paths[0].is_dir():
             folder, found, inside = folders.find(str(paths[0]))
+            if sum(place[0] in split.copies for split in corpus.splits.values()) > 1:  # the splits share the folder
+                found = filenames.by_split(found).get(split_name, [])
             return [folder / name for name in found], watched + inside
         if all(path.is_file() for path in paths):
             return paths, watched

@@ -1,6 +1,8 @@
 """Calibration samples in the forms that quantizers take."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +11,27 @@ import numpy as np
 from stages.export.manifests import manifest_of
 from stages.files import atomic_file
 from stages.messages import UserError
+from stages.ragged import Ragged
+from stages.tokens.slow.rules import MARK, rules_of
+from stages.windows.rows import unpadded
 
 
 def to_dataset(samples: Any) -> Any:
-    """A `datasets.Dataset` of `input_ids` and `attention_mask`, from a sample folder or `[nsamples, seqlen]` ids."""
+    """A `datasets.Dataset` of `input_ids` and `attention_mask`, from a sample folder or a row of ids for each sample.
+
+    Samples of unequal length keep their lengths.
+    """
+    import pyarrow as pa
     from datasets import Dataset
 
-    from stages.export.arrow import lists
-
-    ids = _load(samples) if isinstance(samples, str | os.PathLike) else np.asarray(samples)
-    if ids.ndim != 2 or ids.dtype.kind not in "iu":
-        raise UserError(f"Samples are integer ids shaped [nsamples, seqlen], not {ids.dtype} shaped {list(ids.shape)}.")
-    ids = ids.astype(np.int64)
-    return Dataset.from_dict({"input_ids": lists(ids), "attention_mask": lists(np.ones_like(ids))})
+    rows = _load(samples) if isinstance(samples, str | os.PathLike) else [np.asarray(row) for row in samples]
+    for row in rows:
+        if row.ndim != 1 or row.dtype.kind not in "iu":
+            shape = [len(rows), *row.shape]
+            raise UserError(f"Samples are integer ids shaped [nsamples, seqlen], not {row.dtype} shaped {shape}.")
+    ids = Ragged.of(unpadded(rows))
+    columns = {"input_ids": ids.values, "attention_mask": np.ones_like(ids.values)}
+    return Dataset.from_dict({name: pa.ListArray.from_arrays(ids.offsets, values) for name, values in columns.items()})
 
 
 def write_text(folder: Path | str, destination: Path | str) -> None:
@@ -29,19 +39,28 @@ def write_text(folder: Path | str, destination: Path | str) -> None:
 
     Special tokens are kept as their text, except a leading BOS: llama.cpp puts its own at the head of every chunk.
     """
-    from tokenizers import Tokenizer
-
-    samples = _load(folder).tolist()
-    if '"model":' not in (Path(folder) / "backend.json").read_text("utf-8"):
-        raise UserError("Only samples of a tokenizer with a `tokenizers` backend can be exported as text.")
-    tokenizer = Tokenizer.from_file(os.fspath(Path(folder) / "backend.json"))
-    added = tokenizer.encode("").ids[:1]
-    texts = [tokenizer.decode(ids[1:] if ids[:1] == added else ids, skip_special_tokens=False) for ids in samples]
+    samples = [row.tolist() for row in _load(folder)]
+    added, decode = _decoding((Path(folder) / "backend.json").read_text("utf-8"))
+    texts = [decode(ids[1:] if ids[:1] == added else ids) for ids in samples]
     with atomic_file(destination) as file:
         # A window may begin or end inside a character, whose bytes decode to U+FFFD.
         file.write(("\n\n".join(text.strip("\ufffd") for text in texts) + "\n").encode())
 
 
-def _load(folder: Any) -> np.ndarray:
+def _decoding(backend_json: str) -> tuple[list[int], Callable[[list[int]], str]]:
+    """The id that the tokenizer puts first, if any, and a function that decodes ids, special ones too."""
+    from tokenizers import Tokenizer
+
+    if backend_json.startswith(MARK):
+        rules = rules_of(backend_json)
+        space = " " if rules.adds_space else ""
+        return rules.before, lambda ids: b"".join(map(rules.spell, ids)).decode(errors="replace").removeprefix(space)
+    if '"model":' not in backend_json:
+        raise UserError("Only samples of a tokenizer with a `tokenizers` backend can be exported as text.")
+    tokenizer = Tokenizer.from_str(backend_json)
+    return tokenizer.encode("").ids[:1], partial(tokenizer.decode, skip_special_tokens=False)
+
+
+def _load(folder: Any) -> list[np.ndarray]:
     manifest_of(folder, "sample")
-    return np.load(Path(folder) / "input_ids.npy")
+    return unpadded(np.load(Path(folder) / "input_ids.npy"))

@@ -15,7 +15,7 @@ from stages.ragged import Ragged, RaggedWriter
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows import chunkers, protocols
 from stages.windows.plan import Plan
-from stages.windows.samplers import Rng
+from stages.windows.samplers import Rng, from_documents
 
 LIBRARIES = ("numpy",)
 WORD_COLUMNS = {"split": 1, "harness": 2, "glm": 3}  # of original.npy, whose first column is bytes
@@ -60,7 +60,10 @@ def evaluation_ids(settings: EvalSettings, tokens: TokenSource, rng: Rng | None 
     if settings.eval_draws:
         if rng is None:
             rng = random.Random(0)  # the papers always draw C4's evaluation text with seed 0
-        spans, _ = tokens.draw_from_documents(settings.eval_draws, settings.seqlen, rng)
+        with tokens.rows() as rows:
+            spans, _ = from_documents(
+                len(rows), rows.tokens_of, rows.most_tokens, settings.eval_draws, settings.seqlen, rng
+            )
         ids = Ragged.of([spans.ravel()])
     else:
         ids = tokens.all_ids()

@@ -23,6 +23,7 @@ class Settings:
     detokenizer: str | None
     detokenize_by: str | None
     eval_rows: int | None
+    train_rows: int | None
     drop_final_newline: bool
     count_words: bool = field(metadata=DERIVED)
 
@@ -42,7 +43,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         lines=settings.line_format,
         detokenizer=settings.detokenizer,
         detokenize_by=settings.detokenize_by or "row",
-        head=settings.eval_rows,
+        head=settings.eval_rows or settings.train_rows,
         drop_final_newline=settings.drop_final_newline,
         count=settings.count_words,
     )

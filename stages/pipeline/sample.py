@@ -11,11 +11,15 @@ import numpy as np
 from stages.files import digest_of
 from stages.pipeline.records import DERIVED, Counts, Provenance
 from stages.pipeline.runtime import Runtime
-from stages.pipeline.token_source import Samples, open_tokens
+from stages.pipeline.token_source import LazyTokens, open_tokens
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows import samplers
+from stages.windows.characters import from_characters
 from stages.windows.mixture import interleave
 from stages.windows.plan import Plan
+from stages.windows.rows import ROW_SAMPLERS, Rows, unpadded
+from stages.windows.sampler_names import DOCUMENT_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS
+from stages.windows.samplers import Samples
 
 LIBRARIES = ("tokenizers", "torch")
 
@@ -27,6 +31,7 @@ class Settings:
     nsamples: int
     seqlen: int
     seed: int
+    validation_samples: int | None = None
     sources: list[dict[str, Any]] | None = None  # each source's label and number of samples
     definition: dict[str, Any] = field(default_factory=dict, metadata=DERIVED)
 
@@ -47,26 +52,74 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         counts: Counts = {"sources": settings.sources, "skipped": provenance.skipped}
     else:
         ids, counts = draw(settings, inputs.chunk, lambda: inputs.tokenizer, random.Random(settings.seed))
-        provenance = replace(Provenance.load(inputs.chunk), skipped=counts["skipped"])
+        provenance = Provenance.load(inputs.chunk)
+        notes = provenance.notes + shortfall(counts, settings.nsamples)
+        provenance = replace(provenance, skipped=counts["skipped"], notes=notes)
+    if settings.validation_samples:
+        ids, validation = np.split(ids, [settings.nsamples])
+        np.save(out / "validation_ids.npy", validation)
     np.save(out / "input_ids.npy", ids)
+    rows = unpadded(ids)
+    lengths = np.array([len(row) for row in rows], np.int64)
+    if settings.sampler in UNEQUAL_SAMPLERS or lengths.min() < settings.seqlen:
+        np.save(out / "lengths.npy", lengths)
+    if len(ids) != settings.nsamples:
+        counts["samples"] = len(ids)
     with (out / "samples.pt").open("wb") as file:
-        torch.save([torch.tensor(row) for row in ids[:, None]], file)
+        torch.save([torch.tensor(row[None]) for row in rows], file)
     (out / "backend.json").write_bytes(inputs.tokenizer.frozen.backend.encode())
     measured = provenance.for_definition() | {"eos_id": provenance.eos_id}
     return provenance.save(out) | counts | {"definition": settings.definition | measured}
 
 
 def draw(settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], rng: samplers.Rng) -> Samples:
-    """The samples of a chunk folder. The drop-in loaders call this with their own random generator."""
+    """The samples of a chunk folder, then any for validation. The drop-in loaders call this with their own `rng`."""
     tokens, nsamples, seqlen = open_tokens(chunk, tokenizer), settings.nsamples, settings.seqlen
-    if settings.sampler in ("documents", "long_documents"):
-        return tokens.draw_from_documents(nsamples, seqlen, rng, longer=settings.sampler == "long_documents")
-    ids = tokens.all_ids().values
+    if settings.sampler == "characters":
+        assert isinstance(tokens, LazyTokens)
+        return from_characters(tokens.texts, tokens.encoder.encode, nsamples, seqlen, rng)
+    if settings.sampler in ROW_SAMPLERS:
+        _, closing = tokenizer().encoder(add_special_tokens=not Provenance.load(chunk).chat).added_ids()
+        with tokens.rows() as rows:
+            return ROW_SAMPLERS[settings.sampler](replace(rows, closing=len(closing)), nsamples, seqlen, settings.seed)
+    if settings.sampler in DOCUMENT_SAMPLERS:
+        with tokens.rows() as rows:
+            return _from_documents(settings, rows, rng)
+
+    ids, skipped = tokens.all_ids().values, 0
     if settings.sampler == "stream":
-        return samplers.gather(ids, samplers.from_stream(len(ids), nsamples, seqlen, rng), seqlen), {"skipped": 0}
-    chunks = Plan.open(chunk / "data/plan.npy")
-    plan = samplers.from_chunks(chunks, nsamples, seqlen, rng)
-    return samplers.gather(ids, plan, seqlen), {"skipped": int((chunks.length != seqlen).sum())}
+        plan = samplers.from_stream(len(ids), nsamples, seqlen, rng)
+    elif settings.sampler == "split_stream":
+        plan = samplers.from_split_stream(len(ids), nsamples, settings.validation_samples or 0, seqlen, rng)
+    else:
+        chunks = Plan.open(chunk / "data/plan.npy")
+        plan, skipped = samplers.from_chunks(chunks, nsamples, seqlen, rng), int((chunks.length != seqlen).sum())
+    return samplers.gather(ids, plan, seqlen), {"skipped": skipped}
+
+
+def shortfall(counts: Counts, nsamples: int) -> list[str]:
+    """A warning if the sampler gave less than was asked for, as some of the originals do without a word."""
+    if not counts.get("missing"):
+        return []
+    return [f"The sampler found only {nsamples - counts['missing']} usable rows or draws for nsamples={nsamples}."]
+
+
+def _from_documents(settings: Settings, rows: Rows, rng: samplers.Rng) -> Samples:
+    parts = [(rows, settings.nsamples)]
+    if settings.sampler in SPLIT_SAMPLERS:
+        rows = rows.shuffled(settings.seed) if settings.sampler == "split_shuffled_documents" else rows
+        train, validation = np.split(np.arange(len(rows)), [int(len(rows) * samplers.TRAIN_SHARE)])
+        parts = [
+            (rows.in_order(train), settings.nsamples),
+            (rows.in_order(validation), settings.validation_samples or 0),
+        ]
+    distinct = settings.sampler == "distinct_documents"
+    options = {"distinct": distinct, "longer": not distinct and settings.sampler != "documents"}
+    drawn = [
+        samplers.from_documents(len(part), part.tokens_of, part.most_tokens, count, settings.seqlen, rng, **options)
+        for part, count in parts
+    ]
+    return np.concatenate([ids for ids, _ in drawn]), {"skipped": sum(counts["skipped"] for _, counts in drawn)}
 
 
 def _combine(sources: list[Provenance]) -> Provenance:

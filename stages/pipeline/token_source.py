@@ -1,7 +1,8 @@
 """The one interface through which stages draw from a corpus, whether it is tokenized already or as it is drawn."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,7 @@ from stages.pipeline.records import TokenFacts
 from stages.ragged import Ragged
 from stages.tokens.encoder import Encoder
 from stages.tokens.tokenizer import Tokenizer
-from stages.windows import samplers
-
-Samples = tuple[np.ndarray, dict[str, int]]  # `[nsamples, seqlen]` ids, and counts of what was passed over
+from stages.windows.rows import Rows
 
 
 class TokenSource(ABC):
@@ -22,8 +21,8 @@ class TokenSource(ABC):
         """Every document's ids."""
 
     @abstractmethod
-    def draw_from_documents(self, nsamples: int, seqlen: int, rng: samplers.Rng, *, longer: bool = False) -> Samples:
-        """A window from each of `nsamples` random documents that are long enough."""
+    def rows(self) -> AbstractContextManager[Rows]:
+        """The documents, for a sampler that looks at only some of them."""
 
 
 class EagerTokens(TokenSource):
@@ -33,29 +32,29 @@ class EagerTokens(TokenSource):
     def all_ids(self) -> Ragged:
         return self._ids
 
-    def draw_from_documents(self, nsamples: int, seqlen: int, rng: samplers.Rng, *, longer: bool = False) -> Samples:
-        ids = self._ids
-        return samplers.from_documents(len(ids), ids.__getitem__, ids.lengths, nsamples, seqlen, rng, longer=longer)
+    @contextmanager
+    def rows(self) -> Iterator[Rows]:
+        yield Rows(self._ids.__getitem__, self._ids.lengths)
 
 
 class LazyTokens(TokenSource):
     """A draw from C4 reads a few thousand documents of several hundred thousand, so only those are tokenized."""
 
     def __init__(self, texts: Ragged, encoder: Encoder) -> None:
-        self._texts, self._encoder = texts, encoder
+        self.texts, self.encoder = texts, encoder
 
     def all_ids(self) -> Ragged:
         raise UserError("This dataset is tokenized only as it is drawn from. Add dataset.defer=false.")
 
-    def draw_from_documents(self, nsamples: int, seqlen: int, rng: samplers.Rng, *, longer: bool = False) -> Samples:
-        most_tokens = self._encoder.most_tokens(self._texts.lengths)
+    @contextmanager
+    def rows(self) -> Iterator[Rows]:
         with progress("Tokenizing drawn documents", None, "doc") as bar:
 
             def encode(index: int) -> np.ndarray:
                 bar.update()
-                return self._encoder.encode(self._texts.text(index))
+                return self.encoder.encode(self.texts.text(index))
 
-            return samplers.from_documents(len(self._texts), encode, most_tokens, nsamples, seqlen, rng, longer=longer)
+            yield Rows(encode, self.encoder.most_tokens(self.texts.lengths))
 
 
 def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer]) -> TokenSource:

@@ -7,12 +7,16 @@ from stages.pipeline.records import Counts
 from stages.pipeline.runtime import Runtime
 from stages.tokens.source import TokenizerSource
 
-LIBRARIES = ("tokenizers", "transformers")
+LIBRARIES = ("sentencepiece", "tokenizers", "transformers")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The source decides everything."""
+    """Which tokenizer is built. `Inputs.source` applies these; they stand here so that a definition names them."""
+
+    slow_tokenizer: bool = False
+    tokenizer_json: bool = False
+    no_legacy: bool = False
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ def arrange(figures: list[Figure]) -> list[Column]:
     columns = []
     for settings, (_, members) in zip(everything, groups, strict=True):
         neighbours = [other for other in everything if not {"dataset", "protocol"} & set(differing([settings, other]))]
-        keys = ["seqlen", *(key for key in ("stride", "limit", "format") if settings.get(key)), *differing(neighbours)]
+        keys = ["seqlen", *(key for key in ("stride", "limit", "format", "recipe") if settings.get(key))]
+        keys += [key for key in differing(neighbours) if key != "recipe"]
         named = [setting(key, settings.get(key)) for key in dict.fromkeys(keys) if key != "format" or key in settings]
         shown = sorted((figure for figure in members if figure in labels), key=lambda one: _order(one, labels[one]))
         qualifiers = ", ".join([printable(settings["protocol"]), *named])
@@ -130,7 +131,10 @@ def _column_labels(figures: list[Figure]) -> dict[str, str]:
     """One text may have gone by several names, such as those of a folder before and after it was renamed."""
     labels = [asdict(figure.definition.labels) for figure in newest_first(figures)]
     keys = ("dataset", "split", "protocol")
-    return {key: " / ".join(dict.fromkeys(str(one[key]) for one in labels)) for key in keys}
+    joined = {key: " / ".join(dict.fromkeys(str(one[key]) for one in labels)) for key in keys}
+    if recipes := sorted({one["recipe"] for one in labels} - {None}):
+        joined["recipe"] = "+".join(recipes)
+    return joined
 
 
 def _order(figure: Figure, label: str) -> tuple[str, ...]:

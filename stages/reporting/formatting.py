@@ -24,7 +24,7 @@ def setting(key: str, value: Any) -> str:
 def describe(settings: dict[str, Any]) -> str:
     """The settings on one line, without those that are off. `canonical` is always shown."""
     shown = {key: value for key, value in settings.items() if is_on(value) or key == "canonical"}
-    return ", ".join(f"{key}: {_described_value(value)}" for key, value in shown.items())
+    return ", ".join(f"{key}: {described_value(value)}" for key, value in shown.items())
 
 
 def is_on(value: Any) -> bool:
@@ -36,7 +36,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def _described_value(value: Any) -> str:
+def described_value(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):

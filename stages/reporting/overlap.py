@@ -9,6 +9,7 @@ from stages.files import read_json
 from stages.reporting.columns import Column
 from stages.reporting.figures import Figure
 from stages.reporting.formatting import printable, setting
+from stages.windows.rows import PADDING
 
 GRAM = 13
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -41,7 +42,8 @@ def overlaps(columns: list[Column], samples: list[Path]) -> list[Overlap]:
         matches = [(column, figures[tokenizer]) for column, figures in pairs if tokenizer in figures]
         if not matches:
             continue
-        drawn = np.sort(_hashes(np.load(folder / "input_ids.npy")), axis=None)
+        ids = np.load(folder / "input_ids.npy")
+        drawn = np.sort(_hashes(ids)[ids[:, GRAM - 1 :] != PADDING])
         settings = ", ".join(setting(key, definition[key]) for key in ("nsamples", "seqlen", "seed"))
         for column, figure in matches:
             if figure not in scored:

@@ -11,11 +11,11 @@ from typing import Any
 from stages.config.objects import Objects
 from stages.config.overrides import from_python
 from stages.files import folder_until_exit, write_atomically
+from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
 from stages.request.request import Request
 from stages.store.home import Home
-from stages.tokens.frozen import can_freeze
-from stages.tokens.tokenizer import as_tokenizer
+from stages.tokens.tokenizer import PythonTokenizer, as_tokenizer
 
 
 def request_from(settings: Mapping[str, Any]) -> Request:
@@ -26,8 +26,13 @@ def request_from(settings: Mapping[str, Any]) -> Request:
         if not is_name(settings.get(key)):
             tokenizer = settings.pop(key)
             _check_is_tokenizer(tokenizer)
-            objects = Objects(as_tokenizer(tokenizer), getattr(tokenizer, "model_max_length", None))
-            if not can_freeze(tokenizer):
+            objects = Objects(
+                as_tokenizer(tokenizer),
+                tokenizer_context=getattr(tokenizer, "model_max_length", None),
+                tokenizer_name=os.fspath(getattr(tokenizer, "name_or_path", "")),
+                tokenizer_is_slow=not getattr(tokenizer, "is_fast", True) and has_slow_tokenizers(),
+            )
+            if isinstance(objects.tokenizer, PythonTokenizer):
                 private_cache = folder_until_exit().path
     for key in ("dataset", "eval_dataset"):
         if is_in_memory(settings.get(key)):

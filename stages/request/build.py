@@ -17,6 +17,7 @@ from stages.files import TemporaryFolder
 from stages.messages import NoSuchRole, UserError
 from stages.request import checks
 from stages.request.output import Output
+from stages.request.slow_check import slow_tokenizer_warnings
 from stages.runner.pins import RecordingPins
 from stages.runner.runner import Runner
 from stages.store import locks
@@ -43,7 +44,7 @@ class Build:
         self.pins = RecordingPins(self.stores)
         conf = self._read_conf(None if package_defaults else home)
         self.pins.watch(home.dvc_configs)
-        self.resolver = Resolver(conf, combine(conf, params, given), objects, self.pins)
+        self.resolver = Resolver(conf, combine(conf, params, given, objects.tokenizer_name), objects, self.pins)
         config = self.resolver.config
         if store is None and (config.pull or os.environ.get("LMSTAGES_PULL") == "1"):
             self.pins.remote = Remote(home, self.stores[-1])
@@ -69,6 +70,8 @@ class Build:
         for step in possible:
             self.run(step)
         checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible[0])
+        for step in possible:
+            self.resolver.warnings += slow_tokenizer_warnings(self.resolver, self.runner, step)
         return [self.output(step) for step in possible]
 
     def run(self, step: Step, *, force: bool = False) -> None:

@@ -5,10 +5,11 @@ from pathlib import Path
 from stages.config.graph import Step
 from stages.config.resolve import Resolver
 from stages.config.splits import label_of
-from stages.files import read_json
 from stages.messages import UserError
 from stages.runner.runner import Runner
 from stages.tokens.frozen import Frozen
+from stages.tokens.source import NamedTokenizer
+from stages.tokens.tokenizer import from_frozen
 
 
 def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
@@ -17,6 +18,7 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
     A vocabulary of the right size can still be the wrong one. Where a model has no tokenizer of its own, only the
     sizes can be compared, which the scorer does.
     """
+    _check_files_stand_for_the_object(resolver, runner, step)
     for scoring in step.upstream():
         if "model" not in scoring.externals:
             continue
@@ -47,6 +49,23 @@ def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, step:
         )
 
 
+def _check_files_stand_for_the_object(resolver: Resolver, runner: Runner, step: Step) -> None:
+    """A tokenizer in memory may have been replaced by the one that its files give. It must not have been changed."""
+    given = resolver.objects.tokenizer
+    for frozen in (earlier for earlier in step.upstream() if earlier.stage == "tokenizer"):
+        source = frozen.externals["source"].value
+        if given is None or not isinstance(source, NamedTokenizer):
+            continue
+        specials = Frozen.open(runner.folder(frozen, ("specials.json",))).specials
+        if changed := [
+            key for key in ("vocab_size", "adds_bos", "as_text") if specials[key] != given.frozen.specials[key]
+        ]:
+            raise UserError(
+                f"slow_tokenizer and recipes build the tokenizer from the files of {source.name}, but the one passed "
+                f"differs from them in {changed[0]}. Save it and pass the folder, or pass {source.name!r} itself."
+            )
+
+
 def _roles_to_compare(resolver: Resolver, step: Step) -> tuple[str, ...]:
     """Both roles if the step reads a dataset's only file. Otherwise the other role's files are not even looked for."""
     rows = [earlier.externals["rows"].value for earlier in step.upstream() if "rows" in earlier.externals]
@@ -59,7 +78,7 @@ def _compare_vocabularies(own: Path, in_use: Path, name: str, *, is_reference: b
     digests = {Frozen.open(folder).specials.get("vocab_digest") for folder in (own, in_use)}
     if None in digests or len(digests) == 1:  # a tokenizer written in Python has no vocabulary that can be read
         return
-    theirs, ours = _vocabulary(own), _vocabulary(in_use)
+    theirs, ours = (from_frozen(Frozen.open(folder)).vocabulary() for folder in (own, in_use))
     different = [index for index in sorted(theirs.keys() & ours.keys()) if theirs[index] != ours[index]]
     if not different:
         return
@@ -72,11 +91,3 @@ def _compare_vocabularies(own: Path, in_use: Path, name: str, *, is_reference: b
         f"The tokenizer does not match the {model} {name}: {len(different):,} ids stand for other tokens in its own, "
         f"such as {first}, which is {theirs[first]!r} there and {ours[first]!r} here. {advice}"
     )
-
-
-def _vocabulary(folder: Path) -> dict[int, str]:
-    """The tokens by id, without added ones, which fine-tuned models rename and extend."""
-    backend = read_json(folder / "backend.json")
-    vocab, added = backend["model"]["vocab"], {token["id"] for token in backend["added_tokens"]}
-    pairs = vocab.items() if isinstance(vocab, dict) else ((token, index) for index, (token, _) in enumerate(vocab))
-    return {index: token for token, index in pairs if index not in added}

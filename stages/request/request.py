@@ -93,7 +93,9 @@ class Request:
         objects = self.objects
         if objects.model is not None or objects.reference is not None:  # these can change without any file changing
             return None
-        tokenizer = [objects.tokenizer.frozen.key, objects.tokenizer_context] if objects.tokenizer else None
+        tokenizer = [objects.tokenizer_context, objects.tokenizer_name, objects.tokenizer_is_slow]
+        if objects.tokenizer:
+            tokenizer.append(objects.tokenizer.frozen.key)
         overrides = [repr(sorted(layer.items())) for layer in (self.params, self.given)]
         project = None if self.package_defaults else str(self.home.conf)
         return Memo(self._state, [name, overrides, tokenizer, objects.call, project])

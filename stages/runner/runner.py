@@ -9,9 +9,9 @@ from typing import Any
 
 from stages.config.graph import Input, Step, required_files
 from stages.config.schema import Config
-from stages.config.versions import library_version
 from stages.executor import Executor
 from stages.files import json_bytes, md5_of, write_atomically
+from stages.libraries import library_version
 from stages.messages import UserError, say
 from stages.pipeline.runtime import Runtime
 from stages.store import locks

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.files import TemporaryFolder
+from stages.libraries import check_torch_is_enabled, dtype_option, mismatched_names
 from stages.messages import UserError
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -42,11 +43,12 @@ class Checkpoint:
     def load(self) -> Any:
         from transformers import AutoModelForCausalLM
 
+        check_torch_is_enabled()
         device = self.device
         if device is None:
             device = "cuda" if self.on_gpu else "cpu"
         _check_device(device)
-        options: dict[str, Any] = {"dtype": "float32" if self.dtype == "auto" and not self.on_gpu else self.dtype}
+        options = dtype_option("float32" if self.dtype == "auto" and not self.on_gpu else self.dtype)
         # A device map needs accelerate, so it is used only where it must be. Quantized layers cannot be moved later.
         if device == "auto" or getattr(self.config(), "quantization_config", None):
             options["device_map"] = device
@@ -66,7 +68,7 @@ class Checkpoint:
                 model.to(device)
         if device == "auto":
             weakref.finalize(model, lambda: offload.remove())  # this keeps the folder for as long as the model
-        if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
+        if misshapen := mismatched_names(report):
             raise UserError(
                 f"{self.name} has weights of other shapes than its config.json gives, such as {misshapen[0]}. "
                 "Save the config and the weights together, with save_pretrained."

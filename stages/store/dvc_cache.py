@@ -12,9 +12,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import yaml
+from typing_extensions import Self
 
 from stages.files import atomic_path, digest_of, folder_until_exit, md5_of, read_cached_json
 from stages.messages import warn

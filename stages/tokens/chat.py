@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from stages.libraries import chat_renderer
 from stages.messages import UserError, progress
 from stages.ragged import Ragged, RaggedWriter
 
@@ -22,16 +23,15 @@ def write_rendered(rows: Ragged, chat: dict[str, Any], out: Path) -> dict[str, i
             "Name an instruction-tuned model's tokenizer with tokenizer=, or a plain field with dataset.text_field=."
         )
     from jinja2 import TemplateError
-    from transformers.utils.chat_template_utils import render_jinja_template
 
     template = _NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), chat["template"])
-    variables = chat["tokens"] | {"chat_template": template}
+    render = chat_renderer(template, chat["tokens"])
     with RaggedWriter(out, "uint8") as writer, progress("Applying the chat template", len(rows), "row") as bar:
         for index in range(len(rows)):
             row = rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes()
             messages = json.loads(row) if row else []
             try:
-                text = render_jinja_template([messages], **variables)[0][0].encode() if messages else b""
+                text = render(messages).encode() if messages else b""
             except (TemplateError, TypeError, ValueError) as error:
                 raise UserError(
                     f"The chat template refuses conversation {index + 1}: {error}. Correct or remove that row."

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from stages.executor import Arrays
+from stages.libraries import encode_batch
 from stages.messages import warn
 from stages.ragged import Ragged
 from stages.tokens import bounds
@@ -122,7 +123,7 @@ class BackendEncoder(Encoder):
     def encode(self, text: str) -> np.ndarray:
         if len(text) > _SHORT:
             return super().encode(text)
-        (encoding,) = self.engine.reference.encode_batch_fast([text], add_special_tokens=self._add_special_tokens)
+        (encoding,) = encode_batch(self.engine.reference, [text], self._add_special_tokens)
         return np.array(encoding.ids, self.dtype)
 
     def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from tokenizers import Tokenizer
 
+from stages.libraries import encode_batch
 from stages.tokens.backend import Backend
 from stages.tokens.cuts import Cutter, anchor_start
 from stages.tokens.fast_engine import FastEngine, load_fast
@@ -106,7 +107,7 @@ class Engine:
     def _encode_slowly(self, pieces: list[bytes], workers: int | None) -> list[np.ndarray]:
         def encode(batch: list[bytes]) -> list[np.ndarray]:
             texts = [piece.decode() for piece in batch]
-            encodings = self.reference.encode_batch_fast(texts, add_special_tokens=False)
+            encodings = encode_batch(self.reference, texts, add_special_tokens=False)
             return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
         # `tokenizers` spreads a batch over every core, so each thread gives it one text.

@@ -4,8 +4,10 @@ import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from weakref import WeakKeyDictionary
+
+from typing_extensions import Self
 
 from stages.messages import UserError
 from stages.tokens.backend import Backend, compact_json
@@ -13,6 +15,12 @@ from stages.tokens.backend import Backend, compact_json
 FILES = ("backend.json", "options.json", "specials.json", "chat.json")
 _MODEL_OPTIONS = ["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"]
 _MODEL_OPTIONS += ["byte_fallback", "ignore_merges", "max_input_chars_per_word"]
+# Code Llama's override of encoding only serves its infilling marker, which a corpus should not trigger. Those of the
+# byte-level classes in transformers 4 only refuse text that was split into words.
+_HARMLESS_CLASSES = {"PreTrainedTokenizerBase", "PreTrainedTokenizerFast", "TokenizersBackend", "CodeLlamaTokenizer"}
+_HARMLESS_CLASSES |= {
+    f"{family}TokenizerFast" for family in ("CodeLlama", "GPT2", "Bloom", "CodeGen", "Cohere", "Roberta")
+}
 _frozen: WeakKeyDictionary[Any, tuple[object, "Frozen"]] = WeakKeyDictionary()
 
 
@@ -73,21 +81,34 @@ class Frozen:
         return self._files[name]
 
 
-def can_freeze(tokenizer: Any) -> bool:
-    """Whether a `tokenizers` backend alone decides this tokenizer's ids, and can be written down."""
-    return _state(tokenizer) is not None
-
-
 def freeze(tokenizer: Any) -> Frozen:
     """The tokenizer as it is now. The same object comes back until the tokenizer changes."""
     state = _state(tokenizer)
     if state is None:
         raise CannotFreeze(f"{type(tokenizer).__name__} has no `tokenizers` backend that alone decides its ids.")
     if tokenizer not in _frozen or _frozen[tokenizer][0] != state:
-        backend = Backend(tokenizer.backend_tokenizer.to_str())
-        frozen = Frozen.of("backend", backend.to_json(), _specials(tokenizer, backend), _chat(tokenizer))
-        _frozen[tokenizer] = state, frozen
+        special_ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
+        as_text = bool(tokenizer.split_special_tokens)
+        _frozen[tokenizer] = state, freeze_backend(tokenizer.backend_tokenizer, special_ids, as_text, _chat(tokenizer))
     return _frozen[tokenizer][1]
+
+
+def freeze_backend(live: Any, special_ids: dict[str, Any], as_text: bool, chat: dict[str, Any]) -> Frozen:
+    """`live` is a `tokenizers.Tokenizer`."""
+    backend = Backend(live.to_str())
+    before, after = backend.added_ids
+    specials = special_ids | _vocabulary_facts(live, backend) | {"as_text": as_text}
+    specials |= {"adds_bos": before[:1] == [special_ids["bos"]], "adds_eos": after[-1:] == [special_ids["eos"]]}
+    return Frozen.of("backend", backend.to_json(), specials, chat)
+
+
+def chat_of(template: Any, special_tokens: dict[str, Any]) -> dict[str, Any]:
+    """The content of chat.json. A tokenizer may hold several templates, by name."""
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return {"template": template, "tokens": special_tokens} if template else {}
 
 
 def describe_python_tokenizer(tokenizer: Any, description: Any, **options: str) -> Frozen:
@@ -125,14 +146,11 @@ def _state(tokenizer: Any) -> object | None:
 
 
 def _overrides_encoding(kind: type) -> bool:
-    # Code Llama's override only serves its infilling marker, which a corpus should not trigger.
-    known = ("PreTrainedTokenizerBase", "TokenizersBackend", "CodeLlamaTokenizer")
-    other_classes = [base for base in kind.__mro__ if base.__name__ not in known]
+    other_classes = [base for base in kind.__mro__ if base.__name__ not in _HARMLESS_CLASSES]
     return any("__call__" in vars(base) or "_encode_plus" in vars(base) for base in other_classes)
 
 
-def _specials(tokenizer: Any, backend: Backend) -> dict[str, Any]:
-    live = tokenizer.backend_tokenizer
+def _vocabulary_facts(live: Any, backend: Backend) -> dict[str, Any]:
     before, after = backend.added_ids
     extra = {token["content"]: token["id"] for token in backend.added}
     extra = {text: index for text, index in extra.items() if live.model.token_to_id(text) is None}
@@ -141,17 +159,8 @@ def _specials(tokenizer: Any, backend: Backend) -> dict[str, Any]:
     last_entry = backend.vocab_json.rpartition(":")[2].rstrip("}")
     last_id = int(last_entry) if last_entry and backend.model["type"] != "Unigram" else 0
     highest = max(live.get_vocab_size(with_added_tokens=False) - 1, last_id, *extra.values(), *before, *after)
-    return {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")} | {
-        "adds_bos": before[:1] == [tokenizer.bos_token_id],
-        "adds_eos": after[-1:] == [tokenizer.eos_token_id],
-        "as_text": bool(tokenizer.split_special_tokens),
-        "vocab_size": highest + 1,
-        "vocab_digest": hashlib.sha256(vocab.encode()).hexdigest(),
-    }
+    return {"vocab_size": highest + 1, "vocab_digest": hashlib.sha256(vocab.encode()).hexdigest()}
 
 
 def _chat(tokenizer: Any) -> dict[str, Any]:
-    template = getattr(tokenizer, "chat_template", None)
-    if isinstance(template, dict):
-        template = template.get("default")
-    return {"template": template, "tokens": tokenizer.special_tokens_map} if template else {}
+    return chat_of(getattr(tokenizer, "chat_template", None), getattr(tokenizer, "special_tokens_map", {}))

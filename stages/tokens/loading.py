@@ -23,10 +23,13 @@ os._exit(0)
 """
 
 
-def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(
+    name: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False, **options: Any
+) -> Any:
+    """`options` go to `from_pretrained`."""
     name = os.fspath(name)
     try:
-        tokenizer = _load(name, revision, trust_remote_code)
+        tokenizer = _load(name, trust_remote_code, {"revision": revision} | options)
     except Exception as error:  # a damaged tokenizer.json raises a bare Exception
         raise UserError(
             f"Cannot load the tokenizer of {name!r}: {error}\n"
@@ -39,32 +42,36 @@ def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None, tr
     return tokenizer
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def _load(name: str, trust_remote_code: bool, options: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     except RecursionError:  # what an empty string as the unknown token leads to
-        if repaired := _repaired_llama(name, revision):
+        if repaired := _repaired_llama(name, options):
             return repaired
         raise
     lacks_bos_and_eos = tokenizer.bos_token in _UNSET and tokenizer.eos_token in _UNSET
-    if lacks_bos_and_eos and (repaired := _repaired_llama(name, revision)):
+    if lacks_bos_and_eos and (repaired := _repaired_llama(name, options)):
         return repaired
     return tokenizer
 
 
-def _repaired_llama(name: str, revision: str | None) -> Any:
+def _repaired_llama(name: str, options: dict[str, Any]) -> Any:
     """The first Llama conversions name no BOS or EOS, so they get <s> and </s>. Other tokenizers give None."""
     from transformers import LlamaTokenizer
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    kind = get_tokenizer_config(name, revision=revision).get("tokenizer_class") or ""
+    kind = get_tokenizer_config(name, **options).get("tokenizer_class") or ""
     if not kind.lower().startswith("llamatokenizer"):
         return None
-    warn(f"{name!r} is an early Llama conversion with no BOS or EOS of its own; using <s> and </s>.")
+    warn_of_early_llama(name)
     repairs = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
-    return LlamaTokenizer.from_pretrained(name, revision=revision, **repairs)
+    return LlamaTokenizer.from_pretrained(name, **options, **repairs)
+
+
+def warn_of_early_llama(name: str) -> None:
+    warn(f"{name!r} is an early Llama conversion with no BOS or EOS of its own; using <s> and </s>.")
 
 
 def freeze_named(name: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False) -> Frozen:

@@ -14,7 +14,8 @@ _SEARCH = 1 << 16  # bytes read at a time in search of a cut
 
 
 class CutFinder(Protocol):
-    can_cut: bool
+    @property
+    def can_cut(self) -> bool: ...
 
     def first(self, data: bytes, start: int, stop: int) -> int | None:
         """The first place in `data[start:stop]` where a cut leaves the ids unchanged."""

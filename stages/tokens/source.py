@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.tokens.frozen import CannotFreeze, Frozen, describe_python_tokenizer
+from stages.libraries import has_slow_tokenizers
+from stages.messages import UserError
+from stages.tokens.frozen import CannotFreeze, Frozen, describe_python_tokenizer, freeze
 from stages.tokens.loading import freeze_named, load_tokenizer
-from stages.tokens.tokenizer import PythonTokenizer, Tokenizer
+from stages.tokens.slow.freezing import freeze_fast, freeze_slow
+from stages.tokens.slow.saved import SavedTokenizer
+from stages.tokens.tokenizer import PythonTokenizer, Tokenizer, from_frozen
 
 
 @dataclass(frozen=True)
@@ -15,22 +19,45 @@ class NamedTokenizer:
     commit: str | None
     trust_remote_code: bool
     key: Any  # identifies its files and the libraries that load them
+    slow_tokenizer: bool = False
+    tokenizer_json: bool = False
+    no_legacy: bool = False
 
     def freeze(self) -> Frozen:
+        if self.slow_tokenizer or self.tokenizer_json:
+            saved = SavedTokenizer(self.name, self.commit, self._options)
+            try:
+                return freeze_slow(saved) if self.slow_tokenizer else freeze_fast(saved)
+            except CannotFreeze as reason:
+                if not has_slow_tokenizers():
+                    key = "slow_tokenizer" if self.slow_tokenizer else "tokenizer_json"
+                    raise UserError(
+                        f"{reason} Its ids under transformers 4 can therefore be had only with that version "
+                        f"installed. To take the installed version's, set {key}=false."
+                    ) from None
         try:
-            return freeze_named(self.name, self.commit, self.trust_remote_code)
+            return (
+                freeze(self._load())
+                if self.slow_tokenizer
+                else freeze_named(self.name, self.commit, self.trust_remote_code)
+            )
         except CannotFreeze:
-            return describe_python_tokenizer(self._load(), self.key)
+            return describe_python_tokenizer(self._load(), [self.key, "slow"] if self.slow_tokenizer else self.key)
 
     def open(self, folder: Path) -> Tokenizer:
         """The tokenizer, from the folder in which the tokenizer stage saved it."""
         frozen = Frozen.open(folder)
         if frozen.options["kind"] == "python":
             return PythonTokenizer(frozen, self._load)
-        return Tokenizer(frozen)
+        return from_frozen(frozen)
 
     def _load(self) -> Any:
-        return load_tokenizer(self.name, self.commit, self.trust_remote_code)
+        return load_tokenizer(self.name, self.commit, self.trust_remote_code, **self._options)
+
+    @property
+    def _options(self) -> dict[str, bool]:
+        """The arguments of `from_pretrained` that these settings stand for."""
+        return {"use_fast": not self.slow_tokenizer} | ({"legacy": False} if self.no_legacy else {})
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from stages.windows.plan import Plan
 
 Rng = Any  # a random.Random, or the `random` module itself
 
-SAMPLERS = ("stream", "documents", "long_documents", "chunks")
+Samples = tuple[np.ndarray, dict[str, Any]]  # `[nsamples, seqlen]` ids, and counts of what was passed over
+
+TRAIN_SHARE = 0.9  # of the tokens or rows, where EfficientQAT keeps the rest for its validation samples
 MOST_SAMPLES = 10**7
 MOST_TOKENS = 2**32  # in all samples together, which take 32 GiB as int64
 
@@ -24,6 +26,18 @@ def from_stream(total: int, nsamples: int, seqlen: int, rng: Rng) -> Plan:
     if total < seqlen:
         raise UserError(f"The text has {total} tokens, fewer than seqlen={seqlen}. Lower seqlen or use more text.")
     return Plan.of([_offset(total, seqlen, rng) for _ in range(nsamples)], seqlen)
+
+
+def from_split_stream(total: int, nsamples: int, validation_samples: int, seqlen: int, rng: Rng) -> Plan:
+    """Windows of the stream's first part, then windows of the rest. Those may begin up to `seqlen` tokens before it."""
+    check_size(nsamples + validation_samples, seqlen)
+    last = int(total * TRAIN_SHARE) - seqlen - 1
+    if last < 0:
+        raise UserError(
+            f"The text has {total} tokens, too few to split for seqlen={seqlen}. Lower it or use more text."
+        )
+    starts = [rng.randint(0, last) for _ in range(nsamples)]
+    return Plan.of(starts + [rng.randint(last, total - seqlen - 1) for _ in range(validation_samples)], seqlen)
 
 
 def from_chunks(plan: Plan, nsamples: int, seqlen: int, rng: Rng) -> Plan:
@@ -47,11 +61,13 @@ def from_documents(
     rng: Rng,
     *,
     longer: bool = False,
-) -> tuple[np.ndarray, dict[str, int]]:
+    distinct: bool = False,
+) -> Samples:
     """A window from each of `nsamples` random documents of at least `seqlen` tokens (more than that, with `longer`).
 
     `most_tokens` bounds each document's length from above, which rules most of them out untokenized.
     `skipped` counts the distinct documents that were drawn and found too short.
+    With `distinct`, as in LLM-Pruner, no document is used twice and a window may also end at its document's end.
     """
     check_size(nsamples, seqlen)
     documents = _Documents(tokens_of, most_tokens, needed=seqlen + 1 if longer else seqlen)
@@ -68,9 +84,11 @@ def from_documents(
             skipped.add(index)
             misses += 1
         ids = documents.long[index]
-        start = _offset(len(ids), seqlen, rng)
+        if distinct:
+            documents.use_up(index)
+        start = rng.randint(0, len(ids) - seqlen) if distinct else _offset(len(ids), seqlen, rng)
         sample[:] = ids[start : start + seqlen]
-    return samples, {"skipped": len(skipped)}
+    return samples, {"skipped": len(skipped - documents.used)}
 
 
 def gather(ids: np.ndarray, plan: Plan, seqlen: int) -> np.ndarray:
@@ -104,6 +122,12 @@ class _Documents:
         self.tokens_of, self.most_tokens, self.needed = tokens_of, most_tokens, needed
         self.lengths: dict[int, int] = {}
         self.long: dict[int, np.ndarray] = {}
+        self.used: set[int] = set()
+
+    def use_up(self, index: int) -> None:
+        self.used.add(index)
+        self.lengths[index] = 0
+        del self.long[index]
 
     def length(self, index: int) -> int:
         if index not in self.lengths:
@@ -125,6 +149,8 @@ class _Documents:
             longest = max(longest, self.length(index))
             if longest >= self.needed:
                 return
+        if self.used:
+            raise UserError(f"Only {len(self.used)} documents have seqlen={seqlen} tokens. Lower nsamples or seqlen.")
         raise UserError(
             f"No document is long enough for seqlen={seqlen}: that takes {self.needed} tokens, and the longest has "
             f"{longest}. Lower seqlen, or draw across documents with dataset.sampler=stream."

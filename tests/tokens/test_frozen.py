@@ -6,7 +6,7 @@ import pytest
 from tokenizers import normalizers, pre_tokenizers
 
 from stages.messages import DataWarning, UserError
-from stages.tokens.frozen import Frozen, can_freeze, freeze
+from stages.tokens.frozen import CannotFreeze, Frozen, freeze
 from stages.tokens.loading import freeze_named, load_tokenizer
 from stages.tokens.tokenizer import as_tokenizer
 from tests.tokens import toys
@@ -89,7 +89,8 @@ def test_python_code_in_a_tokenizer_is_run_and_not_frozen():
     custom = toys.wrap(toys.byte_level())
     custom.backend_tokenizer.pre_tokenizer = pre_tokenizers.PreTokenizer.custom(Halves())
     for tokenizer in (custom, Shouting(tokenizer_object=toys.byte_level())):
-        assert not can_freeze(tokenizer)
+        with pytest.raises(CannotFreeze):
+            freeze(tokenizer)
         assert as_tokenizer(tokenizer).encoder().encode("the").tolist() == tokenizer("the").input_ids
         with pytest.raises(UserError, match="no `tokenizers` backend"):
             freeze(tokenizer)

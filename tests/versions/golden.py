@@ -7,17 +7,15 @@ golden outputs are the same as before, or its version in `stages/config/versions
 import hashlib
 import json
 import math
-import os
 import re
 import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from contextlib import chdir
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 from stages import build
 from stages.config.graph import declarations
@@ -57,8 +55,11 @@ def stage_outputs(folder):
     (project / "rows.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
 
     exact, sums = defaultdict(hashlib.sha256), defaultdict(list)
-    environment = {"LMSTAGES_HOME": str(folder / "home"), "LMSTAGES_DATA": str(project)}
-    with chdir(project), patch.dict(os.environ, environment), warnings.catch_warnings(action="ignore"):
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        patch.chdir(project)
+        patch.setenv("LMSTAGES_HOME", str(folder / "home"))
+        patch.setenv("LMSTAGES_DATA", str(project))
         for names, settings in REQUESTS:
             for name in names:
                 stage, _, role = name.partition("@")

@@ -12,6 +12,7 @@ from stages.corpus import filenames
 from stages.corpus.readers import opening
 from stages.corpus.readers.fields import Reading, is_messages
 from stages.corpus.streams import Piece
+from stages.libraries import arrow_string_types
 from stages.messages import UserError
 
 
@@ -38,7 +39,7 @@ def _read(path: Path, file: Any, reading: Reading) -> Iterator[Piece]:
             if pa.types.is_dictionary(column.type):
                 column = column.dictionary_decode()
             column.validate(full=True)
-            if column.type in (pa.string(), pa.large_string(), pa.string_view()) and not is_messages(field):
+            if column.type in arrow_string_types() and not is_messages(field):
                 values, ends = reading.from_arrow(path, column.cast(pa.large_string()))
             else:
                 places = (f"{path}, row {number}" for number in range(row, row + len(column)))

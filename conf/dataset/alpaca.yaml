@@ -1,0 +1,3 @@
+# Alpaca's instructions and answers as plain text, in its own prompt, for calibration only.
+source: alpaca
+eval_split: null

@@ -1,0 +1,94 @@
+"""Every difference between the supported versions of other libraries. The rest of the package asks for no version."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from stages.messages import UserError
+
+_BLOCK = 1 << 20  # bytes of a download that are read at once
+
+
+@cache
+def library_version(name: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _is_at_least(name: str, *wanted: int) -> bool:
+    from packaging.version import Version
+
+    return Version(str(library_version(name))).release >= wanted
+
+
+def has_slow_tokenizers() -> bool:
+    """Whether `use_fast=False` has an effect. transformers 5 ignores it."""
+    return not _is_at_least("transformers", 5)
+
+
+def check_torch_is_enabled() -> None:
+    """transformers disables a torch that is too old for it, and then says that none is installed."""
+    import transformers
+
+    if not transformers.is_torch_available():
+        raise UserError(
+            f"transformers {library_version('transformers')} does not accept torch {library_version('torch')}. "
+            f"`pip install 'transformers[torch]' torch=={library_version('torch')}` installs a version that does."
+        )
+
+
+def dtype_option(dtype: str) -> dict[str, Any]:
+    """The argument of `from_pretrained` that sets the type of the weights."""
+    import torch
+
+    name = "dtype" if _is_at_least("transformers", 4, 56) else "torch_dtype"
+    return {name: dtype if dtype == "auto" else getattr(torch, dtype)}
+
+
+def mismatched_names(loading_info: dict[str, Any]) -> list[str]:
+    """The weights whose shapes are not the config's. Some versions list names, and others names with shapes."""
+    return sorted(entry if isinstance(entry, str) else entry[0] for entry in loading_info["mismatched_keys"])
+
+
+def chat_renderer(template: str, special_tokens: dict[str, Any]) -> Callable[[list[Any]], str]:
+    """A function that renders one conversation as `apply_chat_template` does."""
+    if _is_at_least("transformers", 5):
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        return lambda messages: render_jinja_template([messages], chat_template=template, **special_tokens)[0][0]
+    from transformers import PreTrainedTokenizerBase
+
+    tokenizer = PreTrainedTokenizerBase(chat_template=template, **special_tokens)
+    return lambda messages: tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def encode_batch(backend: Any, texts: list[str], add_special_tokens: bool) -> list[Any]:
+    """From tokenizers 0.20 on there is a quicker method, which leaves out the offsets."""
+    encode = getattr(backend, "encode_batch_fast", backend.encode_batch)
+    return encode(texts, add_special_tokens=add_special_tokens)
+
+
+@contextmanager
+def http_get(url: str, timeout: float) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """The response and its blocks, through the hub's client: `requests` before huggingface_hub 1.0, then `httpx`."""
+    from huggingface_hub import get_session
+
+    session: Any = get_session()
+    if _is_at_least("huggingface_hub", 1):
+        with session.stream("GET", url, timeout=timeout) as response:
+            yield response, response.iter_bytes()
+    else:
+        with session.get(url, timeout=timeout, stream=True) as response:
+            yield response, response.iter_content(_BLOCK)
+
+
+def arrow_string_types() -> list[Any]:
+    """pyarrow 16 added a third."""
+    import pyarrow as pa
+
+    return [getattr(pa, name)() for name in ("string", "large_string", "string_view") if hasattr(pa, name)]
