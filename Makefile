@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 # dvc.yaml calls `python`, which must be the environment's.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test test-quick lint versions test-whole test-consumers bench pins
+.PHONY: run test test-oldest test-quick lint versions test-whole test-consumers bench pins
 
 run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	"$(BIN)/dvc" repro
@@ -17,6 +17,15 @@ QUICK := tests/corpus tests/windows tests/reporting tests/versions tests/scoring
 
 test-quick: .venv/installed  ## under a minute on two cores
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 -m 'not slow' $(QUICK)
+
+OLD := $(CURDIR)/.venv-oldest/bin
+OLD_PYTEST := OMP_NUM_THREADS=1 "$(OLD)/python" -m pytest --numprocesses 2
+
+test-oldest:  ## the oldest supported versions, and then those that the papers' loaders were run with
+	tests/environments/install oldest
+	$(OLD_PYTEST) -m 'not whole and not consumers and not newest'
+	tests/environments/install papers
+	$(OLD_PYTEST) tests/compat/test_records.py tests/compat/test_scripts.py tests/tokens/test_slow.py
 
 versions: .venv/installed  ## accept the digests of the stages' code, if their golden outputs allow it
 	"$(BIN)/python" -m tests.versions.golden
@@ -34,6 +43,8 @@ test-consumers: .venv-consumers/installed
 	.venv-consumers/bin/python -m pytest -m consumers tests/export tests/compat
 
 bench: .venv/peers
+	test -x "$(OLD)/python" || tests/environments/install oldest
+	tests/environments/install papers
 	"$(BIN)/python" -m benchmarks
 
 pins: .venv/peers  ## record the versions that are installed now

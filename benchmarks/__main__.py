@@ -10,3 +10,4 @@ if not CORPORA.is_dir():
 print("| Work | Peer | lmstages | The peer | Ratio | Aim | Note |\n|---|---|---|---|---|---|---|", flush=True)
 for name in ("loaders", "tokenizing", "scoring", "commands", "scale", "faults"):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+subprocess.run([".venv-oldest/bin/python", "-m", "benchmarks.wanda"], check=True)

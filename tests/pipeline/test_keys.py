@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import transformers  # noqa: F401 (so that the loopback hub finds its client)
 import yaml
+from tokenizers import normalizers
 
 from stages import build
 from stages.config.schema import GROUPS, KEYS, Kind
@@ -14,6 +15,7 @@ from stages.export.training import ChunkDataset
 from stages.init import init
 from tests.corpus.hub import Hub
 from tests.projects import FREE_TEXT, ROOT, contents, prose, write_custom_model
+from tests.tokens.slow_toys import write_fast_twin, write_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
 
@@ -44,6 +46,9 @@ DATASET_CASES = {
     "detokenize_by": (WIKITEXT | {"detokenizer": "wikitext"}, "text"),
     "encoding": (FILES, "text8"),
     "sampler": (FILES, "chunks"),
+    "train_rows": (ROWS, 3),
+    "validation_samples": (FILES | {"sampler": "split_stream"}, 2),
+    "slow_tokenizer": (FILES, True, {"model": "llama"}),
     "defer": (ROWS | {"sampler": "documents", "eval_draws": 3}, True),
     "protocol": (FILES, "sliding"),
     "eval_rows": (ROWS, 2),
@@ -56,6 +61,12 @@ CASES = {
     "dataset": ({"dataset": "wikitext2"}, "ptb"),
     "eval_dataset": ({}, "wikitext2"),
     "protocol": ({}, "sliding"),
+    "recipe": ({"dataset": WIKITEXT, "model": "llama"}, "spinquant"),
+    "slow_tokenizer": ({"model": "llama"}, True),
+    "tokenizer_json": ({"model": "edited"}, True),
+    "no_legacy": ({"model": "legacy", "slow_tokenizer": True}, True),
+    "sample_seqlen": ({}, 16),
+    "whole_context": ({"protocol.seqlen": 16}, True),
     "model": ({}, "sibling"),
     "revision": ({"model": "team/model"}, "b" * 40),
     "trust_remote_code": ({"model": "custom"}, True),
@@ -115,6 +126,10 @@ def study(pristine, tmp_path_factory):
     init(root)
     shutil.copytree(root / "model", root / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     write_custom_model(root / "custom")
+    write_llama(root / "legacy", legacy=True, add_prefix_space=None)
+    write_fast_twin(write_llama(root / "llama", legacy=False, add_prefix_space=None))
+    # With add_prefix_space set, transformers builds the tokenizer anew and ignores this edit.
+    write_fast_twin(write_llama(root / "edited", add_prefix_space=True), normalizers.Replace("a", "b"))
     files = {"rows/train.jsonl": json_lines(range(8)), "rows/test.jsonl": json_lines(range(8, 14))}
     for split in ("train", "valid", "test"):
         files[f"wikitext-2-raw/wiki.{split}.raw"] = b"".join(FREE_TEXT.read_bytes().splitlines(keepends=True)[:9])
@@ -150,7 +165,7 @@ def evaluation(settings):
 
 def calibration(settings):
     folder = build("sample", **settings)
-    result = [np.load(folder / "input_ids.npy").tolist()]
+    result = [np.load(path).tolist() for path in sorted(folder.glob("*_ids.npy"))]
     if definition_in(folder)["dataset"] != "mixture":
         chunks = ChunkDataset(build("chunk", **settings, role="train"))
         result.append(chunks[len(chunks) - 1]["input_ids"].tolist())
@@ -178,7 +193,7 @@ def test_a_defining_key_changes_the_definition_and_the_result(study, key, steps)
     measure = calibration if key in CALIBRATION_ONLY else evaluation
     (old_definition, old_result), (new_definition, new_result) = measure(before), measure(after)
     assert new_result != old_result
-    labels = ("dataset", "split", "protocol", "reference")
+    labels = ("dataset", "split", "protocol", "reference", "recipe")
     assert [name for name in new_definition if name not in labels and new_definition[name] != old_definition.get(name)]
 
 

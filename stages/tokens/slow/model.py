@@ -122,6 +122,8 @@ class SentencePieceModel:
 def _load(content: bytes) -> Any:
     from sentencepiece import SentencePieceProcessor
 
+    if not content:
+        raise UserError("tokenizer.model is empty, and cannot be loaded. Fetch it again.")
     try:
         return SentencePieceProcessor(model_proto=content)
     except (RuntimeError, OSError, ValueError) as error:
