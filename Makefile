@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 # dvc.yaml calls `python`, which must be the environment's.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test test-oldest test-quick lint versions test-whole test-consumers bench pins
+.PHONY: run test test-oldest test-quick lint versions test-whole test-consumers test-runtimes bench pins
 
 run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	"$(BIN)/dvc" repro
@@ -23,7 +23,7 @@ OLD_PYTEST := OMP_NUM_THREADS=1 "$(OLD)/python" -m pytest --numprocesses 2
 
 test-oldest:  ## the oldest supported versions, and then those that the papers' loaders were run with
 	tests/environments/install oldest
-	$(OLD_PYTEST) -m 'not whole and not consumers and not newest'
+	$(OLD_PYTEST) -m 'not whole and not consumers and not runtimes and not newest'
 	tests/environments/install papers
 	$(OLD_PYTEST) tests/compat/test_records.py tests/compat/test_scripts.py tests/tokens/test_slow.py
 
@@ -42,7 +42,10 @@ test-whole: .venv/installed  ## real models on whole corpora: about an hour on t
 test-consumers: .venv-consumers/installed
 	.venv-consumers/bin/python -m pytest -m consumers tests/export tests/compat
 
-bench: .venv/peers
+test-runtimes: .venv-runtimes/installed  ## llama.cpp's programs, if they are on the PATH, add the test on SmolLM2
+	.venv-runtimes/bin/python -m pytest -m runtimes tests/models
+
+bench: .venv/peers .venv-runtimes/installed
 	test -x "$(OLD)/python" || tests/environments/install oldest
 	tests/environments/install papers
 	"$(BIN)/python" -m benchmarks
@@ -59,8 +62,8 @@ pins: .venv/peers  ## record the versions that are installed now
 	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	touch $@
 
-# llm-compressor needs an older transformers than the pinned one.
-.venv-consumers/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-consumers
-	.venv-consumers/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable '.[consumers]'
+# llm-compressor needs an older transformers than the pinned one, and llama-cpp-python takes minutes to compile.
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable '.[$*]'
 	touch $@

@@ -11,3 +11,4 @@ print("| Work | Peer | lmstages | The peer | Ratio | Aim | Note |\n|---|---|---|
 for name in ("loaders", "tokenizing", "scoring", "commands", "scale", "faults"):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
 subprocess.run([".venv-oldest/bin/python", "-m", "benchmarks.wanda"], check=True)
+subprocess.run([".venv-runtimes/bin/python", "-m", "benchmarks.llama"], check=True)

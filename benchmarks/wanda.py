@@ -8,9 +8,11 @@ import hashlib
 import json
 import random
 import resource
+import shutil
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +20,7 @@ from datasets import load_dataset
 from transformers import AutoTokenizer
 
 from benchmarks.loaders import compare, copy_lines
-from benchmarks.measure import CORPORA, Cost, command
+from benchmarks.measure import CORPORA, Cost, command, interleaved
 from stages.compat import wanda
 from stages.libraries import has_slow_tokenizers
 
@@ -52,7 +54,9 @@ def work(side, data, tokenizer_folder):
     print(json.dumps([seconds, megabytes, hashlib.sha256(ids.numpy().tobytes()).hexdigest()]))
 
 
-def run(side, data):
+def run(side, data, cold):
+    if cold:
+        shutil.rmtree(data / ("home" if side == "ours" else "datasets"), ignore_errors=True)
     environment = {"LMSTAGES_DATA": data, "LMSTAGES_HOME": data / "home", "HF_DATASETS_CACHE": data / "datasets"}
     arguments = [sys.executable, "-m", "benchmarks.wanda", side, data, TOKENIZER]
     return Cost(*json.loads(command(arguments, HF_HUB_OFFLINE=1, HF_DATASETS_OFFLINE=1, **environment).output))
@@ -66,8 +70,8 @@ def main():
         copy_lines("wikitext-2/wiki.train.tokens", data, "wikitext-2-raw/wiki.train.raw", "train", quick=False)
         copy_lines("wikitext-2-raw/wiki.test.raw", data, "wikitext-2-raw/wiki.test.raw", "test", quick=False)
         title = 'Wanda\'s `get_loaders("wikitext2")`, slow Mistral tokenizer'
-        for case, aim in (("empty cache", 10), ("from the cache in a new process", 500)):
-            theirs, ours = run("theirs", data), run("ours", data)
+        for case, cold, aim in (("empty cache", True, 10), ("from the cache in a new process", False, 500)):
+            theirs, ours = interleaved(partial(run, "theirs", data, cold), partial(run, "ours", data, cold))
             compare(f"{title}, {case}", ours, theirs, aim)
 
 

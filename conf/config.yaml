@@ -33,6 +33,8 @@ limit: null
 reference: null
 reference_revision: null
 dtype: auto
+logits: float32
+engine: null
 
 # How to run. None of these changes a result.
 role: null

@@ -13,7 +13,7 @@ import numpy as np
 
 from stages.files import TemporaryFolder
 from stages.messages import NoSuchRole, UserError, warn
-from stages.models.source import MemoryModel
+from stages.models.memory import MemoryModel
 from stages.pipeline import chunk, sample
 from stages.pipeline.token_source import open_tokens
 from stages.ragged import Ragged
@@ -82,9 +82,9 @@ def perplexity(
     reference: Any = None,
     **settings: Any,
 ) -> Result:
-    """Score a model: a hub id, a folder, or any module that maps ids to logits, which is left as it is."""
+    """Score a model: a hub id, a path, or any module or function that maps ids to logits, which is left as it is."""
     if tokenizer is None and not is_name(model):
-        tokenizer = getattr(model, "name_or_path", None)
+        tokenizer = MemoryModel(model).name
         if not tokenizer:
             raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
     if dataset is _DEFAULT_DATASET:

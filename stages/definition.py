@@ -26,6 +26,12 @@ class ModelFacts:
     tokenizer: str | None = None  # a digest
     bos_id: int | None = None  # the token that was put before windows, if any was
     dtype: str | None = None
+    logits: str | None = None  # as they really were: float32, or as the model rounds them
+    engine: str | None = None  # only a GGUF file has one
+    reference_engine: str | None = None
+    engine_build: str | None = None  # this and the next two are llama.cpp's
+    kv_cache: str | None = None
+    flash_attention: bool | None = None
     trust_remote_code: bool | None = None
     scorer: str | None = None  # the version of the score stage
 

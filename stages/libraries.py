@@ -1,8 +1,9 @@
 """Every difference between the supported versions of other libraries. The rest of the package asks for no version."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 from stages.messages import UserError
@@ -20,10 +21,16 @@ def library_version(name: str) -> str | None:
         return None
 
 
+@cache
 def _is_at_least(name: str, *wanted: int) -> bool:
     from packaging.version import Version
 
     return Version(str(library_version(name))).release >= wanted
+
+
+def default_engine() -> str:
+    """For a GGUF file."""
+    return "llama_cpp" if find_spec("llama_cpp") else "transformers"
 
 
 def has_slow_tokenizers() -> bool:
@@ -48,6 +55,36 @@ def dtype_option(dtype: str) -> dict[str, Any]:
 
     name = "dtype" if _is_at_least("transformers", 4, 56) else "torch_dtype"
     return {name: dtype if dtype == "auto" else getattr(torch, dtype)}
+
+
+def float32_product(left: Any, right: Any) -> Any:
+    """The product of two half-precision matrices, not rounded to their type. CUDA can do that from torch 2.8 on."""
+    import torch
+
+    if left.is_cuda and _is_at_least("torch", 2, 8):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.mm(left.float(), right.float())
+
+
+def without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    """Older versions of torch refuse `autocast` on other devices, even to turn it off."""
+    import torch
+
+    return torch.autocast(device_type, enabled=False) if device_type in ("cpu", "cuda") else nullcontext()
+
+
+def multimodal_loader() -> tuple[Any, Any]:
+    """The automatic class for models that take images and text, and the configs that it knows."""
+    import transformers
+
+    if _is_at_least("transformers", 4, 46):
+        return transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForVision2Seq, transformers.MODEL_FOR_VISION_2_SEQ_MAPPING
+
+
+def check_reads_gguf(advice: str) -> None:
+    if not _is_at_least("transformers", 4, 45):
+        raise UserError(f"transformers {library_version('transformers')} cannot read GGUF files; 4.45 can. {advice}")
 
 
 def mismatched_names(loading_info: dict[str, Any]) -> list[str]:

@@ -54,6 +54,10 @@ def run_line(words, monkeypatch):
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_the_examples_run(page, reader, monkeypatch, capsys):
+    if page.name == "api.md":
+        pytest.importorskip("optimum.quanto")
+    if page.name == "runtimes.md":
+        pytest.skip("`make test-runtimes` runs this page")
     monkeypatch.chdir(reader)
     monkeypatch.delenv("LMSTAGES_HOME")
     monkeypatch.setenv("LMSTAGES_DATA", str(reader / "data"))

@@ -10,6 +10,7 @@ from tests.projects import ROOT, shell, write_model
 API = "import stages; print(stages.__file__, tuple(stages.calibration('pydocs', 'model', 3, 16).shape))"
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_commands_and_the_api_work_in_an_empty_folder(source, tmp_path):
     copy, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"

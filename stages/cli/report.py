@@ -1,5 +1,6 @@
 """The report on every evaluation in the cache."""
 
+from argparse import Namespace
 from dataclasses import replace
 
 from stages.cli.stage import make
@@ -14,7 +15,7 @@ from stages.store.model_names import NOT_RECORDED, named_evaluations
 from stages.store.results import all_results, check_out
 
 
-def report_on_cache(requests: list[Request]) -> None:
+def report_on_cache(requests: list[Request], arguments: Namespace) -> None:
     for request in requests:
         if request.given:
             make("evaluate", request)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from typing import Any
 
 from stages import cluster
 from stages.cli import dvc
@@ -18,10 +19,16 @@ from stages.request.output import Output
 from stages.request.request import Request
 from stages.store.home import Home
 
+Action = Callable[[list[Request], argparse.Namespace], None]
 
-def main(stage: str, description: str | None, action: Callable[[list[Request]], None] | None = None) -> None:
-    """`action` replaces the usual work of making the stage for each combination of the overrides."""
+
+def main(
+    stage: str, description: str | None, action: Action | None = None, flags: dict[str, dict[str, Any]] | None = None
+) -> None:
+    """`action` replaces `make_each`, and `flags` are the options that only this command has."""
     parser = argparse.ArgumentParser(f"python -m stages.{stage}", description=description, add_help=False)
+    for flag, options in (flags or {}).items():
+        parser.add_argument(flag, **options)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="applied after those in params.yaml")
     parser.add_argument("-m", "--multirun", action="store_true", help="run each combination: seed=0,1 dataset=ptb,c4")
     parser.add_argument("--defaults", action="store_true", help="ignore the project's params.yaml and conf/")
@@ -42,11 +49,9 @@ def main(stage: str, description: str | None, action: Callable[[list[Request]], 
         if arguments.cfg:
             print("".join(map(_composed, requests)), end="")
         elif action:
-            action(requests)
-        elif arguments.multirun:
-            _sweep(stage, requests)
+            action(requests, arguments)
         else:
-            _show(make(stage, requests[0]))
+            make_each(stage, requests, arguments)
 
     run_command(work)
 
@@ -64,6 +69,13 @@ def make(stage: str, request: Request) -> list[Output]:
         outputs = request.make(stage)
         cluster.disconnect()
     return outputs
+
+
+def make_each(stage: str, requests: list[Request], arguments: argparse.Namespace) -> None:
+    if arguments.multirun:
+        _sweep(stage, requests)
+    else:
+        _show(make(stage, requests[0]))
 
 
 def _sweep(stage: str, requests: list[Request]) -> None:

@@ -21,6 +21,9 @@ def summary(output: Output) -> str:
         shown = [name for name, metric in METRICS.items() if metric.in_summary and name in metrics]
         lines += [f"  {name.replace('_', ' ')}: {_figure(metrics, name)}" for name in shown]
         lines.append(f"  {metrics['tokens_scored']:,} tokens scored in {metrics['windows']:,} windows")
+        if metrics.get("size_bytes"):
+            bits = f", {metrics['bits_per_weight']:.2f} bits per weight" if metrics["bits_per_weight"] else ""
+            lines.append(f"  size: {metrics['size_bytes'] / 1e6:,.1f} MB{bits}")
         if counts["head_only"]:
             lines.append(f"  These windows are {HEAD_ONLY}")
     if nonzero := {name: counts[name] for name in COUNTS if counts.get(name)}:

@@ -13,6 +13,7 @@ from stages.corpus.documents import DETOKENIZE_BY, DOCUMENTS, LINE_FORMATS
 from stages.corpus.sources import SOURCES
 from stages.messages import UserError
 from stages.scoring.checkpoint import DTYPES
+from stages.scoring.engine import ENGINES, LOGITS
 from stages.scoring.metrics import RESERVED_NAMES
 from stages.tokens.passages import PASSAGE_RULES
 from stages.windows.chunkers import CHUNKERS
@@ -118,7 +119,12 @@ class Protocol:
     passage: str | None = key(None, "The rule that finds a passage's target", choices=PASSAGE_RULES)
     accuracy: str | None = key(None, "Also measure accuracy, under this name", forbidden=RESERVED_NAMES)
     words: str = key("split", "The rule by which words are counted", choices=("split", "harness", "glm"))
-    seqlen: int = key(2048, "The default window length", at_least=1, at_most=_MOST_LENGTH)
+    seqlen: int | None = key(
+        None,
+        "The default window length; null is 2048, or the model's context for rolling windows",
+        at_least=1,
+        at_most=_MOST_LENGTH,
+    )
     stride: int | None = key(None, "The default stride; null for a protocol with no overlap", at_least=1)
     bos: str = key("tokenizer", "The default place of BOS", choices=BOS)
     specials_as_text: bool = key(False, "Whether special tokens are read as plain text by default")
@@ -130,10 +136,10 @@ class Config:
     eval_dataset: Dataset = key(MISSING, "Another dataset for evaluation; null is the same", role="eval")
     protocol: Protocol = key(MISSING, "A file in conf/protocol/; null is the dataset's", role="eval")
     recipe: str | None = key(None, "A file in conf/recipe/: one repository's calibration and evaluation")
-    model: str = key("openai-community/gpt2", "A hub id or a folder")
+    model: str = key("openai-community/gpt2", "A hub id, a folder, a GGUF file or org/repo:Q4_K_M")
     revision: str | None = key(None, "A branch, tag or commit of the model; null is main")
     trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
-    tokenizer: str | None = key(None, "For a checkpoint saved without one; null is the model's")
+    tokenizer: str | None = key(None, "Another tokenizer; null is the model's, but for GGUF the reference's")
     slow_tokenizer: bool | None = key(
         None, "The ids that use_fast=False gave under transformers 4; null is the recipe's choice, else false"
     )
@@ -171,6 +177,12 @@ class Config:
     reference_revision: str | None = key(None, "A branch, tag or commit of the reference; null is main", role="eval")
     dtype: str = key(
         "auto", "The type of the weights; auto is float32 on a CPU, else the checkpoint's", choices=DTYPES, role="eval"
+    )
+    logits: str = key(
+        "float32", "Keep a plain head's output in float32, or round it as the model does", choices=LOGITS, role="eval"
+    )
+    engine: str | None = key(
+        None, "What runs a GGUF file; null is llama_cpp if it is installed", choices=ENGINES, role="eval"
     )
     role: str | None = key(
         None, "The branch of a stage before sample; null is both", choices=("train", "eval"), kind=Kind.RUNNING

@@ -15,6 +15,7 @@ from stages.windows.rows import ROW_SAMPLERS
 from stages.windows.sampler_names import DOCUMENT_SAMPLERS, JOINED_SAMPLERS
 
 Settings = TypeVar("Settings")
+_USUAL_SEQLEN = 2048
 _LONGEST_CONTEXT = 2**31  # a tokenizer that knows none states a larger one
 _NOT_DEFINING = {name.rpartition(".")[2] for name, key in KEYS.items() if key.rules.kind is not Kind.DEFINING}
 
@@ -47,6 +48,9 @@ def default_seqlen(config: Config, role: str, context: int | None) -> int:
             raise UserError("whole_context=true needs the model's context, which is not stated here. Set seqlen.")
         return context
     usual = config.protocol.seqlen if role == "eval" else config.sample_seqlen
+    if usual is None:
+        follows_context = config.protocol.windows == "rolling"  # as lm-evaluation-harness does
+        usual = context if follows_context and context and context <= _LONGEST_CONTEXT else _USUAL_SEQLEN
     return usual if context is None else min(usual, context)
 
 

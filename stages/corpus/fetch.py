@@ -34,7 +34,9 @@ def fetch(origin: dict[str, str], name: str, digest: str, scratch: Path, advice:
         elif (cached := _cached(origin, name)) and _digest(cached, digest) == digest:
             return cached
         else:
-            path = _from_hub(origin, name, again=cached is not None)
+            for damaged in [cached.resolve(), cached] if cached else []:  # a link, and the file that it points to
+                damaged.unlink(missing_ok=True)
+            path = _from_hub(origin, name)
     if (found := _digest(path, digest)) != digest:
         raise UserError(f"{what} has the hash {found}, not the pinned {digest}, and was not used. {advice}")
     return path
@@ -47,13 +49,13 @@ def _cached(origin: dict[str, str], name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
-def _from_hub(origin: dict[str, str], name: str, again: bool) -> Path:
+def _from_hub(origin: dict[str, str], name: str) -> Path:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     repo, revision = origin["repo"], origin["revision"]
     # Ask once first: the download itself retries an unreachable hub for minutes, or as long as HF_HUB_ETAG_TIMEOUT.
     get_hf_file_metadata(hf_hub_url(repo, name, repo_type="dataset", revision=revision), timeout=TIMEOUT)
-    return Path(hf_hub_download(repo, name, repo_type="dataset", revision=revision, force_download=again))
+    return Path(hf_hub_download(repo, name, repo_type="dataset", revision=revision))
 
 
 def _from_url(url: str, path: Path) -> Path:

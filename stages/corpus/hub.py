@@ -47,9 +47,10 @@ def look_up(repo: str, subset: str | None, revision: str | None) -> dict[str, An
 
 
 def matching(pattern: str, files: list[str]) -> list[str]:
-    from fsspec.utils import glob_translate
-
-    return list(filter(re.compile(glob_translate(posixpath.normpath(pattern))).match, files))
+    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    pieces = re.findall(r"\*\*/?|\[[^]]+]|.", posixpath.normpath(pattern))
+    regex = "".join(wildcards.get(piece, piece if len(piece) > 1 else re.escape(piece)) for piece in pieces)
+    return [name for name in files if re.fullmatch(regex, name)]
 
 
 def _top_folders(files: list[str]) -> list[str]:

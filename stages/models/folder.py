@@ -5,9 +5,10 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_FILES = (
     "config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "adapter_model.safetensors",
     "adapter_model.bin",
     "quantize_config.json",
@@ -64,10 +65,23 @@ def weights_files(folder: Path) -> list[str]:
     return _with_named_files(folder, main_weights_files(_file_names(folder)))
 
 
+def has_whole_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in WEIGHTS_FILES)
+
+
+def weights_bytes(folder: Path) -> int | None:
+    names = [name for name in weights_files(folder) if name.endswith((".safetensors", ".bin"))]
+    return sum((folder / name).stat().st_size for name in names) or None
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return name in TOKENIZER_FILES or TOKENIZER_PATTERN.fullmatch(name) is not None
+
+
 def tokenizer_files(folder: Path) -> list[str]:
     """These include config.json, which says which tokenizer class to use when no other file does."""
     names = _file_names(folder)
-    own = [name for name in names if name in TOKENIZER_FILES or TOKENIZER_PATTERN.fullmatch(name)]
+    own = [name for name in names if is_tokenizer_file(name)]
     templates = [f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*.jinja")]
     found = _with_named_files(folder, [*own, *templates, *names & {"config.json"}])
     return [name for name in found if not name.endswith((".safetensors", ".bin"))]

@@ -1,41 +1,86 @@
-"""The one interface through which stages use a model, whether it is on the hub, in a folder or in memory."""
+"""The one interface through which stages use a model, and its kinds for a checkpoint on the hub or in a folder."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stages.external import External, Pins
 from stages.files import digest_of
-from stages.messages import UserError
-from stages.models import folder
+from stages.models import folder, hub
+from stages.scoring.adapter import Adapted, check_peft_is_installed
 from stages.scoring.checkpoint import Checkpoint
-from stages.scoring.context import context_of
+from stages.scoring.engine import Engine
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a model is to be loaded."""
+
+    dtype: str
+    trust_remote_code: bool
+    device: str | None
+    engine: str | None = None  # for a GGUF file
 
 
 class ModelSource(ABC):
-    name: str  # what transformers loads it by; empty for a model in memory that came from nowhere
+    name: str  # what it is loaded by; empty for a model in memory that came from nowhere
     label: str  # a short name for a figure's definition
-    context: int | None
     commit: str | None = None
+
+    @property
+    @abstractmethod
+    def context(self) -> int | None:
+        """The tokens that its config says it takes."""
 
     @abstractmethod
     def weights(self) -> External:
         """This source as a stage's input, keyed by the content of its weights."""
 
-    @abstractmethod
     def digest(self) -> str:
         """A short name for the weights, by which a report tells models apart."""
+        return weights_digest(self.weights().key)
 
-    def open(self, dtype: str, trust_remote_code: bool, device: str | None) -> Any:
-        """What the scorer takes: a checkpoint that it will load, or a loaded module."""
-        return Checkpoint(self.name, self.commit, trust_remote_code, dtype, device)
+    def engine_name(self, chosen: str | None) -> str | None:
+        """The engine that will run it, where there is a choice."""
+        return None
+
+    @abstractmethod
+    def open(self, loading: Loading) -> Engine: ...
+
+    @abstractmethod
+    def stored_bytes(self) -> int | None:
+        """The size of its weights as they are stored. This is asked once the model has been loaded."""
+
+    def parameters(self) -> int | None:
+        """Their count, if it is known without loading the model."""
+        return None
+
+    def fetch(self) -> None:  # noqa: B027 (most have nothing to fetch)
+        """Put its files where loading finds them with no network."""
 
 
-class HubModel(ModelSource):
+class SavedModel(ModelSource):
+    """A model that transformers loads by its name."""
+
+    def __init__(self, name: str, label: str, commit: str | None, context: int | None) -> None:
+        self.name, self.label, self.commit, self._context = name, label, commit, context
+
+    @property
+    def context(self) -> int | None:
+        return self._context
+
+    @abstractmethod
+    def tokenizer_files(self) -> External:
+        """The source that holds its tokenizer, keyed by that tokenizer's files."""
+
+    def open(self, loading: Loading) -> Checkpoint:
+        return Checkpoint(self.name, self.commit, loading.trust_remote_code, loading.dtype, loading.device)
+
+
+class HubModel(SavedModel):
     def __init__(self, name: str, commit: str, context: int | None) -> None:
-        self.name = self.label = name
-        self.commit, self.context = commit, context
+        super().__init__(name, name, commit, context)
 
     def weights(self) -> External:
         return External(self, {"id": self.name, "commit": self.commit})
@@ -43,13 +88,17 @@ class HubModel(ModelSource):
     def tokenizer_files(self) -> External:
         return self.weights()
 
-    def digest(self) -> str:
-        return weights_digest(self.weights().key)
+    def stored_bytes(self) -> int | None:
+        snapshot = hub.cached_folder(self.name, str(self.commit))
+        return folder.weights_bytes(snapshot) if snapshot else None
+
+    def fetch(self) -> None:
+        hub.fetch_checkpoint(self.name, str(self.commit))
 
 
-class FolderModel(ModelSource):
+class FolderModel(SavedModel):
     def __init__(self, path: Path, context: int | None, pins: Pins) -> None:
-        self.name, self.label, self.context = str(path), path.name, context
+        super().__init__(str(path), path.name, None, context)
         self._path, self._pins = path, pins
         self._weights: External | None = None
 
@@ -62,58 +111,48 @@ class FolderModel(ModelSource):
         self._pins.watch([self._path / folder.TEMPLATES])
         return self._keyed_by(folder.tokenizer_files(self._path))
 
-    def digest(self) -> str:
-        return weights_digest(self.weights().key)
+    def open(self, loading: Loading) -> Checkpoint:
+        if (self._path / folder.ADAPTER_CONFIG).exists():  # without peft, transformers would pass over the adapter
+            check_peft_is_installed(self.name)
+        return super().open(loading)
+
+    def stored_bytes(self) -> int | None:
+        return folder.weights_bytes(self._path)
 
     def _keyed_by(self, names: list[str]) -> External:
         digests = {name: self._pins.digest(self._path / name) for name in names}
         return External(self, {"files": digests}, {str(self._path / name): digests[name] for name in names})
 
 
-class MemoryModel(ModelSource):
-    """A caller's module. It can change between any two calls, so its scores are never cached."""
+class AdapterModel(SavedModel):
+    """An adapter's folder or hub id. Its figure depends on its base too, so both are in its key."""
 
-    def __init__(self, module: Any) -> None:
-        if not hasattr(module, "state_dict"):
-            raise UserError(f"A model is a hub id, a folder or a torch module, not a {type(module).__name__}.")
-        self.module = module
-        self.name = getattr(module, "name_or_path", None) or ""
-        self.label = self.name if self.name else type(module).__name__
-        self.context = context_of(getattr(module, "config", None)).tokens
+    def __init__(self, own: SavedModel, base: SavedModel, virtual_tokens: int, has_tokenizer: bool) -> None:
+        super().__init__(own.name, own.label, own.commit, base.context and base.context - virtual_tokens)
+        self._own, self._base, self._virtual_tokens, self._has_tokenizer = own, base, virtual_tokens, has_tokenizer
 
     def weights(self) -> External:
-        return External(self, None)
+        own, base = self._own.weights(), self._base.weights()
+        return External(self, {"adapter": own.key, "base": base.key}, own.files | base.files)
 
-    def digest(self) -> str:
-        from stages.scoring.fingerprint import checksum
+    def tokenizer_files(self) -> External:
+        return (self._own if self._has_tokenizer else self._base).tokenizer_files()
 
-        return checksum(self.module)[:12]
+    def open(self, loading: Loading) -> Checkpoint:
+        base = self._base.open(loading)
+        return Adapted(self.name, self.commit, device=loading.device, base=base, virtual_tokens=self._virtual_tokens)
 
-    def open(self, dtype: str, trust_remote_code: bool, device: str | None) -> Any:
-        return self.module
+    def stored_bytes(self) -> int | None:
+        own, base = self._own.stored_bytes(), self._base.stored_bytes()
+        return own + base if own and base else None
 
-
-class MemoryReference(MemoryModel):
-    """A reference serves many candidates, so hashing its weights pays. One with hooks cannot be hashed."""
-
-    def __init__(self, module: Any, seqlen: int) -> None:
-        super().__init__(module)
-        self._seqlen = seqlen
-
-    @cached_property
-    def _fingerprint(self) -> str | None:
-        from stages.scoring.fingerprint import fingerprint
-
-        return fingerprint(self.module, self._seqlen)
-
-    def weights(self) -> External:
-        if self._fingerprint is None:
-            return External(self, None)
-        return External(self, {"in_memory": self._fingerprint})
+    def fetch(self) -> None:
+        self._own.fetch()
+        self._base.fetch()
 
 
 def weights_digest(key: dict[str, Any]) -> str:
-    """A hub model's commit, or a digest of a folder's files."""
-    if "commit" in key:
+    """A hub model's commit, or a digest of all else that a key holds."""
+    if key.keys() == {"id", "commit"}:
         return key["commit"][:12]
-    return digest_of(key["files"])[:12]
+    return digest_of(key.get("files", key))[:12]

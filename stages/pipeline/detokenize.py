@@ -9,8 +9,7 @@ from stages.files import digest_of
 from stages.pipeline.records import DERIVED, Counts, Provenance, TextFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
-from stages.tokens.chat import write_rendered
-from stages.tokens.frozen import Frozen
+from stages.tokens.chat import ChatTemplate, write_rendered
 
 LIBRARIES = ()
 
@@ -31,7 +30,7 @@ class Settings:
 @dataclass(frozen=True)
 class Inputs:
     download: Path
-    tokenizer: Path | None = None  # its chat template, for a source whose rows may be conversations
+    tokenizer: ChatTemplate = ChatTemplate({})  # given for a source whose rows may be conversations
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
@@ -49,8 +48,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     )
     with tempfile.TemporaryDirectory(dir=out) as rendered:
         if facts.chat:
-            chat = Frozen.open(inputs.tokenizer).chat if inputs.tokenizer else {}
-            write_rendered(Ragged.open(rows), chat, Path(rendered))
+            write_rendered(Ragged.open(rows), inputs.tokenizer, Path(rendered))
             rows = Path(rendered)
             layout = replace(layout, separator="")  # a template ends each conversation itself
         if write_documents(Ragged.open(rows), layout, out / "data") is None:

@@ -11,11 +11,12 @@ from stages.pipeline.records import DERIVED, Counts, Provenance, ScoreFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
 from stages.reporting.passages import worst
-from stages.scoring.metrics import summarize, window_sums
+from stages.scoring.metrics import size_metrics, summarize, window_sums
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows.plan import NO_PREFIX, Plan
 
 LIBRARIES = ("numpy", "tokenizers", "torch", "transformers")
+_HOW_IT_RAN = ("dtype", "logits", "engine_build", "kv_cache", "flash_attention")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         glm=read_json(data / "glm.json") if (data / "glm.json").exists() else None,
     )
 
+    metrics |= size_metrics(scoring.size_bytes, scoring.parameters)
     flags = {"canonical": provenance.canonical, "head_only": provenance.head_only}
     (out / "metrics.json").write_bytes(json_bytes(metrics | flags))
     (out / "windows.csv").write_bytes(_windows_table(arrays["nll"], plan))
@@ -59,13 +61,14 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
     measured = provenance.for_definition()
     bos_id = int(plan.prefix.max())
-    measured |= {"dtype": scoring.dtype, "bos_id": None if bos_id == NO_PREFIX else bos_id}
+    measured["bos_id"] = None if bos_id == NO_PREFIX else bos_id
+    measured |= {name: getattr(scoring, name) for name in _HOW_IT_RAN}
     return {
         "definition": settings.definition | measured,
         "metrics": metrics,
         "scoring": asdict(scoring),
         "head_only": provenance.head_only,
-        "notes": provenance.notes,
+        "notes": provenance.notes + scoring.notes,
         "special_tokens_in_text": provenance.special_tokens_in_text,
     }
 

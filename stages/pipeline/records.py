@@ -44,9 +44,18 @@ class TokenFacts(JsonRecord):
 
 @dataclass(frozen=True)
 class ScoreFacts(JsonRecord):
-    dtype: str  # the one that was really used
+    """The fields of the scorer's `RunFacts`, and the size of the weights."""
+
+    dtype: str | None  # the one that was really used
     device: str
     fused: bool
+    logits: str
+    parameters: int | None
+    engine_build: str | None
+    kv_cache: str | None
+    flash_attention: bool | None
+    notes: list[str]
+    size_bytes: int | None
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stages.models.source import ModelSource
-from stages.pipeline.records import Counts, JsonRecord, TokenFacts
+from stages.pipeline.model_run import MODEL_LIBRARIES, ModelSettings, scorer_arguments
+from stages.pipeline.records import Counts, JsonRecord
 from stages.pipeline.runtime import Runtime
-from stages.ragged import Ragged
-from stages.windows.plan import Plan
 
-LIBRARIES = ("torch", "transformers")
-
-
-@dataclass(frozen=True)
-class Settings:
-    dtype: str = "auto"
-    trust_remote_code: bool = False
+LIBRARIES = MODEL_LIBRARIES
+Settings = ModelSettings
 
 
 @dataclass(frozen=True)
@@ -30,14 +24,4 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         return {}
     from stages.scoring.reference import write_reference
 
-    facts = TokenFacts.load(inputs.chunk)
-    return write_reference(
-        inputs.model.open(settings.dtype, settings.trust_remote_code, runtime.device),
-        Ragged.open(inputs.chunk / "data"),
-        Plan.open(inputs.chunk / "data/plan.npy"),
-        out / "data",
-        seqlen=facts.seqlen,
-        vocab_size=facts.vocab_size,
-        batch_size=runtime.batch_size,
-        executor=runtime.executor,
-    )
+    return write_reference(out=out / "data", **scorer_arguments(settings, inputs.model, inputs.chunk, runtime))

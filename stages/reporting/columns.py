@@ -11,7 +11,8 @@ from stages.reporting.figures import Figure
 from stages.reporting.formatting import is_on, printable, setting
 from stages.reporting.rows import differing_facts, distinct_results, newest_first, reference_labels, row_labels
 
-MARKED = ("dtype", "scorer", "tokenizer")  # facts about the model that are marked where they differ within a column
+# Facts about the model that are marked where they differ within a column.
+MARKED = ("dtype", "logits", "engine", "engine_build", "scorer", "tokenizer")
 Group = tuple[dict[str, Any], list[Figure]]  # the settings of a column, and its figures
 
 

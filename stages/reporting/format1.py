@@ -22,6 +22,8 @@ def upgraded_definition(manifest: dict[str, Any], command: str) -> Definition:
     values["trust_remote_code"] = model.get("trust_remote_code", False)
     if "files" in model:
         model = {"files": _weights_among(model["files"], with_code=values["trust_remote_code"])}
+    elif "commit" in model:
+        model = {"id": model.get("id"), "commit": model["commit"]}
     if "in_memory" not in model:
         values["weights"] = weights_digest(model)
     return Definition.from_flat(values | {"format": 1})

@@ -8,7 +8,7 @@ from stages.reporting.figures import Figure
 from stages.reporting.formatting import printable, setting
 
 # The same weights, run in another way, get a row of their own.
-VARIANTS = ("tokenizer", "bos_id", "dtype", "trust_remote_code")
+VARIANTS = ("tokenizer", "bos_id", "dtype", "logits", "engine", "trust_remote_code")
 
 
 def differing_facts(figures: list[Figure], keys: tuple[str, ...]) -> list[str]:
@@ -27,7 +27,8 @@ def distinct_results(column: list[Figure]) -> list[Figure]:
     """Of the figures that differ only in labels, or in the version of the code that made them, the newest."""
     kept: dict[tuple[Any, ...], list[Figure]] = defaultdict(list)
     for figure in newest_first(column):
-        alike = kept[figure.model, figure.weights, figure.definition.model.dtype, figure.scored_digest]
+        facts = figure.definition.model
+        alike = kept[figure.model, figure.weights, facts.dtype, facts.engine, figure.scored_digest]
         if not any(_have_equal_figures(figure, other) for other in alike):
             alike.append(figure)
     return [figure for alike in kept.values() for figure in alike]

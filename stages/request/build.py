@@ -92,7 +92,8 @@ class Build:
         step = self.resolver.step("evaluate")
         if step.skip_reason or not step.is_cacheable:
             return None
-        return ModelName(self.resolver.model_name(), self.resolver.command(), self.resolver.names_a_commit)
+        models = self.resolver.models
+        return ModelName(models.model_name(), self.resolver.command(), models.names_a_commit)
 
     def _evaluation(self, step: Step) -> dict[str, Any] | None:
         for earlier in step.upstream():

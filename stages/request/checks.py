@@ -6,6 +6,7 @@ from stages.config.graph import Step
 from stages.config.resolve import Resolver
 from stages.config.splits import label_of
 from stages.messages import UserError
+from stages.models.gguf import GgufModel
 from stages.runner.runner import Runner
 from stages.tokens.frozen import Frozen
 from stages.tokens.source import NamedTokenizer
@@ -23,6 +24,10 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
         if "model" not in scoring.externals:
             continue
         model, in_use = scoring.externals["model"].value, resolver.step("tokenizer")
+        is_reference = scoring.stage == "reference"
+        if isinstance(model, GgufModel):
+            _compare_with_gguf(model, runner.folder(in_use), is_reference=is_reference)
+            continue
         own = resolver.own_tokenizer(model)
         if own is None or own.externals["source"].key == in_use.externals["source"].key:
             continue
@@ -30,7 +35,7 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
             own_folder = runner.folder(own)
         except UserError:  # it cannot be loaded
             continue
-        _compare_vocabularies(own_folder, runner.folder(in_use), model.name, is_reference=scoring.stage == "reference")
+        _compare_frozen(own_folder, runner.folder(in_use), model.name, is_reference=is_reference)
 
 
 def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, step: Step, *, both: bool = False) -> None:
@@ -74,11 +79,26 @@ def _roles_to_compare(resolver: Resolver, step: Step) -> tuple[str, ...]:
     return ()
 
 
-def _compare_vocabularies(own: Path, in_use: Path, name: str, *, is_reference: bool) -> None:
+def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) -> None:
+    """Converters write SentencePiece's mark for a space either way."""
+    frozen = Frozen.open(in_use)
+    if frozen.specials.get("vocab_digest") is not None:
+        theirs, ours = (
+            {index: token.replace("▁", " ") for index, token in vocabulary.items()}
+            for vocabulary in (model.file.vocabulary(), from_frozen(frozen).vocabulary())
+        )
+        _compare_vocabularies(theirs, ours, model.name, is_reference=is_reference)
+
+
+def _compare_frozen(own: Path, in_use: Path, name: str, *, is_reference: bool) -> None:
     digests = {Frozen.open(folder).specials.get("vocab_digest") for folder in (own, in_use)}
     if None in digests or len(digests) == 1:  # a tokenizer written in Python has no vocabulary that can be read
         return
     theirs, ours = (from_frozen(Frozen.open(folder)).vocabulary() for folder in (own, in_use))
+    _compare_vocabularies(theirs, ours, name, is_reference=is_reference)
+
+
+def _compare_vocabularies(theirs: dict[int, str], ours: dict[int, str], name: str, *, is_reference: bool) -> None:
     different = [index for index in sorted(theirs.keys() & ours.keys()) if theirs[index] != ours[index]]
     if not different:
         return

@@ -9,6 +9,7 @@ from typing import Any
 
 from stages.config.versions import sources_hash, tokenizer_libraries
 from stages.files import digest_of, json_bytes, read_cached_json, write_atomically
+from stages.libraries import default_engine
 from stages.store.digests import Stamp, stamp
 
 ENVIRONMENT = ("LMSTAGES_DATA", "HF_ENDPOINT", "DVC_GLOBAL_CONFIG_DIR", "HOME")
@@ -17,7 +18,7 @@ ENVIRONMENT = ("LMSTAGES_DATA", "HF_ENDPOINT", "DVC_GLOBAL_CONFIG_DIR", "HOME")
 class Memo:
     def __init__(self, state: Path, request: Any) -> None:
         """`request` is JSON that holds all that the caller gave."""
-        installation = [sys.version, sources_hash(), tokenizer_libraries()]
+        installation = [sys.version, sources_hash(), tokenizer_libraries(), default_engine()]
         context = [str(state), os.getcwd(), installation, *map(os.environ.get, ENVIRONMENT)]
         self._path = state / "memo" / digest_of([request, context])
 

@@ -1,4 +1,4 @@
-"""Loading a checkpoint, and checking that a model suits the tokenizer."""
+"""The engine for a checkpoint that transformers loads."""
 
 import weakref
 from collections.abc import Iterator
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.files import TemporaryFolder
-from stages.libraries import check_torch_is_enabled, dtype_option, mismatched_names
+from stages.libraries import check_torch_is_enabled, dtype_option, multimodal_loader
 from stages.messages import UserError
+from stages.scoring.engine import LOADING, Engine, Job, Session, is_out_of_memory
+from stages.scoring.loaded_weights import check_loading
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """A model that is not loaded yet. A Ray worker is sent this, and loads the weights itself."""
-
+class Checkpoint(Engine):
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
@@ -30,9 +30,9 @@ class Checkpoint:
         return torch.cuda.is_available() if self.device in (None, "auto") else self.device != "cpu"
 
     def config(self) -> Any:
-        from transformers import AutoConfig
+        with LOADING, explained(self.name):
+            from transformers import AutoConfig
 
-        with self._explained():
             config = AutoConfig.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
             )
@@ -40,59 +40,72 @@ class Checkpoint:
             raise UserError(f"{self.name} is an encoder-decoder model. Perplexity needs a causal language model.")
         return config
 
-    def load(self) -> Any:
-        from transformers import AutoModelForCausalLM
+    def start(self, job: Job) -> Session:
+        with LOADING:
+            from stages.scoring.session import TorchSession
 
+            model = self.load()
+            session = TorchSession(model, job)
+        session.facts.notes += model.loading_notes
+        return session
+
+    def load(self) -> Any:
+        """The model, with any warnings for the user as its `loading_notes`."""
+        config = self.config()
+        # Quantized layers cannot be moved later, so those load straight to their device.
+        is_quantized = bool(getattr(config, "quantization_config", None))
+        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return self._load_with(self._loader(config), self.name, is_quantized, options)
+
+    def _loader(self, config: Any) -> Any:
+        """A multimodal model takes text alone too, but most are not listed among the causal language models."""
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+        multimodal, its_configs = multimodal_loader()
+        has_own_class = self.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        if type(config) in its_configs and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_class:
+            return multimodal
+        return AutoModelForCausalLM
+
+    def _load_with(self, loader: Any, place: str, needs_device_map: bool, options: dict[str, Any]) -> Any:
         check_torch_is_enabled()
         device = self.device
         if device is None:
             device = "cuda" if self.on_gpu else "cpu"
         _check_device(device)
-        options = dtype_option("float32" if self.dtype == "auto" and not self.on_gpu else self.dtype)
-        # A device map needs accelerate, so it is used only where it must be. Quantized layers cannot be moved later.
-        if device == "auto" or getattr(self.config(), "quantization_config", None):
+        options = options | dtype_option("float32" if self.dtype == "auto" and not self.on_gpu else self.dtype)
+        if device == "auto" or needs_device_map:
             options["device_map"] = device
         if device == "auto":
             offload = TemporaryFolder()
             options["offload_folder"] = str(offload.path)
-        with self._explained():
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                revision=self.revision,
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # refused below, with a name
-                **options,
+        with explained(self.name):
+            # Weights of other shapes are refused below, by name.
+            model, report = loader.from_pretrained(
+                place, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
             if "device_map" not in options:
                 model.to(device)
         if device == "auto":
             weakref.finalize(model, lambda: offload.remove())  # this keeps the folder for as long as the model
-        if misshapen := mismatched_names(report):
-            raise UserError(
-                f"{self.name} has weights of other shapes than its config.json gives, such as {misshapen[0]}. "
-                "Save the config and the weights together, with save_pretrained."
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(
-                f"{self.name} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}, so "
-                "random ones would be scored. Save the whole causal language model; if another library packed its "
-                "weights, load it with that library and pass it to stages.perplexity."
-            )
+        model.loading_notes = check_loading(self.name, model, report)
         return model
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # transformers, safetensors and each quantizer raise kinds of their own
-            if is_out_of_memory(error):
-                raise UserError(f"{self.name} does not fit in memory. Set device=auto, or dtype=bfloat16.") from None
-            cause = str(error).strip().partition("\nModel type should be")[0][:600]
-            raise UserError(
-                f"Cannot load {self.name} as a causal language model: {cause}\n"
-                "Set `model` to a hub id, or to a folder written by save_pretrained with its config and weights."
-            ) from error
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # transformers, safetensors and each quantizer raise kinds of their own
+        if is_out_of_memory(error):
+            raise UserError(f"{name} does not fit in memory. Set device=auto, or dtype=bfloat16.") from None
+        cause = str(error).strip().partition("\nModel type should be")[0][:600]
+        raise UserError(
+            f"Cannot load {name} as a causal language model: {cause}\n"
+            "Set `model` to a hub id, a GGUF file, or a folder written by save_pretrained with its config and weights."
+        ) from error
 
 
 def _check_device(device: str) -> None:
@@ -105,19 +118,3 @@ def _check_device(device: str) -> None:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise UserError(f"device={device} cannot be used here ({cause}). Leave it unset, or use cpu or auto.") from None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's allocator has an exception of its own; cuBLAS and the CPU's raise RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "alloc_failed")
-    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
-
-
-def check_vocabulary(model_size: int, tokenizer_size: int, largest_id: int) -> None:
-    """The sizes need not be equal: models pad their tables, and tokenizers gain tokens that no text uses."""
-    padding = max(1024, model_size // 5)
-    if largest_id >= model_size or not model_size - padding <= tokenizer_size <= model_size * 1.01 + 8:
-        raise UserError(
-            f"The tokenizer does not match the model: it has {tokenizer_size:,} tokens and gave ids up to "
-            f"{largest_id:,}, but the model's vocabulary has {model_size:,}. Set `tokenizer` to the model's own."
-        )

@@ -5,13 +5,31 @@ from typing import Any, NamedTuple
 
 from stages.messages import UserError
 
-_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_LIMITS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "context_length",
+    "model_max_length",
+    "max_target_positions",
+    "max_sequence_length",
+)
 _TRAINING_LENGTHS = ("n_ctx", "seq_length")  # a model such as BLOOM, with no position table, also runs beyond these
+_STRETCHING = ("linear", "dynamic", "yarn")  # kinds of RoPE scaling that lengthen the context by their factor
 
 
 class Context(NamedTuple):
-    tokens: int | None  # None if the config states none
-    is_limit: bool = False
+    tokens: int | None  # as the config states it, which is what defaults go by
+    limit: int | None = None  # the longest window that the model takes, if it has a limit
+
+    def less(self, tokens: int) -> "Context":
+        return Context(*(None if length is None else length - tokens for length in self))
+
+    def check(self, seqlen: int) -> None:
+        if self.limit and seqlen > self.limit:
+            raise UserError(
+                f"seqlen={seqlen} is beyond the model's context of {self.limit} tokens. Set seqlen={self.limit}."
+            )
 
 
 def context_of(config: Any) -> Context:
@@ -19,23 +37,26 @@ def context_of(config: Any) -> Context:
     for key in (*_LIMITS, *_TRAINING_LENGTHS):
         tokens = text_setting(config, key)
         if isinstance(tokens, int) and tokens > 0:
-            if "yarn" in (rope_setting(config, "rope_type"), rope_setting(config, "type")):
-                original = rope_setting(config, "original_max_position_embeddings") or tokens
-                tokens = max(tokens, int(original * (rope_setting(config, "factor") or 1)))
-            return Context(tokens, is_limit=key in _LIMITS)
+            return Context(tokens, max(tokens, _stretched(config, tokens)) if key in _LIMITS else None)
     return Context(None)
 
 
-def check_context(config: Any, seqlen: int) -> None:
-    tokens, is_limit = context_of(config)
-    if tokens and is_limit and seqlen > tokens:
-        raise UserError(f"seqlen={seqlen} is beyond the model's context of {tokens} tokens. Set seqlen={tokens}.")
+def rope_type(config: Any) -> str | None:
+    return rope_setting(config, "rope_type") or rope_setting(config, "type")
+
+
+def _stretched(config: Any, tokens: int) -> int:
+    if rope_type(config) not in _STRETCHING:
+        return tokens
+    original = rope_setting(config, "original_max_position_embeddings") or tokens
+    return int(original * (rope_setting(config, "factor") or 1))
 
 
 def text_setting(config: Any, key: str) -> Any:
     """A setting of the language model, which a multimodal config keeps in a section of its own."""
     if isinstance(config, Mapping):
-        return config["text_config"].get(key) if config.get("text_config") else config.get(key)
+        sections = (config.get("text_config") or {}, config)
+        return next((section[key] for section in sections if key in section), None)
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()
     return getattr(config, key, None)

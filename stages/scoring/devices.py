@@ -20,6 +20,11 @@ def devices_of(model: nn.Module) -> list[torch.device]:
     return devices if devices else [torch.device("cpu")]
 
 
+def offloaded_weight(layer: nn.Module, name: str) -> Tensor:
+    """A weight that accelerate keeps in RAM or on disk, and that the layer holds only as an empty stand-in."""
+    return layer._hf_hook.weights_map[name]  # type: ignore[union-attr,index]
+
+
 def keep_freed_memory() -> None:
     """Stop each layer's tensors from being returned to the kernel, only to be faulted in again page by page.
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stages.scoring.plain import package_of
+
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 
@@ -18,6 +20,8 @@ def fused_gelu(model: nn.Module) -> Iterator[None]:
     from transformers.activations import NewGELUActivation
 
     layers = [layer for layer in model.modules() if type(layer) is NewGELUActivation and "forward" not in vars(layer)]
+    if package_of(NewGELUActivation.forward) != NewGELUActivation.__module__:  # someone has replaced it
+        layers = []
     try:
         for layer in layers:
             layer.forward = partial(_gelu, layer)  # type: ignore[method-assign]

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stages.libraries import float32_product, without_autocast
+
 # Positions taken at once, and logits in a block. On a CPU a block stays in cache; on a GPU it fills the device.
 CPU_BLOCK = (1024, 2**20)
 GPU_BLOCK = (8192, 2**26)
@@ -28,6 +30,7 @@ class Head:
     module: nn.Module | None = None
     scale: float = 1.0
     cap: float | None = None
+    exact: bool = False  # whether the product with `weight` is kept in float32, and not rounded to the weight's type
 
     def blocks(self, states: Tensor, edges: list[int]) -> Iterator[Tensor]:
         """The logits between each two of `edges`, up to the head's width. The caller may overwrite them."""
@@ -35,8 +38,8 @@ class Head:
         if self.weight is None:
             whole = states if self.module is None else self.module(states[None])[0].to(states.device)
             return (self.finish(whole[:, span]) for span in spans)
-        states, weight, bias = states.to(self.weight.dtype), self.weight, self.bias
-        return (self.finish(functional.linear(states, weight[s], None if bias is None else bias[s])) for s in spans)
+        states = states.to(self.weight.dtype)
+        return (self.finish(self._product(states, span)) for span in spans)
 
     def logits(self, states: Tensor) -> Tensor:
         return next(self.blocks(states, [0, self.width]))
@@ -45,6 +48,18 @@ class Head:
         if self.scale != 1:
             block = block.mul_(self.scale)
         return block.div_(self.cap).tanh_().mul_(self.cap) if self.cap else block
+
+    def _product(self, states: Tensor, span: slice) -> Tensor:
+        assert self.weight is not None
+        weight = self.weight[span].to(states.device)  # an offloaded head stays in RAM
+        bias = None if self.bias is None else self.bias[span].to(states.device)
+        if not self.exact:
+            return functional.linear(states, weight, bias)
+        with without_autocast(states.device.type):
+            if weight.itemsize > 2:
+                return functional.linear(states, weight, bias)
+            product = float32_product(states, weight.T)
+            return product if bias is None else product.add_(bias)
 
 
 class _Softmax:

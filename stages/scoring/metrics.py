@@ -90,6 +90,7 @@ METRICS = {
 }
 KL_PERCENTILES = {"kl_p50": 50, "kl_p90": 90, "kl_p95": 95, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
 COUNTS = ("tokens_scored", "words_scored", "bytes_scored", "windows")
+SIZES = ("size_bytes", "parameters", "bits_per_weight")
 GLM_LOSS_CAP = 20
 
 # A protocol names its accuracy metric, and must not take the name of anything else in metrics.json.
@@ -98,6 +99,7 @@ RESERVED_NAMES = (
     *(name + suffix for name in _OTHER_NAMES for suffix in ("", "_low", "_high")),
     *KL_PERCENTILES,
     *COUNTS,
+    *SIZES,
     "canonical",
     "head_only",
 )
@@ -163,6 +165,12 @@ def summarize(
         metrics |= dict(zip(KL_PERCENTILES, map(_finite, percentiles), strict=True))
     size, words = (round(float(total)) for total in text.sum(axis=0))
     return metrics | dict(zip(COUNTS, (tokens, words, size, len(plan)), strict=True))
+
+
+def size_metrics(size_bytes: int | None, parameters: int | None) -> dict[str, float | None]:
+    """Each is None where it is not known, as for a function."""
+    bits = 8 * size_bytes / parameters if size_bytes and parameters else None
+    return dict(zip(SIZES, (size_bytes, parameters, bits), strict=True))
 
 
 def window_sums(values: np.ndarray, plan: Plan) -> np.ndarray:

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from stages.messages import UserError
+from stages.scoring.devices import devices_of, offloaded_weight
 from stages.scoring.gelu import fused_gelu
 from stages.scoring.head import Head
+from stages.scoring.plain import is_plain, is_plain_linear
 
 _SMALL, _HUGE = 2.0**-20, 2.0**40  # test logits: the model's output for them shows its scale and its cap
+# Layers that choose a scale, or the outliers, over all the tokens of a batch.
+_BATCH_WIDE = ("torch.ao.nn.quantized.dynamic.", "bitsandbytes.nn.modules.Linear8bitLt")
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,9 @@ class Network:
     model: nn.Module
     head: Head
     output_layer: nn.Module | None  # the body ends before this; None if the model must run to its logits
-    sample: Tensor  # the states of a few real positions
-
-    @property
-    def head_device(self) -> torch.device:
-        return self.sample.device if self.head.weight is None else self.head.weight.device
+    head_device: torch.device
+    tried: Tensor  # the logits of a few tokens, in two rows that go on differently after them
+    spans_batch: bool = False  # whether its output for a token depends on other windows, or on padding
 
     def states(self, ids: Tensor) -> Tensor:
         """What `head` takes, for each position of a batch."""
@@ -66,21 +68,69 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def own_logits(model: nn.Module, ids: Tensor) -> Tensor:
     output = model(ids, use_cache=False) if hasattr(model, "prepare_inputs_for_generation") else model(ids)
-    if isinstance(output, Mapping):
-        output = output.get("logits")
-    elif isinstance(output, tuple | list) and not hasattr(output, "logits"):
-        output = output[0]
-    logits = getattr(output, "logits", output)
+    logits = logits_in(output)
+    if isinstance(logits, Tensor) and logits.ndim == 3 and virtual_tokens(model):
+        logits = logits[:, -ids.shape[1] :]  # a learned prompt comes first, and has logits of its own
     if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
+        shape = list(logits.shape) if isinstance(logits, Tensor) else "no logits"
         raise UserError(
-            f"{type(model).__name__} does not map ids to logits shaped [windows, tokens, vocabulary]. "
-            "Pass the whole causal language model, with its head."
+            f"{type(model).__name__} does not map ids to logits shaped [windows, tokens, vocabulary]: for "
+            f"{list(ids.shape)} it gave {shape}. Pass a whole causal language model, which scores every position."
         )
     return logits
 
 
-def split(model: nn.Module, ids: Tensor, vocab_size: int) -> Network:
-    """The cheapest route that gives the model's own logits on `ids`, a few real tokens.
+def logits_in(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("logits")
+    if isinstance(output, tuple | list) and not hasattr(output, "logits"):
+        return output[0]
+    return getattr(output, "logits", output)
+
+
+def virtual_tokens(model: nn.Module) -> int:
+    """The length of the learned prompt that a peft model puts before its input."""
+    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+
+
+def split(model: nn.Module, ids: Tensor, vocab_size: int, exact: bool = False) -> Network:
+    """The cheapest route that gives the model's own logits. `ids` are a few real tokens to try it on."""
+    layer, plain_model = _output_layer(model), is_plain(model)
+    with evaluating(model):
+        network = _watch_head(model, layer, ids, vocab_size)
+        _check_causal(model, network.tried, plain_model)
+        plain_head = layer is not None and is_plain_linear(layer)  # some quantizers change it in the first pass
+        if not plain_model and _spans_batch(model, ids, vocab_size):
+            if not plain_head:  # it may be the head, which must then see each window whole
+                network = replace(network, head=Head(network.head.width), output_layer=None)
+            network = replace(network, spans_batch=True)
+    if not plain_head or network.output_layer is None:
+        return network
+    weight, bias = (_weight_of(network.output_layer, name) for name in ("weight", "bias"))
+    head = replace(network.head, module=None, weight=weight, bias=bias, exact=exact)
+    return replace(network, head=head, head_device=devices_of(network.output_layer)[0])
+
+
+def _weight_of(layer: nn.Module, name: str) -> Tensor | None:
+    weight = getattr(layer, name)
+    return offloaded_weight(layer, name).to(weight.dtype) if weight is not None and weight.is_meta else weight
+
+
+def _spans_batch(model: nn.Module, ids: Tensor, vocab_size: int) -> bool:
+    """Unless it does, two batches of one shape give the very same bits for the tokens that they both start with."""
+    if any(f"{type(layer).__module__}.{type(layer).__name__}".startswith(_BATCH_WIDE) for layer in model.modules()):
+        return True
+    kept, generator = (len(ids) + 1) // 2, torch.Generator().manual_seed(0)
+    starts = []
+    for _ in range(2):
+        batch = torch.randint(vocab_size, (3, len(ids)), generator=generator, device="cpu").to(ids.device)
+        batch[0, :kept] = ids[:kept]
+        starts.append(own_logits(model, batch)[0, :kept].nan_to_num())
+    return not torch.equal(*starts)
+
+
+def _watch_head(model: nn.Module, layer: nn.Module | None, ids: Tensor, vocab_size: int) -> Network:
+    """The model with `layer` as its head if that is what it is, and otherwise the whole model.
 
     The batch has three rows: the tokens; the same with another ending, to see that the model is causal; and one whose
     head output is replaced by a wide range of values, to see what the model does after its head. Real logits can be
@@ -88,7 +138,6 @@ def split(model: nn.Module, ids: Tensor, vocab_size: int) -> Network:
     """
     kept = (len(ids) + 1) // 2
     batch = torch.stack([ids, torch.cat([ids[:kept], (ids[kept:] - 1) % vocab_size]), ids])
-    layer = _output_layer(model)
     calls: list[tuple[Tensor, Tensor]] = []
     entered: list[Tensor] = []
 
@@ -113,14 +162,14 @@ def split(model: nn.Module, ids: Tensor, vocab_size: int) -> Network:
             hooks.close()  # the layer was not the last, and the next one refused float32
             calls.clear()
             logits = own_logits(model, batch)
-    _check_causal(model, logits[:2, :kept])
 
+    network = Network(model, Head(logits.shape[-1]), None, logits.device, logits[:2, :kept])
     if layer is not None and len(calls) == len(entered) == 1 and calls[0][1].shape == logits.shape:
         states, raw = calls[0]
-        head = _matching_head(layer, states[0], raw, logits.to(raw.device, torch.float32))
+        head = _matching_head(layer, raw, logits.to(raw.device, torch.float32))
         if head is not None:
-            return Network(model, head, layer, states[0])
-    return Network(model, Head(logits.shape[-1]), None, logits[0])
+            return replace(network, head=head, output_layer=layer, head_device=states.device)
+    return network
 
 
 def _output_layer(model: nn.Module) -> nn.Module | None:
@@ -130,36 +179,20 @@ def _output_layer(model: nn.Module) -> nn.Module | None:
     return stated if stated is not None else next(reversed(linear), None)
 
 
-def _matching_head(layer: nn.Module, states: Tensor, raw: Tensor, logits: Tensor) -> Head | None:
-    """The cheapest head that turns the output layer's `raw` values into the model's `logits`, if any does."""
+def _matching_head(layer: nn.Module, raw: Tensor, logits: Tensor) -> Head | None:
+    """The head that turns the output layer's `raw` values into the model's `logits`, if any does."""
     scale, top = logits[2, 0, 0].item() / _SMALL, logits[2, -1, -1].item()
     if not (scale > 0 and top > 0):
         return None
     scale = 1.0 if abs(scale - 1) < 1e-6 else scale
     own = Head(raw.shape[-1], module=layer, scale=scale, cap=top if top < scale * _HUGE / 2 else None)
-    if not torch.allclose(own.finish(raw), logits, rtol=1e-5, atol=1e-6):
-        return None
-    weight: Any = getattr(layer, "weight", None)
-    # Subclasses, tensor subclasses and hooks are how quantizers and offloading change what a linear layer does.
-    plain = type(layer) is nn.Linear and type(weight) is nn.Parameter and not weight.is_meta
-    if plain and not layer._forward_hooks and not layer._forward_pre_hooks:
-        fused = replace(own, module=None, weight=weight, bias=layer.bias)  # type: ignore[arg-type]
-        if same_logits(fused.logits(states.to(weight.device)), logits[0]):
-            return fused
-    return own
+    return own if torch.allclose(own.finish(raw), logits, rtol=1e-5, atol=1e-6) else None
 
 
-def same_logits(ours: Tensor, theirs: Tensor) -> bool:
-    """Equal but for the rounding of one matrix product in the dtype of `ours`."""
-    rounding = max(1e-5, 2 * torch.finfo(ours.dtype).eps)
-    theirs = theirs.to(ours.device, torch.float32)
-    return bool((ours.float() - theirs).abs().max() <= rounding * theirs.abs().max())
-
-
-def _check_causal(model: nn.Module, logits: Tensor) -> None:
+def _check_causal(model: nn.Module, logits: Tensor, plain: bool) -> None:
     first, second = logits.float().log_softmax(-1)
-    # Generous, since routing among experts makes a row's rounding depend on the rest of the batch.
-    rounding = 0.01 if dtype_of(model) in ("float32", "float64") else 0.25
+    # Generous, since routing among experts and quantized activations make a row's rounding depend on later tokens.
+    rounding = 0.01 if dtype_of(model) in ("float32", "float64") and plain else 0.25
     if (first - second).abs().nan_to_num(0, 0).mean() > rounding:
         raise UserError(
             f"{type(model).__name__} is not a causal language model: its predictions change with later tokens, as a "
@@ -174,7 +207,7 @@ def input_size(model: nn.Module) -> int | None:
     return max((layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)), default=None)
 
 
-def dtype_of(model: nn.Module) -> str:
+def dtype_of(model: nn.Module) -> str | None:
     """The type of the first ordinary weight, as a rule the embedding, which quantizers leave in the working type."""
     dtypes = (weight.dtype for weight in model.parameters() if weight.is_floating_point() and weight.itemsize > 1)
-    return str(next(dtypes, torch.float32)).removeprefix("torch.")
+    return next((str(dtype).removeprefix("torch.") for dtype in dtypes), None)

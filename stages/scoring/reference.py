@@ -1,31 +1,30 @@
 """A reference model, run once: its final hidden states and its head give back its exact distributions.
 
 The folder has `states.npy`, a row for each scored token, `weight.npy` and `bias.npy` where the head has them, and
-`head.json`. NumPy has no bfloat16, so its bits are stored as int16. For a head that no matrix reproduces, the states
-are the logits.
+`head.json`. NumPy has no bfloat16, so its bits are stored as int16. Unless the head is a plain linear layer, the
+states are the logits.
 """
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import Self
 
 from stages.executor import Arrays, Executor
-from stages.messages import UserError
+from stages.messages import UserError, say
 from stages.ragged import Ragged
-from stages.scoring.checkpoint import Checkpoint
 from stages.scoring.devices import upload
+from stages.scoring.engine import Job, Session
 from stages.scoring.head import Head
-from stages.scoring.network import Network, evaluating, same_logits
-from stages.scoring.session import Session
 from stages.scoring.workload import Workload, check_finite
 from stages.windows.plan import Plan
 
@@ -46,7 +45,7 @@ class Reference:
 
     def head(self, device: torch.device) -> Head:
         weight, bias = self._matrix("weight.npy", device), self._matrix("bias.npy", device)
-        return Head(self.facts["width"], weight, bias, scale=self.facts["scale"], cap=self.facts["cap"])
+        return Head(self.facts["width"], weight, bias, None, *(self.facts[key] for key in ("scale", "cap", "exact")))
 
     def states(self, tokens: np.ndarray, device: torch.device) -> Tensor:
         return upload(_tensor(np.load(self.folder / "states.npy", mmap_mode="r")[tokens]), device)
@@ -58,7 +57,7 @@ class Reference:
 
 
 def write_reference(
-    model: Checkpoint | nn.Module,
+    model: Any,
     ids: Ragged,
     plan: Plan,
     out: Path,
@@ -66,13 +65,15 @@ def write_reference(
     seqlen: int,
     vocab_size: int,
     batch_size: int | None = None,
+    logits: str = "float32",
     executor: Executor = Executor(),  # noqa: B008 (frozen)
 ) -> dict[str, Any]:
     """Write the folder that `score(reference=...)` reads, and return the run's facts."""
-    workload = Workload(model, ids, plan, seqlen, vocab_size, batch_size)
+    workload = Workload(model, Job(ids, plan, seqlen, vocab_size, batch_size, logits))
     matrices = workload.once(_export_head, executor)
     head = json.loads(matrices.pop("head").item())
     out.mkdir(parents=True, exist_ok=True)
+    _announce_size(int(plan.scored.sum()), head["width"], matrices, out)
     for name, matrix in matrices.items():
         np.save(out / f"{name}.npy", matrix)
     if not matrices:
@@ -92,40 +93,45 @@ def write_reference(
             for window, rows in zip(windows, np.split(states, np.cumsum(plan.scored[windows])[:-1]), strict=True):
                 file.seek(origin + int(firsts[window]) * states[0].nbytes)
                 file.write(rows.data)
-    facts = head | {"dtype": workload.facts["dtype"], "plan": _plan_digest(plan)}
+    facts = head | {key: workload.facts[key] for key in ("dtype", "notes")} | {"plan": _plan_digest(plan)}
     (out / "head.json").write_text(json.dumps(facts, indent=2) + "\n")
     return workload.facts
 
 
 def _export_head(session: Session) -> Arrays:
-    with evaluating(session.network.model):
-        head = _as_matrix(session.network)
+    head = session.head if session.head.weight is not None else Head(session.head.width)
     matrices = {name: _array(m) for name, m in (("weight", head.weight), ("bias", head.bias)) if m is not None}
-    return matrices | {"head": np.array(json.dumps({"width": head.width, "scale": head.scale, "cap": head.cap}))}
+    facts = {"width": head.width, "scale": head.scale, "cap": head.cap, "exact": head.exact}
+    return matrices | {"head": np.array(json.dumps(facts))}
 
 
-def _as_matrix(network: Network) -> Head:
-    """The head as a plain matrix. For a quantized or offloaded head, each column is its output for a unit vector."""
-    head, sample = network.head, network.sample
-    if head.module is None:
-        return head
-    module, size = head.module, sample.shape[-1]
-    bias = module(sample.new_zeros(1, 1, size))[0, 0].cpu()
-    # Long vectors, so that the bias does not round a weight away; a power of two, so that dividing is exact.
-    length = 2**10 if bias.any() else 1
-    units = length * torch.eye(size, dtype=sample.dtype, device=sample.device)
-    columns = [((module(some[None])[0].cpu() - bias) / length).T for some in units.split(512)]
-    matrix = replace(head, module=None, weight=torch.cat(columns, 1), bias=bias if bias.any() else None)
-    return matrix if same_logits(matrix.logits(sample.cpu()), head.logits(sample)) else Head(head.width)
+def _announce_size(tokens: int, width: int, matrices: Arrays, out: Path) -> None:
+    """Say what the reference will take on disk, and refuse it now if that is not free."""
+    if matrices:
+        size = tokens * matrices["weight"][0].nbytes + matrices["weight"].nbytes
+        message = f"The reference's hidden states and head will take {_in_units(size)} on disk"
+        advice = "Set `limit`, or free some space."
+    else:
+        size = tokens * width * 4
+        message = f"The reference's logits will take up to {_in_units(size)} on disk"
+        advice = "Set `limit`, or take a reference that transformers loads, which needs far less."
+    free = shutil.disk_usage(out).free
+    if size > free:
+        raise UserError(f"{message}, but only {_in_units(free)} is free. {advice}")
+    say(f"{message}, and up to twice that until it is finished.")
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def _states(plan: Plan, as_logits: bool, session: Session, windows: np.ndarray) -> Arrays:
     def reduce(states: Tensor, targets: Tensor, _: slice) -> Iterator[dict[str, Tensor]]:
-        states = session.network.head.logits(states) if as_logits else states
+        states = session.head.logits(states) if as_logits else states
         yield {"states": states, "finite": states.amax(1).isfinite()}  # a logit may be minus infinity
 
     result = session.run(plan[windows], reduce)
-    check_finite(result["finite"].numpy(), plan, windows, "The reference's output", session.facts["dtype"])
+    check_finite(result["finite"].numpy(), plan, windows, "The reference's output", session.facts.dtype)
     return {"states": _array(result["states"])}
 
 

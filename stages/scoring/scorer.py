@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from stages.executor import Arrays, Executor
 from stages.messages import UserError
 from stages.ragged import Ragged
 from stages.scoring.batches import token_indices
-from stages.scoring.checkpoint import Checkpoint
+from stages.scoring.engine import Job, Session
 from stages.scoring.head import compared, losses
 from stages.scoring.reference import Reference
-from stages.scoring.session import Session
 from stages.scoring.workload import Workload, check_finite
 from stages.windows.plan import Plan
 
@@ -24,24 +23,26 @@ from stages.windows.plan import Plan
 @dataclass(frozen=True)
 class Scores:
     arrays: dict[str, np.ndarray]  # an entry for each scored token, in the plan's order
-    facts: dict[str, Any]  # dtype, device, and whether the head was fused
+    facts: dict[str, Any]  # the fields of `RunFacts`
 
 
 def score(
-    model: Checkpoint | nn.Module,
+    model: Any,
     ids: Ragged,
     plan: Plan,
     *,
     seqlen: int,
     vocab_size: int,
     batch_size: int | None = None,
+    logits: str = "float32",
     executor: Executor = Executor(),  # noqa: B008 (frozen)
     reference: Path | None = None,
     accuracy: bool = False,
 ) -> Scores:
     """`nll`; with `accuracy` also `correct`; with a `reference` folder also `reference_nll`, `kl` and `agree`."""
-    workload = Workload(model, ids, plan, seqlen, vocab_size, batch_size)
-    work = partial(_score_part, plan, Reference.open(reference, plan) if reference else None, accuracy)
+    workload = Workload(model, Job(ids, plan, seqlen, vocab_size, batch_size, logits))
+    stored = Reference.open(reference, plan) if reference else None
+    work = partial(_score_part, plan, stored, accuracy)
     arrays: Arrays = {}
     for windows, part in workload.run(work, executor, "Scoring"):
         if not arrays:
@@ -49,13 +50,16 @@ def score(
         indices = token_indices(plan, windows)
         for name, values in part.items():
             arrays[name][indices] = values
-    return Scores(arrays, workload.facts)
+    notes = [f"About the model: {note}" for note in workload.facts["notes"]]
+    if stored:
+        notes += [f"About the reference: {note}" for note in stored.facts["notes"]]
+    return Scores(arrays, workload.facts | {"notes": notes})
 
 
 def _score_part(
     plan: Plan, reference: Reference | None, accuracy: bool, session: Session, windows: np.ndarray
 ) -> Arrays:
-    head, indices = session.network.head, token_indices(plan, windows)
+    head, indices = session.head, token_indices(plan, windows)
 
     def reduce(states: Tensor, targets: Tensor, tokens: slice) -> Iterator[dict[str, Tensor]]:
         if reference is None:
@@ -65,7 +69,7 @@ def _score_part(
         return compared(head, states, session.reference_head, reference.states(indices[tokens], states.device), targets)
 
     arrays = {name: values.numpy() for name, values in session.run(plan[windows], reduce).items()}
-    check_finite(np.isfinite(arrays["nll"]), plan, windows, "The loss", session.facts["dtype"])
+    check_finite(np.isfinite(arrays["nll"]), plan, windows, "The loss", session.facts.dtype)
     if reference:
         finite = np.isfinite(arrays["reference_nll"])
         check_finite(finite, plan, windows, "The reference's loss", reference.facts["dtype"])

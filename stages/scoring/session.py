@@ -1,7 +1,6 @@
-"""One loaded model that turns windows into states, in batches that fit its memory."""
+"""A torch model that turns windows into states, in batches that fit its memory."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,11 +8,13 @@ from torch import Tensor, nn
 
 from stages.messages import UserError, say
 from stages.scoring import batches
-from stages.scoring.checkpoint import check_vocabulary, is_out_of_memory
 from stages.scoring.context import rope_setting
 from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
-from stages.scoring.head import CPU_BLOCK, Head
+from stages.scoring.engine import Job, Reducer, RunFacts, Session, check_vocabulary, is_out_of_memory
+from stages.scoring.head import CPU_BLOCK
 from stages.scoring.network import dtype_of, evaluating, input_size, split
+from stages.scoring.plain import is_plain
+from stages.scoring.size import count_parameters
 from stages.scoring.tail import find_tail, only_at
 from stages.windows.plan import Plan
 
@@ -22,48 +23,60 @@ GPU_TOKENS = 32768
 OFFLOADED_TOKENS = 8192  # on a CPU; each batch reads all the weights again
 SPARSE = 0.75  # the share of positions scored below which it pays to leave the others out
 MOST_LOGITS = 2**28  # in a batch of a model that has to run whole
-
-# Takes states, their targets, and which of the windows' scored tokens they are.
-Reducer = Callable[[Tensor, Tensor, slice], Iterable[dict[str, Tensor]]]
+_HALF_PRECISION = ("float16", "bfloat16")
 
 
-class Session:
-    def __init__(self, model: nn.Module, ids: np.ndarray, plan: Plan, vocab_size: int, batch_size: int | None) -> None:
+class TorchSession(Session):
+    def __init__(self, model: nn.Module, job: Job) -> None:
         keep_freed_memory()
-        self.ids, self.batch_size = ids, batch_size
-        self.devices = devices_of(model)
-        self.reference_head: Head | None = None  # kept on the device from one part to the next
-        largest = batches.largest_id(ids, plan)
+        self.ids, self.devices, plan = job.ids.values, devices_of(model), job.plan
+        largest = batches.largest_id(self.ids, plan)
         if inputs := input_size(model):
-            check_vocabulary(inputs, vocab_size, largest)
-        with evaluating(model):
-            probe = torch.from_numpy(batches.first_tokens(ids, plan)).to(self.devices[0])
-            self.network = split(model, probe, min(vocab_size, largest + 1))
-        head = self.network.head
-        check_vocabulary(head.width, vocab_size, largest)
-
-        device = next((device.type for device in self.devices if device.type != "cpu"), "cpu")
-        self.facts: dict[str, Any] = {"dtype": dtype_of(model), "device": device, "fused": head.weight is not None}
-        offloaded = any(weight.is_meta for weight in model.parameters())
-        if device != "cpu":
-            self.batch_tokens = GPU_TOKENS
-        elif offloaded:
-            self.batch_tokens = OFFLOADED_TOKENS
-        else:
-            self.batch_tokens = CPU_TOKENS
-        if self.network.output_layer is None:
-            self.batch_tokens = min(self.batch_tokens, MOST_LOGITS // head.width)
+            check_vocabulary(inputs, job.vocab_size, largest)
+        probe = torch.from_numpy(batches.first_tokens(self.ids, plan)).to(self.devices[0])
+        self.network = split(model, probe, min(job.vocab_size, largest + 1), exact=job.logits == "float32")
+        self.head = self.network.head
+        check_vocabulary(self.head.width, job.vocab_size, largest)
+        self.facts = self._describe(job.logits)
+        self.batch_size = 1 if self.network.spans_batch else job.batch_size
+        self.batch_tokens = self._usual_batch_tokens()
         self.tail = []
-        # Skipping unscored positions is checked by a trial, whose errors half precision would hide.
         sparse = plan.scored.sum() < SPARSE * batches.input_lengths(plan).sum()
-        if sparse and self.network.output_layer is not None and (device, self.facts["dtype"]) == ("cpu", "float32"):
+        in_float32_on_cpu = (self.facts.device, self.facts.dtype) == ("cpu", "float32")
+        if sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
             with evaluating(model):
                 self.tail = find_tail(self.network, probe)
         # LongRoPE changes every position's encoding once a batch is longer than this.
         self.boundary = rope_setting(getattr(model, "config", None), "original_max_position_embeddings") or 0
 
+    def _describe(self, logits: str) -> RunFacts:
+        model = self.network.model
+        device = next((device.type for device in self.devices if device.type != "cpu"), "cpu")
+        facts = RunFacts(dtype_of(model), device, self.head.weight is not None, logits, count_parameters(model))
+        working_type = facts.dtype or str(self.network.tried.dtype).removeprefix("torch.")
+        if logits == "float32" and not facts.fused and working_type in _HALF_PRECISION:
+            facts.logits = "model"
+            facts.notes.append(
+                f"Its head is no plain linear layer, so its logits are as it rounds them, in {working_type}. "
+                "That adds to any KL divergence. Running it in float32 avoids this."
+            )
+        if self.network.spans_batch:
+            facts.notes.append(
+                "Its output for a token depends on the rest of the batch, as with dynamically quantized activations, "
+                "so it was run on one window at a time."
+            )
+        return facts
+
+    def _usual_batch_tokens(self) -> int:
+        if self.facts.device != "cpu":
+            tokens = GPU_TOKENS
+        elif any(weight.is_meta for weight in self.network.model.parameters()):
+            tokens = OFFLOADED_TOKENS
+        else:
+            tokens = CPU_TOKENS
+        return min(tokens, MOST_LOGITS // self.head.width) if self.network.output_layer is None else tokens
+
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
-        """Run `windows`, which must be longest first, and return the outputs of `reduce` for them on the CPU."""
         lengths = batches.input_lengths(windows)
         while True:
             spans = list(batches.spans(lengths, self.batch_tokens, self.batch_size, self.boundary))

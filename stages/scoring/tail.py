@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stages.scoring.network import Network, same_logits
+from stages.scoring.network import Network
 
 
 class _AttentionCounter(TorchFunctionMode):
@@ -24,7 +24,10 @@ class _AttentionCounter(TorchFunctionMode):
 
 
 def find_tail(network: Network, ids: Tensor) -> list[nn.Module]:
-    """The outermost layers that run after the last attention, if leaving positions out of them changes no others."""
+    """The outermost layers that run after the last attention, if leaving positions out of them changes no others.
+
+    The model must be plain and in float32: a hook expects every position, and rounding would hide a fault in the trial.
+    """
     batch = torch.stack([ids, ids.flip(0)])
     counter = _AttentionCounter()
     entries: dict[nn.Module, list[int]] = {}  # how many attentions preceded each call of a layer
@@ -45,18 +48,13 @@ def find_tail(network: Network, ids: Tensor) -> list[nn.Module]:
                 hooks.enter_context(layer.register_forward_hook(leave, with_kwargs=True))
         whole = network.states(batch)
 
-    # Someone else's hook expects to see every position.
-    late = [layer for layer in fitting if counter.count and entries[layer] == [counter.count] and not _hooked(layer)]
+    late = [layer for layer in fitting if counter.count and entries[layer] == [counter.count]]
     inner = {part for layer in late for part in layer.modules() if part is not layer}
     tail = [layer for layer in late if layer not in inner]
     positions = torch.tensor([len(ids) - 1, batch.numel() - 1], device=whole.device)
     with only_at(tail, positions):
         spared = network.states(batch)
-    return tail if same_logits(spared[:, -1], whole[:, -1]) else []
-
-
-def _hooked(layer: nn.Module) -> bool:
-    return any(part._forward_hooks or part._forward_pre_hooks for part in layer.modules())
+    return tail if (spared - whole)[:, -1].abs().max() <= 1e-5 * whole[:, -1].abs().max() else []
 
 
 @contextmanager

@@ -3,21 +3,18 @@
 import json
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from stages.executor import Arrays, Executor
 from stages.messages import UserError, progress
-from stages.ragged import Ragged
 from stages.scoring import batches
-from stages.scoring.checkpoint import Checkpoint
-from stages.scoring.context import check_context, text_setting
-from stages.scoring.devices import devices_of
-from stages.scoring.session import Session
+from stages.scoring.context import text_setting
+from stages.scoring.engine import Engine, Job, Session
+from stages.scoring.in_memory import InMemory
 from stages.windows.plan import Plan
 
 # Tokens times weights in a part: about twenty seconds' work for two cores, or for a small GPU.
@@ -37,27 +34,17 @@ class Part:
 
 
 class Workload:
-    def __init__(
-        self,
-        model: Checkpoint | nn.Module,
-        ids: Ragged,
-        plan: Plan,
-        seqlen: int,
-        vocab_size: int,
-        batch_size: int | None,
-    ) -> None:
-        if not isinstance(model, Checkpoint | nn.Module):
-            raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        self.model, self.ids, self.plan, self.vocab_size, self.batch_size = model, ids, plan, vocab_size, batch_size
-        self.order = batches.longest_first(plan)
+    def __init__(self, model: Any, job: Job) -> None:
+        """`model` is an engine, a torch module or a function from ids to logits."""
+        engine = model if isinstance(model, Engine) else InMemory(model)
+        self.engine, self.job, self.plan = engine, job, job.plan
+        self.order = batches.longest_first(job.plan)
         if not len(self.order):
             raise UserError("There is no token to score. Use a longer text, or a larger `limit`.")
-        if isinstance(model, Checkpoint):
-            config, self.gpu = model.config(), model.on_gpu
-        else:
-            config, self.gpu = getattr(model, "config", None), any(d.type != "cpu" for d in devices_of(model))
-        check_context(config, seqlen)
-        self.part_tokens = min(MOST_PART_TOKENS, (GPU_PART if self.gpu else CPU_PART) // _weights_per_token(config))
+        engine.context().check(job.seqlen)
+        self.gpu = engine.on_gpu
+        work = GPU_PART if self.gpu else CPU_PART
+        self.part_tokens = min(MOST_PART_TOKENS, work // _weights_per_token(engine.config()))
         self.facts: dict[str, Any] = {}
         self._name = uuid.uuid4().hex
         self._sessions: dict[str, Session] | None = {}
@@ -71,8 +58,7 @@ class Workload:
         sessions = _on_worker if self._sessions is None else self._sessions
         if self._name not in sessions:
             sessions.clear()
-            model = self.model.load() if isinstance(self.model, Checkpoint) else self.model
-            sessions[self._name] = Session(model, self.ids.values, self.plan, self.vocab_size, self.batch_size)
+            sessions[self._name] = self.engine.start(self.job)
         return sessions[self._name]
 
     def once(self, work: Callable[[Session], Arrays], executor: Executor) -> Arrays:
@@ -101,12 +87,12 @@ class Workload:
 
     def _part(self, work: Callable[[Session, np.ndarray], Arrays], part: Part) -> Arrays:
         arrays = work(self.session, self.order[part.first : part.stop])
-        return arrays | {"facts": np.array(json.dumps(self.session.facts))}
+        return arrays | {"facts": np.array(json.dumps(asdict(self.session.facts)))}
 
     def _map(self, work: Callable[[Any], Arrays], tasks: list[Any], executor: Executor) -> Iterator[Arrays]:
-        if isinstance(self.model, Checkpoint):
-            return executor.map(work, tasks, gpu=self.model.device != "cpu")
-        return replace(executor, kind="local").map(work, tasks)  # a model in memory stays where it is
+        if self.engine.stays_here:
+            return replace(executor, kind="local").map(work, tasks)
+        return executor.map(work, tasks, gpu=self.engine.device != "cpu")
 
 
 def _weights_per_token(config: Any) -> int:
@@ -116,9 +102,9 @@ def _weights_per_token(config: Any) -> int:
     return hidden * (12 * hidden * layers + vocabulary)  # type: ignore[operator]
 
 
-def check_finite(finite: np.ndarray, plan: Plan, windows: np.ndarray, what: str, dtype: str) -> None:
+def check_finite(finite: np.ndarray, plan: Plan, windows: np.ndarray, what: str, dtype: str | None) -> None:
     """`finite` has an entry for each scored token of `windows`."""
     if not finite.all():
         window = np.repeat(windows, plan.scored[windows])[~finite].min()
-        advice = "Check the weights: float32 is in use already." if dtype == "float32" else "Set dtype=float32."
-        raise UserError(f"{what} is not finite in window {window} (counting from 0), with {dtype}. {advice}")
+        advice = f"It ran in {dtype}: set dtype=float32." if dtype in ("float16", "bfloat16") else "Check the weights."
+        raise UserError(f"{what} is not finite in window {window} (counting from 0). {advice}")

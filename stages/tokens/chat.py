@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -9,23 +11,41 @@ from typing import Any
 from stages.libraries import chat_renderer
 from stages.messages import UserError, progress
 from stages.ragged import Ragged, RaggedWriter
+from stages.tokens.frozen import Frozen
+from stages.tokens.mistral import MistralCommon
 
 # Some templates write today's date, which would make each day's text another.
 TODAY = datetime(2025, 1, 1)
 _NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
-def write_rendered(rows: Ragged, chat: dict[str, Any], out: Path) -> dict[str, int]:
+@dataclass(frozen=True)
+class ChatTemplate:
+    chat: dict[str, Any]  # the content of a frozen tokenizer's chat.json
+    source: Any = None  # the tokenizer's source, which is loaded only if its own code renders conversations
+
+    @classmethod
+    def open(cls, folder: Path, source: Any) -> "ChatTemplate":
+        return cls(Frozen.open(folder).chat, source)
+
+    def renderer(self) -> Callable[..., str]:
+        """A function of the messages, and of the options of `apply_chat_template`."""
+        if not self.chat:
+            raise UserError(
+                "The rows are chat messages, but the tokenizer has no chat template. Name an instruction-tuned model's "
+                "tokenizer with tokenizer=, or a plain field with dataset.text_field=."
+            )
+        if "mistral_common" in self.chat:
+            return MistralCommon(self.source.load()).render
+        template = _NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), self.chat["template"])
+        return chat_renderer(template, self.chat["tokens"])
+
+
+def write_rendered(rows: Ragged, template: ChatTemplate, out: Path) -> dict[str, int]:
     """Write each row of JSON messages as `apply_chat_template` renders it. The text holds its own special tokens."""
-    if not chat:
-        raise UserError(
-            "The rows are chat messages, but the tokenizer has no chat template. "
-            "Name an instruction-tuned model's tokenizer with tokenizer=, or a plain field with dataset.text_field=."
-        )
     from jinja2 import TemplateError
 
-    template = _NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), chat["template"])
-    render = chat_renderer(template, chat["tokens"])
+    render = template.renderer()
     with RaggedWriter(out, "uint8") as writer, progress("Applying the chat template", len(rows), "row") as bar:
         for index in range(len(rows)):
             row = rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes()

@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from stages.messages import UserError
 from stages.tokens.backend import Backend, compact_json
+from stages.tokens.mistral import is_mistral_common
 
 FILES = ("backend.json", "options.json", "specials.json", "chat.json")
 _MODEL_OPTIONS = ["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"]
@@ -119,7 +120,10 @@ def describe_python_tokenizer(tokenizer: Any, description: Any, **options: str) 
     specials: dict[str, Any] = {name: getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad")}
     adds_bos = list(tokenizer("a")["input_ids"][:1]) == [specials["bos"]]
     specials |= {"adds_bos": adds_bos, "as_text": False, "vocab_size": len(tokenizer)}
-    return Frozen.of("python", json.dumps(description, sort_keys=True), specials, _chat(tokenizer), **options)
+    backend, chat = json.dumps(description, sort_keys=True), _chat(tokenizer)
+    if is_mistral_common(tokenizer):
+        chat = {"mistral_common": [description, options]}  # its code takes the place of a template
+    return Frozen.of("python", backend, specials, chat, **options)
 
 
 def _state(tokenizer: Any) -> object | None:

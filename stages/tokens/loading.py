@@ -7,8 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from stages.libraries import library_version
 from stages.messages import UserError, warn
 from stages.tokens.frozen import Frozen, freeze
+from stages.tokens.mistral import is_mistral_common
 
 _UNSET = ("", "<unk>")
 _WITHOUT_TORCH = """
@@ -37,7 +39,7 @@ def load_tokenizer(
             "and one with code of its own needs trust_remote_code=true."
         ) from error
     # With no tokenizer files, transformers makes one that holds little but its special tokens.
-    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
+    if not is_mistral_common(tokenizer) and len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
         raise UserError(f"{name!r} has no tokenizer files. Name the model that it was made from with tokenizer=.")
     return tokenizer
 
@@ -47,7 +49,7 @@ def _load(name: str, trust_remote_code: bool, options: dict[str, Any]) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
-    except RecursionError:  # what an empty string as the unknown token leads to
+    except (RecursionError, ValueError):  # from an empty string as the unknown token, or an old name of the class
         if repaired := _repaired_llama(name, options):
             return repaired
         raise
@@ -80,7 +82,8 @@ def freeze_named(name: str | os.PathLike[str], revision: str | None = None, trus
     transformers imports torch if it can, which doubles the wait. Hiding torch would disable it for the whole process,
     so that is done in a child process. If the child fails, the same two functions run here and raise the error.
     """
-    if "torch" not in sys.modules and not trust_remote_code:
+    # Without the packages that the child hides, transformers would pass over mistral-common and choose another class.
+    if "torch" not in sys.modules and not trust_remote_code and not library_version("mistral-common"):
         with tempfile.TemporaryDirectory() as folder:
             child = subprocess.run(
                 [sys.executable, "-c", _WITHOUT_TORCH, folder, name, revision or "", *sys.path],

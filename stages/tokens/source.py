@@ -6,6 +6,7 @@ from typing import Any
 
 from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
+from stages.tokens.from_gguf import GgufTokenizer
 from stages.tokens.frozen import CannotFreeze, Frozen, describe_python_tokenizer, freeze
 from stages.tokens.loading import freeze_named, load_tokenizer
 from stages.tokens.slow.freezing import freeze_fast, freeze_slow
@@ -37,21 +38,21 @@ class NamedTokenizer:
                     ) from None
         try:
             return (
-                freeze(self._load())
+                freeze(self.load())
                 if self.slow_tokenizer
                 else freeze_named(self.name, self.commit, self.trust_remote_code)
             )
         except CannotFreeze:
-            return describe_python_tokenizer(self._load(), [self.key, "slow"] if self.slow_tokenizer else self.key)
+            return describe_python_tokenizer(self.load(), [self.key, "slow"] if self.slow_tokenizer else self.key)
 
     def open(self, folder: Path) -> Tokenizer:
         """The tokenizer, from the folder in which the tokenizer stage saved it."""
         frozen = Frozen.open(folder)
         if frozen.options["kind"] == "python":
-            return PythonTokenizer(frozen, self._load)
+            return PythonTokenizer(frozen, self.load)
         return from_frozen(frozen)
 
-    def _load(self) -> Any:
+    def load(self) -> Any:
         return load_tokenizer(self.name, self.commit, self.trust_remote_code, **self._options)
 
     @property
@@ -70,5 +71,10 @@ class MemoryTokenizer:
     def open(self, folder: Path) -> Tokenizer:
         return self.tokenizer
 
+    def load(self) -> Any:
+        """The caller's object, for a tokenizer that cannot be frozen."""
+        assert isinstance(self.tokenizer, PythonTokenizer)
+        return self.tokenizer.load()
 
-TokenizerSource = NamedTokenizer | MemoryTokenizer
+
+TokenizerSource = NamedTokenizer | MemoryTokenizer | GgufTokenizer

@@ -13,6 +13,7 @@ from stages.tokens.backend import Backend
 from stages.tokens.decoder import Decoder, backend_decoder, python_decoder
 from stages.tokens.encoder import BackendEncoder, Encoder, PythonEncoder
 from stages.tokens.frozen import CannotFreeze, Frozen, describe_python_tokenizer, freeze
+from stages.tokens.mistral import MistralCommon, is_mistral_common
 from stages.tokens.slow.encoder import SlowEncoder
 from stages.tokens.slow.freezing import freeze_slow_object
 from stages.tokens.slow.rules import rules_of
@@ -74,11 +75,12 @@ class PythonTokenizer(Tokenizer):
 
     def __init__(self, frozen: Frozen, load: Callable[[], Any]) -> None:
         super().__init__(frozen)
-        self._load = load
+        self.load = load
 
     @cached_property
     def _loaded(self) -> Any:
-        return self._load()
+        tokenizer = self.load()
+        return MistralCommon(tokenizer) if is_mistral_common(tokenizer) else tokenizer
 
     def encoder(
         self, *, add_special_tokens: bool = True, specials_as_text: bool = False, workers: int | None = None

@@ -23,7 +23,12 @@ from tests.projects import FREE_TEXT
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
 
 DIGESTS = FREE_TEXT.with_name("original_digests.json")
-MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
+# transformers 4 gives other ids for SmolLM2, since it splits off digits as the tokenizer.json says.
+MODELS = [
+    "openai-community/gpt2",
+    "EleutherAI/pythia-70m",
+    pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.newest),
+]
 LINES = FREE_TEXT.read_text("utf-8").splitlines(keepends=True)
 SPLITS = {"train": LINES, "valid": LINES[:16], "test": LINES[12:]}
 

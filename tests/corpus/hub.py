@@ -51,21 +51,22 @@ class Hub(ThreadingHTTPServer):
 
     def use(self, monkeypatch, cache):
         """The client read its variables when it was imported, so its constants are set too."""
-        from huggingface_hub import constants, hf_api
+        from huggingface_hub import constants, file_download, hf_api
 
         for name, value in self.environment(cache).items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr(constants, "ENDPOINT", self.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", self.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        values = {"ENDPOINT": self.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}
+        for module in (constants, hf_api, file_download):  # older versions copy the constants into their modules
+            for name in values.keys() & vars(module).keys():
+                monkeypatch.setattr(module, name, values[name])
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         # Both libraries keep a client that remembers the endpoint it was made with.
         monkeypatch.setattr(hf_api.api, "endpoint", self.url)
         if "transformers" in sys.modules:
             monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+            monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", str(cache), raising=False)
 
     def downloads(self):
         """The names of the files fetched so far."""
@@ -93,6 +94,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_file(hub.plain[path], {})
         listing = re.fullmatch("/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         asked = listing or re.fullmatch("(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        tree = re.fullmatch("/api/(?:models|datasets)/([^/]+/[^/]+)/tree/([^/]+)/?", path)
+        if tree and tree.groups() in hub.revisions:
+            entries = [_tree_entry(*file) for file in hub.revisions[tree.groups()][1].items()]
+            return self.send(200, json.dumps(entries).encode(), {})
         if path.startswith("/api/models/"):  # transformers looks for a folder of chat templates
             return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
         if not asked or (asked[1], "main") not in hub.revisions:
@@ -102,6 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files, configs = hub.revisions[asked[1], asked[2] or "main"]
         if listing:
             info = {"id": asked[1], "sha": commit, "siblings": [_sibling(*file) for file in files.items()]}
+            info |= {"private": False, "downloads": 0, "likes": 0, "tags": []}
             return self.send(
                 200, json.dumps(info | ({"cardData": {"configs": configs}} if configs else {})).encode(), {}
             )
@@ -127,6 +133,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def _tree_entry(name, data):
+    return {"type": "file", "path": name, "size": len(data), "oid": _sibling(name, data)["blobId"]}
 
 
 def _sibling(name, data):

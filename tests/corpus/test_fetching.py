@@ -82,6 +82,7 @@ def test_a_missing_file(hub, source):
     assert len(hub.requests) == 1
 
 
+@pytest.mark.newest  # an older client reads the setting only when it makes its session
 def test_offline(hub, source, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     fails(source, "offline mode")

@@ -200,7 +200,7 @@ def test_a_row_past_the_limit_is_refused(save, monkeypatch, form):
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.parquet"])
 def test_a_file_that_unpacks_past_the_limit_is_refused(save, monkeypatch, name):
     monkeypatch.setattr(opening, "ANY_RATIO_BYTES", 1000)
-    data = gzip.compress(b"a" * 10**6) if name.endswith("gz") else parquet(text=["a" * 1000] * 1000)
+    data = gzip.compress(b"a" * 10**6) if name.endswith("gz") else parquet(text=["a" * 100] * 100_000)
     with pytest.raises(UserError, match="unpacks to more than"):
         rows(save(name, data))
 

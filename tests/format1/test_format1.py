@@ -58,6 +58,7 @@ def test_figures_that_wrongly_shared_a_column_are_parted(expected):
     assert "eval_windows=2" in short and table["stranger"].keys() == table["model"].keys()
 
 
+@pytest.mark.newest
 def test_work_that_is_redone_is_shown_once_and_beside_the_old(expected):
     run_here("evaluate")
     table = perplexities(run_here("report"))
@@ -71,6 +72,7 @@ def test_work_that_is_redone_is_shown_once_and_beside_the_old(expected):
     assert "format" not in text and text.count("python -m") == 4
 
 
+@pytest.mark.newest
 def test_an_old_figure_is_marked_once_its_folder_holds_other_weights(expected):
     shutil.copy("sibling/model.safetensors", "model")
     run_here("evaluate")
@@ -85,6 +87,7 @@ def test_a_chunk_folder_loads(expected):
     assert {name: values.tolist() for name, values in item.items()} == expected["last_chunk"]
 
 
+@pytest.mark.newest
 def test_dvc_repro_runs_with_the_old_graph_and_notices_a_new_model(expected):
     old = expected["perplexities"]
     shell("git", "init", "--quiet")

@@ -77,7 +77,9 @@ def test_chat_rows_go_through_the_template():
     tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     chats = [[{"role": "user", "content": prose(5, seed)}] for seed in range(2)]
     tokens = stages.api.tokens(chats, tokenizer, **{"dataset.documents": "rows"})
-    assert [tokens[row].tolist() for row in range(2)] == tokenizer.apply_chat_template(chats)["input_ids"]
+    assert [tokens[row].tolist() for row in range(2)] == [
+        tokenizer.apply_chat_template(chat, return_dict=False) for chat in chats
+    ]
 
 
 def test_perplexity_equals_the_plain_loop_in_memory_and_by_name(project):

@@ -316,6 +316,7 @@ def test_custom_code_and_the_files_that_it_opens_are_inputs():
     assert model_folder.weights_files(Path("custom")) == sorted({*files, "config.json", "model.safetensors"} - {"a.py"})
 
 
+@pytest.mark.newest
 def test_every_tokenizer_file_that_transformers_names_is_an_input():
     sources = "".join(path.read_text("utf-8") for path in Path(transformers.__file__).parent.rglob("tokenization*.py"))
     tables = "".join(re.findall(r"^VOCAB_FILES_NAMES = \{.*?\}", sources, re.MULTILINE | re.DOTALL))

@@ -15,6 +15,7 @@ from stages.export.training import ChunkDataset
 from stages.init import init
 from tests.corpus.hub import Hub
 from tests.projects import FREE_TEXT, ROOT, contents, prose, write_custom_model
+from tests.scoring import ggufs
 from tests.tokens.slow_toys import write_fast_twin, write_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
@@ -85,6 +86,8 @@ CASES = {
     "reference": ({"reference": "model"}, "sibling"),
     "reference_revision": ({"reference": "team/model"}, "b" * 40),
     "dtype": ({}, "bfloat16"),
+    "logits": ({"dtype": "bfloat16"}, "model"),
+    "engine": ({"model": "model.gguf", "tokenizer": "original", "engine": "transformers"}, "llama_cpp"),
     "role": ({}, "eval"),
     "device": ({}, "cpu"),
     "batch_size": ({}, 3),
@@ -126,6 +129,7 @@ def study(pristine, tmp_path_factory):
     init(root)
     shutil.copytree(root / "model", root / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     write_custom_model(root / "custom")
+    ggufs.convert(ggufs.write_llama(root / "original"), root / "model.gguf", "Q8_0")
     write_llama(root / "legacy", legacy=True, add_prefix_space=None)
     write_fast_twin(write_llama(root / "llama", legacy=False, add_prefix_space=None))
     # With add_prefix_space set, transformers builds the tokenizer anew and ignores this edit.
@@ -186,6 +190,8 @@ def test_every_key_has_a_case():
 
 @pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is Kind.DEFINING and key not in REFUSED])
 def test_a_defining_key_changes_the_definition_and_the_result(study, key, steps):
+    if key == "engine":
+        pytest.importorskip("llama_cpp")
     before, after = before_and_after(key)
     if key.startswith("eval_dataset.") and key in CALIBRATION_ONLY:  # the same mapping may be given for both roles
         assert evaluation(before) == evaluation(after) and steps().count("score") <= 1

@@ -151,7 +151,8 @@ class Study:
         settings = self.settings | {"model": self.folders["model"], "dataset.path": self.folders["corpus"], **more}
         settings |= {"nsamples": 2, "reference": self.folders["reference"] if self.has_reference else None}
         answer = {}
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             for stage, name in (("sample", "input_ids.npy"), ("evaluate", "nll.npy")):
                 try:
                     folder = stages.build(stage, **settings)

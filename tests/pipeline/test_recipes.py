@@ -48,7 +48,7 @@ def llama(project, monkeypatch):
 @pytest.mark.parametrize("recipe", CONF.options("recipe"))
 def test_the_manual_s_table_gives_each_recipe_s_defaults(recipe):
     config = configured(recipe=recipe)
-    (row,) = (
+    row = next(
         line
         for line in (ROOT / "docs/recipes.md").read_text("utf-8").splitlines()
         if line.startswith(f"| `{recipe}` |")

@@ -5,7 +5,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from stages.scoring.checkpoint import Checkpoint
-from tests.scoring.tiny import FAMILIES, Stub, plain_nll, run, save_reference, tiny
+from tests.scoring.tiny import FAMILIES, Stub, how_it_ran, plain_nll, run, save_reference, tiny
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
@@ -17,7 +17,7 @@ pytestmark = [
 def test_cuda_equals_the_cpu(family):
     model = tiny(family).cuda()
     scores = run(model)
-    assert scores.facts == {"dtype": "float32", "device": "cuda", "fused": True}
+    assert how_it_ran(scores) == ("float32", "cuda", True)
     assert_allclose(scores.arrays["nll"], plain_nll(tiny(family)), atol=2e-3 if family == "mamba" else 2e-4)
     assert all(weight.is_cuda for weight in model.parameters())
 

@@ -18,7 +18,7 @@ from stages.executor import Executor
 from stages.messages import UserError
 from stages.scoring.checkpoint import Checkpoint
 from stages.scoring.fingerprint import fingerprint
-from tests.scoring.tiny import FAMILIES, plain_nll, run, save_reference, tiny
+from tests.scoring.tiny import FAMILIES, how_it_ran, plain_nll, run, save_reference, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -115,7 +115,7 @@ def test_a_model_offloaded_to_disk(head, folder, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(folder, **options)
     offloaded = [weight.is_meta for weight in model.parameters()]
     scores = run(model, reference=save_reference(model, tmp_path / "reference"))
-    assert scores.facts == {"dtype": "float32", "device": "cpu", "fused": head == "cpu"}
+    assert how_it_ran(scores) == ("float32", "cpu", True)
     for name in ("nll", "reference_nll"):
         assert_allclose(scores.arrays[name], plain_nll(tiny()), atol=3e-5)
     assert fingerprint(model, 32) == fingerprint(AutoModelForCausalLM.from_pretrained(folder), 32)
@@ -133,6 +133,7 @@ def test_device_auto_offloads_what_does_not_fit_and_clears_up(folder, tmp_path, 
     assert not list(tmp_path.glob("lmstages-offload-*"))
 
 
+@pytest.mark.newest
 def test_a_quantized_checkpoint(folder, tmp_path):
     weights = load_file(folder / "model.safetensors")
     expected = tiny()
@@ -163,7 +164,7 @@ def pickled(folder):
     ("spoil", "message"),
     [
         (without_head, "lacks 1 of the weights.*lm_head.weight"),
-        (lambda folder: (folder / "model.safetensors").unlink(), "Cannot load.*model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "Cannot load.*no file named"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "Cannot load"),
         (lambda folder: (folder / "config.json").unlink(), "Cannot load"),
         (pickled, "Cannot load"),

@@ -4,6 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stages.messages import UserError
+from stages.models.memory import MemoryReference
 from stages.scoring.fingerprint import checksum, fingerprint
 from tests.scoring.tiny import IDS, PLAN, VOCABULARY, Stub, plain_logits, plain_nll, run, save_reference, tiny
 
@@ -51,7 +52,7 @@ def assert_compares_as_plainly(model, reference, folder):
         pytest.param(lambda: tiny("cohere"), 32, id="scaled"),
         pytest.param(lambda: tiny("opt"), 16, id="narrower"),
         pytest.param(lambda: tiny(vocab_size=450), 32, id="padded"),
-        pytest.param(quantized, 32, id="quantized weights"),
+        pytest.param(quantized, VOCABULARY, id="quantized weights"),
         pytest.param(lambda: quantized(activation=torch.round), VOCABULARY, id="quantized activations"),
         pytest.param(masked, 400, id="no head"),
     ],
@@ -142,7 +143,7 @@ def test_the_hooks_of_accelerate_and_transformers_leave_a_fingerprint(tmp_path):
     model = tiny()
     model(torch.tensor([[1, 2]]), output_hidden_states=True)
     assert fingerprint(model, 32) == fingerprint(tiny(), 32) is not None
-    assert fingerprint(torch.compile(tiny(), backend="eager"), 32) is not None
+    assert MemoryReference(torch.compile(tiny(), backend="eager"), 32).weights().key is not None
     assert fingerprint(accelerate.cpu_offload(model, torch.device("cpu")), 32) is not None
 
 
@@ -154,5 +155,5 @@ def test_a_model_quantized_by_quanto(tmp_path):
     assert not run(model).facts["fused"]
     assert_compares_as_plainly(model, tiny(), save_reference(tiny(), tmp_path / "original"))
     assert_compares_as_plainly(tiny(), model, save_reference(model, tmp_path / "quantized"))
-    assert np.load(tmp_path / "quantized/states.npy").shape[1] == 32
+    assert np.load(tmp_path / "quantized/states.npy").shape[1] == VOCABULARY
     assert fingerprint(model, 32) != fingerprint(tiny(), 32) and checksum(model) != checksum(tiny())

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stages.messages import UserError
 from stages.ragged import Ragged
 from stages.windows.plan import Plan
-from tests.scoring.tiny import FAMILIES, IDS, PLAN, VOCABULARY, Stub, plain_logits, plain_nll, run, tiny
+from tests.scoring.tiny import FAMILIES, IDS, PLAN, VOCABULARY, Stub, how_it_ran, plain_logits, plain_nll, run, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 ROOT = Path(__file__).parents[2]
@@ -22,7 +22,7 @@ def test_each_family_scores_as_its_own_loss(family):
     model = tiny(family)
     scores = run(model, accuracy=True)
     logits, targets = plain_logits(model)
-    assert scores.facts == {"dtype": "float32", "device": "cpu", "fused": True}
+    assert how_it_ran(scores) == ("float32", "cpu", True)
     assert scores.arrays["nll"].dtype == np.float32
     assert_allclose(scores.arrays["nll"], plain_nll(model), atol=3e-5)
     assert_array_equal(scores.arrays["correct"], logits.argmax(1) == targets)
@@ -46,11 +46,11 @@ def test_padding_does_not_switch_longrope(monkeypatch):
     assert_allclose(run(model).arrays["nll"], plain_nll(model), atol=3e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.newest), "bfloat16"])
 def test_half_precision_has_float32_losses(dtype):
     model = tiny("gpt2").to(getattr(torch, dtype))
-    scores = run(model, batch_size=1)
-    assert scores.facts == {"dtype": dtype, "device": "cpu", "fused": True}
+    scores = run(model, batch_size=1, logits="model")
+    assert how_it_ran(scores) == (dtype, "cpu", True)
     assert np.abs(scores.arrays["nll"] - plain_nll(model)).mean() < 2e-4  # a loss in half precision is off by 1e-3
 
 
@@ -209,7 +209,7 @@ def test_an_overflow_names_its_window_and_advises_float32():
         (lambda: Stub(uniform), {}, "tokenizer does not match"),
         (lambda: tiny().model, {}, "does not map ids to logits"),
         (lambda: tiny("bert", **FAMILIES["gpt_neox"]), {}, "not a causal"),
-        (lambda: uniform, {}, "torch.nn.Module"),
+        (dict, {}, "A model is a hub id"),
     ],
 )
 def test_mistakes_are_explained(model, options, message):
@@ -217,6 +217,7 @@ def test_mistakes_are_explained(model, options, message):
         run(model(), **options)
 
 
+@pytest.mark.newest
 def test_lengths_and_vocabularies_that_only_look_wrong():
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 100.0}
     for model, options in [

@@ -2,7 +2,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.scoring.session import Session
+from stages.scoring.engine import Job
+from stages.scoring.session import TorchSession
 from stages.windows.plan import Plan
 from tests.scoring.tiny import FAMILIES, IDS, VOCABULARY, plain_nll, run, tiny
 
@@ -10,7 +11,7 @@ SPARSE = Plan.of([0, 20, 60, 100], [9, 32, 31, 17], [8, 16, 29, 10], [-1, -1, 1,
 
 
 def tail_of(model):
-    return Session(model, IDS.values, SPARSE, VOCABULARY, None).tail
+    return TorchSession(model, Job(IDS, SPARSE, 32, VOCABULARY)).tail
 
 
 @pytest.mark.parametrize("family", FAMILIES)

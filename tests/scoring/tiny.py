@@ -1,8 +1,9 @@
 """Tiny random models, stubs, and the plain computations that the scorer must equal."""
 
 import numpy as np
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from stages.ragged import Ragged
 from stages.scoring.reference import write_reference
@@ -34,6 +35,8 @@ FAMILIES = {
 
 
 def tiny(family="llama", seed=0, **changes):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"needs a transformers that has {family}")
     settings = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
     settings |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     settings |= {} if family == "mamba" else {"max_position_embeddings": 64}
@@ -75,3 +78,7 @@ def plain_logits(model, plan=PLAN):
 
 def plain_nll(model, plan=PLAN):
     return torch.nn.functional.cross_entropy(*plain_logits(model, plan), reduction="none").numpy()
+
+
+def how_it_ran(scores):
+    return scores.facts["dtype"], scores.facts["device"], scores.facts["fused"]

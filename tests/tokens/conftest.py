@@ -8,6 +8,7 @@ from tests.tokens import toys
 def tokenizer(request):
     """The tokenizer that the test names by indirect parametrization."""
     if request.param == "real_mistral":
+        pytest.importorskip("tokenizers", "0.19", reason="an older one cannot read this tokenizer.json")
         return toys.named(request.param, request.getfixturevalue("shared"))
     return toys.named(request.param)
 

@@ -50,6 +50,7 @@ def test_cut_parallel_and_fast_ids_equal_one_call(tokenizer, eager, monkeypatch)
     ).all()
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("tokenizer", ["flagged", "neox", "always", "wordpiece", "real_mistral"], indirect=True)
 def test_special_tokens_can_be_read_as_text(tokenizer, eager):
     texts = [*documents(4), "the <unk> rose N"]
@@ -57,7 +58,9 @@ def test_special_tokens_can_be_read_as_text(tokenizer, eager):
 
 
 @pytest.mark.parametrize(
-    "tokenizer", ["gpt2", "neox", "missing_bytes", "mistral", "real_gpt2", "real_smollm2"], indirect=True
+    "tokenizer",
+    ["gpt2", "neox", "missing_bytes", "mistral", "real_gpt2", pytest.param("real_smollm2", marks=pytest.mark.newest)],
+    indirect=True,
 )
 def test_the_fast_engine_takes_ordinary_text(tokenizer, eager, monkeypatch):
     encoder = as_tokenizer(tokenizer).encoder()

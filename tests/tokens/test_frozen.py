@@ -44,8 +44,8 @@ def test_padding_and_truncation_are_neither_frozen_nor_undone():
     [
         lambda tokenizer: tokenizer.add_tokens(["newword"]),
         lambda tokenizer: setattr(tokenizer, "pad_token", "</s>"),
-        lambda tokenizer: setattr(tokenizer, "add_bos_token", True),
-        lambda tokenizer: setattr(tokenizer, "split_special_tokens", True),
+        pytest.param(lambda tokenizer: setattr(tokenizer, "add_bos_token", True), marks=pytest.mark.newest),
+        pytest.param(lambda tokenizer: setattr(tokenizer, "split_special_tokens", True), marks=pytest.mark.newest),
         lambda tokenizer: setattr(tokenizer, "chat_template", "{{ messages }}"),
         lambda tokenizer: setattr(tokenizer.backend_tokenizer, "normalizer", normalizers.Lowercase()),
         lambda tokenizer: setattr(tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", True),
@@ -130,7 +130,7 @@ def test_only_a_broken_early_llama_has_its_bos_and_eos_repaired(shared, tmp_path
     with pytest.warns(DataWarning, match="early Llama"):
         tokenizer = load_tokenizer(tmp_path)
     assert (tokenizer.bos_token_id, tokenizer.eos_token_id, len(tokenizer)) == (1, 2, 32000)
-    assert tokenizer("Hello world").input_ids == toys.named("real_mistral", shared)("Hello world").input_ids
+    assert tokenizer("Hello world").input_ids == [1, 22557, 1526]
 
-    toys.wrap(toys.sentencepiece(), bos_token="</s>", eos_token="<s>").save_pretrained(tmp_path / "llama-3")
+    toys.wrap(toys.sentencepiece(legacy=True), bos_token="</s>", eos_token="<s>").save_pretrained(tmp_path / "llama-3")
     assert load_tokenizer(tmp_path / "llama-3").bos_token_id == 2

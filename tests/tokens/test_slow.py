@@ -1,6 +1,7 @@
 """`slow_tokenizer` gives the ids of transformers 4's slow tokenizers, however the text is cut."""
 
 import json
+import os
 import pickle
 import shutil
 
@@ -34,9 +35,10 @@ def ids_of(tokenizer, texts, **options):
 
 
 def cached_folder(name):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return snapshot_download(name, allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"])
+    AutoTokenizer.from_pretrained(name, use_fast=False), AutoTokenizer.from_pretrained(name)
+    return os.path.dirname(hf_hub_download(name, "config.json"))
 
 
 @every_toy
@@ -71,6 +73,7 @@ def test_the_ids_are_those_of_the_slow_class(tmp_path, eager, model, settings):
 def test_byte_level_ids_are_those_of_the_slow_and_the_fast_class(name, tmp_path):
     folder = cached_folder("openai-community/gpt2" if name == "qwen" else name)
     if name == "qwen":
+        pytest.importorskip("transformers", "4.40", reason="before that, Qwen's slow class dropped the merges of #")
         for file in ("vocab.json", "merges.txt"):
             shutil.copyfile(f"{folder}/{file}", tmp_path / file)
         (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')

@@ -5,6 +5,7 @@ import random
 from functools import cache
 from pydoc_data.topics import topics
 
+import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -43,9 +44,27 @@ def awkward(rng: random.Random, atoms: int) -> str:
     return "".join(rng.choices(ATOMS, k=atoms))
 
 
+def _set(tokenizer, **components):
+    """Older versions of `tokenizers` refuse None."""
+    for name, component in components.items():
+        if component is not None:
+            setattr(tokenizer, name, component)
+
+
+def _metaspace(**options):
+    if "split" in options and not hasattr(pre.Metaspace, "split"):
+        pytest.skip("needs tokenizers 0.19, whose Metaspace can leave words unsplit")
+    return pre.Metaspace(**options)
+
+
+def _kept_merges(merges, kept):
+    """A merge is two tokens, which older versions write with a space between them."""
+    return [pair for pair in merges if "".join(pair).replace(" ", "", isinstance(pair, str)) in kept]
+
+
 def _trained(model, trainer, normalizer=None, pre_tokenizer=None, decoder=None, template=None):
     tokenizer = Tokenizer(model)
-    tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder = normalizer, pre_tokenizer, decoder
+    _set(tokenizer, normalizer=normalizer, pre_tokenizer=pre_tokenizer, decoder=decoder)
     rng = random.Random(0)
     texts = [*PROSE[:8000].split("\n"), *(awkward(rng, 20) for _ in range(300))]
     tokenizer.train_from_iterator([text.replace("s>", "").replace("unk>", "") for text in texts], trainer)
@@ -72,11 +91,11 @@ def byte_level(
     model = data["model"]
     kept = [token for token in model["vocab"] if not set(token) & set(without)]
     model["vocab"] = {token: index for index, token in enumerate(kept)}
-    model["merges"] = [pair for pair in model["merges"] if "".join(pair) in model["vocab"]]
+    model["merges"] = _kept_merges(model["merges"], model["vocab"])
     if whole_words:  # as in Llama 3, a word that is a token stays whole even if no merges lead to it
         model |= {"ignore_merges": True, "merges": model["merges"][:100]}
     tokenizer = Tokenizer.from_str(json.dumps(data))
-    tokenizer.normalizer = normalizer
+    _set(tokenizer, normalizer=normalizer)
     tokenizer.pre_tokenizer = pre_tokenizer or pre.ByteLevel(prefix)
     if pattern:
         steps = [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(False, use_regex=False)]
@@ -86,16 +105,18 @@ def byte_level(
 
 
 def sentencepiece(scheme="first", legacy=False, across_words=False, added=()):
-    splitter = pre.Metaspace(split=not across_words)
+    splitter = _metaspace(split=False) if across_words else pre.Metaspace()
     data = json.loads(_trained(models.BPE(), _bpe_trainer(limit_alphabet=80), None, splitter, None, "<s> $A").to_str())
     vocab = data["model"]["vocab"]
     kept = [token for token in vocab if "<0x" not in token] + [f"<0x{byte:02X}>" for byte in range(256)]
     data["model"] |= {"vocab": {token: index for index, token in enumerate(kept)}, "unk_token": "<unk>"}
     data["model"] |= {"byte_fallback": True, "fuse_unk": True}
-    data["model"]["merges"] = [pair for pair in data["model"]["merges"] if "".join(pair) in kept]
-    tokenizer = Tokenizer.from_str(json.dumps(data))
-    tokenizer.pre_tokenizer = None if legacy else pre.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.normalizer = norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")]) if legacy else None
+    data["model"]["merges"] = _kept_merges(data["model"]["merges"], kept)
+    tokenizer = Tokenizer.from_str(json.dumps(data | {"pre_tokenizer": None}))
+    if legacy:
+        tokenizer.normalizer = norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = _metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_tokens(list(added))

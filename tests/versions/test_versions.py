@@ -23,6 +23,7 @@ def test_the_code_is_as_recorded_for_its_version(stage):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_the_golden_outputs_are_as_recorded(tmp_path):
     outputs = golden.stage_outputs(tmp_path)
     assert [stage for stage in VERSIONS if not golden.are_equal(outputs[stage], GOLDEN[stage])] == []
@@ -60,7 +61,7 @@ def test_the_digest_follows_imported_code_but_not_comments_or_messages(tmp_path,
     assert (digest_of(tmp_path / "b", main=main, helper=helper, unused="b") == before) == is_same
 
 
-@pytest.mark.parametrize("python", ["python3.11", "python3.12", "python3.13", "python3.14"])
+@pytest.mark.parametrize("python", ["python3.10", "python3.11", "python3.12", "python3.13", "python3.14"])
 def test_every_python_gives_the_same_digests(python):
     if not shutil.which(python) or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip(f"needs {python} on PATH")

@@ -1,9 +1,11 @@
 """Freezes a tokenizer as transformers 4 built it, slow or fast, from its files or from a slow object."""
 
+import copy
 import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -21,6 +23,7 @@ _ONLY_FAST = ("GPTNeoX", "Bloom", "Cohere", "TokenizersBackend")
 _BOS_BY_CONFIG = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")  # their fast classes overrule tokenizer.json
 _OPTIONS = ("legacy", "add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens", "chat_template")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_frozen: WeakKeyDictionary[Any, tuple[object, Frozen]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,10 @@ def freeze_slow_object(tokenizer: Any) -> Frozen:
     options = {name: getattr(tokenizer, name, None) for name in _OPTIONS}
     parts = _Parts(family, options, tokenizer.special_tokens_map, added)
     if is_sentencepiece:
-        return _sentencepiece(parts, tokenizer.sp_model.serialized_model_proto(), tokenizer.sp_model.get_piece_size())
+        state = (parts, tokenizer.sp_model.serialized_model_proto(), tokenizer.sp_model.get_piece_size())
+        if tokenizer not in _frozen or _frozen[tokenizer][0] != state:
+            _frozen[tokenizer] = copy.deepcopy(state), _sentencepiece(*state)
+        return _frozen[tokenizer][1]
     return _byte_level(parts, tokenizer.encoder, sorted(tokenizer.bpe_ranks, key=tokenizer.bpe_ranks.get))
 
 

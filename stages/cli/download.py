@@ -1,0 +1,16 @@
+"""What the download command fetches besides the dataset."""
+
+from argparse import Namespace
+
+from stages.cli.stage import make_each
+from stages.request.request import Request
+
+FLAGS = {"--weights": {"action": "store_true", "help": "also fetch the model and the reference, to evaluate offline"}}
+
+
+def download(requests: list[Request], arguments: Namespace) -> None:
+    if arguments.weights:
+        for models in (request.build().resolver.models for request in requests):
+            for model in filter(None, [models.model, models.reference]):
+                model.fetch()
+    make_each("download", requests, arguments)

@@ -1,0 +1,125 @@
+"""Which model, reference and tokenizer a request means."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+
+from stages.config import stage_settings
+from stages.config.objects import Objects
+from stages.config.schema import Config
+from stages.config.versions import tokenizer_libraries
+from stages.external import External, Pins
+from stages.libraries import has_slow_tokenizers
+from stages.messages import UserError
+from stages.models.gguf import GgufModel
+from stages.models.lookup import NamedModel, look_up
+from stages.models.memory import MemoryModel, MemoryReference
+from stages.models.source import ModelSource, SavedModel
+from stages.pipeline import tokenizer
+from stages.tokens.from_gguf import NAME_THE_ORIGINAL, GgufTokenizer
+from stages.tokens.source import MemoryTokenizer, NamedTokenizer
+from stages.tokens.tokenizer import Text8Tokenizer
+
+
+@dataclass
+class Models:
+    config: Config
+    objects: Objects
+    pins: Pins
+    names_a_model: bool  # whether `model` was given, and is not just the default
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def model(self) -> ModelSource:
+        if self.objects.model is not None:
+            return MemoryModel(self.objects.model)
+        return look_up(self.config.model, self.config.revision, self.pins)
+
+    @cached_property
+    def reference(self) -> ModelSource | None:
+        if self.objects.reference is not None:
+            return MemoryReference(self.objects.reference, self.seqlen("eval"))
+        if self.config.reference:
+            return look_up(self.config.reference, self.config.reference_revision, self.pins)
+        return None
+
+    def model_name(self) -> str:
+        """What a report calls the model: its path as typed, or its hub id with any revision."""
+        if not self.model.commit:
+            return os.path.normpath(self.config.model)
+        if self.config.revision in (None, "main"):
+            return self.config.model
+        return f"{self.config.model}@{self.model.commit[:8] if self.names_a_commit else self.config.revision}"
+
+    @property
+    def names_a_commit(self) -> bool:
+        return self.model.commit is not None and self.config.revision == self.model.commit
+
+    def seqlen(self, role: str) -> int:
+        return self.config.seqlen or stage_settings.default_seqlen(self.config, role, self._context())
+
+    def tokenizer_for(self, role: str) -> tuple[tokenizer.Settings, External]:
+        config, given = self.config, self.objects.tokenizer
+        settings = stage_settings.for_tokenizer(config, role)
+        if config.dataset.encoding == config.eval_dataset.encoding == "text8":
+            return settings, External(MemoryTokenizer(Text8Tokenizer()), "text8")
+        if given is None:
+            return settings, self.tokenizer_of(self._holder_of_tokenizer(), settings)
+        if self._tokenizer_in_memory_serves(settings):
+            settings = replace(settings, slow_tokenizer=self.objects.tokenizer_is_slow)
+            return settings, External(MemoryTokenizer(given), {"in_memory": given.frozen.key})
+        if not self.objects.tokenizer_name:
+            raise UserError("slow_tokenizer and recipes need the tokenizer's files. Pass its hub id or its folder.")
+        return settings, self.tokenizer_of(look_up(self.objects.tokenizer_name, None, self.pins), settings)
+
+    def with_tokenizer(self, model: ModelSource | None) -> SavedModel | None:
+        """The checkpoint that the model is or was loaded from, if that can be found and has a tokenizer."""
+        if isinstance(model, MemoryModel) and model.name:
+            with suppress(UserError):
+                model = look_up(model.name, None, self.pins)
+        if not isinstance(model, SavedModel) or list(model.tokenizer_files().key.get("files", [])) == ["config.json"]:
+            return None
+        return model
+
+    def tokenizer_of(self, model: NamedModel, settings: tokenizer.Settings) -> External:
+        if isinstance(model, SavedModel):
+            files, trust = model.tokenizer_files(), self.config.trust_remote_code
+            key = files.key | {"trust_remote_code": trust, "libraries": tokenizer_libraries()}
+            source = NamedTokenizer(files.value.name, files.value.commit, trust, key, **asdict(settings))
+            return External(source, key, files.files)
+        if settings != tokenizer.Settings():
+            raise UserError(
+                f"slow_tokenizer and recipes need a tokenizer's files, which {model.label} lacks. {NAME_THE_ORIGINAL}"
+            )
+        self.warnings.append(
+            f"The tokenizer is rebuilt from {model.label}, and may split some text otherwise than its original. "
+            f"{NAME_THE_ORIGINAL}"
+        )
+        return External(GgufTokenizer(model.file), model.tokenizer_key() | {"libraries": tokenizer_libraries()})
+
+    def _holder_of_tokenizer(self) -> NamedModel:
+        """`tokenizer`, else the model. A GGUF file only describes its tokenizer, so its reference's comes first."""
+        config = self.config
+        if config.tokenizer not in (None, config.model):
+            return look_up(str(config.tokenizer), None, self.pins)
+        model = look_up(config.model, config.revision, self.pins)
+        if not isinstance(model, GgufModel) or config.tokenizer or self.objects.model is not None:
+            return model
+        if isinstance(self.reference, GgufModel):
+            return self.reference
+        return self.with_tokenizer(self.reference) or model
+
+    def _tokenizer_in_memory_serves(self, settings: tokenizer.Settings) -> bool:
+        """If it does not, the tokenizer that the settings ask for is built from the files that it was loaded from."""
+        if self.objects.tokenizer_is_slow:
+            return not settings.tokenizer_json and not settings.no_legacy
+        return not settings.slow_tokenizer and (not settings.tokenizer_json or has_slow_tokenizers())
+
+    def _context(self) -> int | None:
+        """A function states no context, and a request may name no model. The tokenizer's then stands in."""
+        objects = self.objects
+        is_function = objects.model is not None and MemoryModel(objects.model).is_function
+        if objects.tokenizer and (is_function or (objects.model is None and not self.names_a_model)):
+            return objects.tokenizer_context
+        return self._holder_of_tokenizer().context if is_function else self.model.context

@@ -1,0 +1,54 @@
+"""Whether a model's layers do only what their classes in torch and transformers say. Shortcuts rest on that.
+
+Quantizers change a layer by a subclass, a hook, a replaced `forward` or a tensor subclass. Comparing outputs cannot
+rule those out, since in half precision rounding hides them.
+"""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+# Their hooks move or record tensors, or compile the model, and change no value.
+_TRUSTED_HOOKS = ("accelerate.", "transformers.utils.", "torch._dynamo.")
+_ORDINARY_CODE = ("torch.nn.modules.", "torch.utils.", "transformers.", "kernels.", "peft.")
+_QUANTIZED_LAYERS = ("transformers.integrations.",)
+
+
+def hooks(model: nn.Module) -> list[tuple[str, int]]:
+    """The layer and identity of each forward hook and replaced `forward` that could change the model's output."""
+    registry = torch.nn.modules.module
+    found = [("", registry._global_forward_hooks | registry._global_forward_pre_hooks)]
+    for name, layer in model.named_modules():
+        attached = {**layer._forward_hooks, **layer._forward_pre_hooks}
+        # accelerate replaces `forward` to move tensors, and keeps the one that it calls as `_old_forward`.
+        forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
+        if forward is not None and forward != MethodType(type(layer).forward, layer):
+            attached[id(forward)] = forward
+        found.append((name, attached))
+    return [
+        (name, identity)
+        for name, attached in found
+        for identity, hook in attached.items()
+        if not package_of(hook).startswith(_TRUSTED_HOOKS)
+    ]
+
+
+def is_plain(model: nn.Module) -> bool:
+    """Whether every layer runs the code of torch, transformers or peft, on ordinary weights."""
+    for layer in model.modules():
+        if not package_of(type(layer).forward).startswith(_ORDINARY_CODE):
+            return False
+        if type(layer).__module__.startswith(_QUANTIZED_LAYERS):
+            return False
+    return all(type(weight) is nn.Parameter for weight in model.parameters()) and not hooks(model)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and type(getattr(layer, "weight", None)) is nn.Parameter and is_plain(layer)
+
+
+def package_of(function: Any) -> str:
+    """Where the code lives. `__module__` would not do, since `functools.wraps` copies it to a user's wrapper."""
+    return getattr(function, "__globals__", {}).get("__name__", "")

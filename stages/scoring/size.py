@@ -1,0 +1,68 @@
+"""The size of a loaded model: the bytes that its weights take, and the count of parameters that they stand for."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def stored_values(value: Any) -> Iterator[Any]:
+    """The ordinary tensors and other values that an entry of a state dict is made of."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from stored_values(item)
+    elif hasattr(value, "__tensor_flatten__"):
+        yield from stored_values([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    elif isinstance(value, Tensor) and value.is_sparse:
+        yield from (value._indices(), value._values())
+    else:
+        yield value
+
+
+def weight_bytes(model: nn.Module) -> int | None:
+    """What `state_dict` holds, with tied weights counted once."""
+    values = [item for value in model.state_dict(keep_vars=True).values() for item in stored_values(value)]
+    tensors = {_identity(value): value for value in values if isinstance(value, Tensor)}
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()) or None
+
+
+def count_parameters(model: nn.Module) -> int | None:
+    """The weights that the model had before any were packed, without scales. None if a packed layer does not say."""
+    counts: dict[int, int] = {}
+    for layer in model.modules():
+        tensors = [*layer.parameters(False), *layer.buffers(False)]
+        if (size := _matrix_size(layer)) is not None:
+            weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
+            counts[id(weight if isinstance(weight, nn.Parameter) else layer)] = size
+            if isinstance(bias, Tensor):
+                counts[id(bias)] = bias.numel()
+        elif any(_is_packed(tensor) for tensor in tensors):
+            return None
+        else:
+            counts |= {id(weight): weight.numel() for weight in layer.parameters(False)}
+    return sum(counts.values()) or None
+
+
+def _matrix_size(layer: nn.Module) -> int | None:
+    """The size of a linear layer's or an embedding's matrix, however it is stored."""
+    if any(_matrix_size(inner) is not None for inner in layer.children()):  # a wrapper, such as an adapter's
+        return None
+    weight = getattr(layer, "weight", None)
+    if type(weight) is nn.Parameter and weight.is_floating_point() and weight.ndim > 1:
+        return weight.numel()  # pruning can leave the stated sizes out of date
+    for names in (("in_features", "out_features"), ("num_embeddings", "embedding_dim")):
+        rows, columns = (getattr(layer, name, None) for name in names)
+        if isinstance(rows, int) and isinstance(columns, int):
+            return rows * columns
+    return None
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    """A matrix of integers. Position ids are int64, and the square masks of older models have four dimensions."""
+    return tensor.ndim in (2, 3) and tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
+
+
+def _identity(tensor: Tensor) -> Any:
+    has_address = not tensor.is_meta and tensor.layout == torch.strided
+    return (tensor.device, tensor.data_ptr(), tensor.numel()) if has_address else id(tensor)
