@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import stages
 from benchmarks.measure import CORPORA, command, interleaved, row, timed
 from tests.models import llama_programs as programs
 
@@ -31,20 +32,23 @@ def evaluate(*words):
 
 
 def one_file(folder):
+    """Both times include loading the file. llama-perplexity's also includes about a second of tokenizing."""
     path, figures = folder / "Q4_K_M.gguf", {}
+    settings = {"protocol": "llama_cpp", "limit": CHUNKS}
+    stages.perplexity(path, programs.MODEL, **settings | {"limit": 1})
 
     def ours():
-        cost, metrics, _ = evaluate(f"model={path}", f"tokenizer={programs.MODEL}")
-        figures["ours"] = metrics["perplexity"]
-        return cost
+        return timed(
+            lambda: figures.update(ours=stages.perplexity(path, programs.MODEL, force=True, **settings).perplexity)
+        )
 
     def theirs():
         return timed(lambda: figures.update(theirs=programs.perplexity(path, TEXT, CHUNKS, *THREADS)[0]))
 
-    costs = interleaved(ours, theirs)
+    costs = interleaved(ours, theirs, rounds=2)
     if abs(figures["ours"] / figures["theirs"] - 1) > 0.005:
         raise RuntimeError(f"The perplexities differ: {figures}")
-    row(f"SmolLM2-135M at Q4_K_M, {CHUNKS} chunks, the whole command", "llama-perplexity", *costs, 0.9)
+    row(f"The `llama_cpp` engine, SmolLM2-135M at Q4_K_M, {CHUNKS} chunks", "llama-perplexity", *costs, 0.9)
 
 
 def comparison(folder):
@@ -74,8 +78,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LMSTAGES_HOME"] = f"{folder}/home"
         programs.write_files(Path(folder))
-        one_file(Path(folder))
-        comparison(Path(folder))
+        for benchmark in (one_file, comparison):
+            if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                benchmark(Path(folder))
 
 
 if __name__ == "__main__":

@@ -30,11 +30,17 @@ pad_to: null
 # Evaluation
 bos: null
 limit: null
+budget: null
 reference: null
 reference_revision: null
 dtype: auto
 logits: float32
 engine: null
+
+# Labels of a result. They are in no cache key.
+name: null
+tags: null
+size_bytes: null
 
 # How to run. None of these changes a result.
 role: null

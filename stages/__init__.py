@@ -4,12 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stages.api import build, calibration, perplexity, write_report
+    from stages.api import build, calibration, perplexity, results, write_report
     from stages.compat.aqlm import get_loaders, set_seed
     from stages.compat.gptq_triton import get_dataset
     from stages.messages import UserError
 
-__all__ = ["UserError", "build", "calibration", "get_dataset", "get_loaders", "perplexity", "set_seed", "write_report"]
+__all__ = [
+    "UserError",
+    "build",
+    "calibration",
+    "get_dataset",
+    "get_loaders",
+    "perplexity",
+    "results",
+    "set_seed",
+    "write_report",
+]
 _MODULES = {
     "UserError": "messages",
     "get_dataset": "compat.gptq_triton",

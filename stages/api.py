@@ -11,15 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stages import stored
+from stages.config.tags import flat_tags, tags_in
 from stages.files import TemporaryFolder
 from stages.messages import NoSuchRole, UserError, warn
 from stages.models.memory import MemoryModel
 from stages.pipeline import chunk, sample
 from stages.pipeline.token_source import open_tokens
 from stages.ragged import Ragged
+from stages.reporting.figures import Figure, with_superseded_marked
 from stages.request.arguments import as_python_call, is_name, request_from
 from stages.request.request import Request
 from stages.result import Result
+from stages.store import locks
+from stages.store.dvc_cache import open_stores
+from stages.store.home import Home
+from stages.store.model_names import ModelName
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows.rows import unpadded
 from stages.windows.samplers import Samples, check_size
@@ -80,9 +87,13 @@ def perplexity(
     seqlen: int | None = None,
     *,
     reference: Any = None,
+    force: bool = False,
     **settings: Any,
 ) -> Result:
-    """Score a model: a hub id, a path, or any module or function that maps ids to logits, which is left as it is."""
+    """Score a model: a hub id, a path, or any module or function that maps ids to logits, which is left as it is.
+
+    With `name`, the result of a model in memory is kept like any other. `force` scores a cached one again.
+    """
     if tokenizer is None and not is_name(model):
         tokenizer = MemoryModel(model).name
         if not tokenizer:
@@ -103,35 +114,61 @@ def perplexity(
     objects = replace(
         request.objects, model=None if is_name(model) else model, reference=None if is_name(reference) else reference
     )
-    if objects.call or objects.reference is not None:
+    if objects.call or objects.reference is not None or objects.model is not None:
         objects = replace(objects, call=call)
-    request = replace(request, objects=objects)
+    request = replace(request, objects=objects, force=force)
+    label = str(model) if is_name(model) else MemoryModel(model).label
 
-    if is_name(model) and is_name(reference):
+    if settings.get("name") is not None or (is_name(model) and is_name(reference)):
         (output,) = request.make("evaluate")
         assert output.evaluation
-        name = output.evaluation["name"]
-        return Result(output.folder, str(model), name["command"], name=name["model"])
+        return Result.of(stored.as_figure(output.folder, ModelName(**output.evaluation["name"])), label)
     folder = TemporaryFolder()
     request.make("evaluate", copy_to=folder.path)
-    label = str(model) if is_name(model) else MemoryModel(model).label
-    return Result(folder.path, label, call, keep=folder)
+    size = request.given.get("size_bytes")
+    figure = Figure(folder.path, label, call, tags=tags_in(request.given), size_bytes=size and int(size))
+    return Result.of(figure, keep=folder)
+
+
+def results(*, tags: Mapping[str, Any] | None = None, superseded: bool = False, **values: Any) -> list[Result]:
+    """The results that the home keeps, oldest first. `values` are entries of `Result.to_dict()` that they must have.
+
+    With `superseded`, those that a newer one has replaced are listed too.
+    """
+    stores = open_stores(Home.find())
+    wanted = {key: value for key, value in values.items() if value is not None} | flat_tags(tags or {})
+    with locks.running(stores[-1]):
+        figures = stored.matching(stored.stored_figures(stores), wanted.items())
+        return [Result.of(figure) for figure in reversed(figures) if superseded or not figure.superseded]
 
 
 def write_report(
-    results: Iterable[Result] | Mapping[str, Result], folder: str | Path, samples: Iterable[str | Path] = ()
+    results: Iterable[Result] | Mapping[str, Result | Iterable[Result]],
+    folder: str | Path,
+    samples: Iterable[str | Path] = (),
+    *,
+    over: str | None = None,
 ) -> Path:
-    """Write the tables and the page for these results, and return the page. A mapping's keys name the models.
+    """Write the tables, the charts and the page for these results, in their order, and return the page.
 
+    A mapping's keys name the models, each with one result or several. `over` is a tag to average over.
     `samples` are folders from `build("sample")`, to be checked for overlap with the evaluation text.
     """
     from stages.reporting import write
-    from stages.reporting.figures import Figure
 
-    # This list keeps the results, and so their temporary folders, until the report is written.
-    named = list(results.items()) if isinstance(results, Mapping) else [(result.name, result) for result in results]
-    figures = [Figure(result.folder, name, result.command, result.recency) for name, result in named]
-    write.write_report(figures, [Path(sample) for sample in samples], Path(folder))
+    # These lists keep the results, and so their temporary folders, until the report is written.
+    if isinstance(results, Mapping):
+        groups = {name: [some] if isinstance(some, Result) else list(some) for name, some in results.items()}
+        figures = [
+            replace(result.as_figure(), model=str(name), recency=None, is_named=True, superseded=False)
+            for name, group in groups.items()
+            for result in group
+        ]
+    else:
+        results = list(results)
+        figures = with_superseded_marked([result.as_figure() for result in results])
+    figures = [replace(figure, place=place) for place, figure in enumerate(figures)]
+    write.write_report(figures, [Path(sample) for sample in samples], Path(folder), over)
     return Path(folder) / "report.html"
 
 

@@ -1,12 +1,14 @@
-"""List, verify, clean, push and pull the cache, with the results of stage commands and of the Python API."""
+"""List, verify, clean, push and pull the cache, or remove results from it. It serves the commands and the API."""
 
 import argparse
 from collections import defaultdict
 from datetime import datetime
 
+from stages import stored
 from stages.cli.errors import run_command
+from stages.cli.report import WHERE, conditions
 from stages.messages import UserError, say
-from stages.reporting.formatting import describe
+from stages.reporting.formatting import describe, printable
 from stages.store import locks, maintenance
 from stages.store.dvc_cache import Store
 from stages.store.home import Home
@@ -24,6 +26,10 @@ def main() -> None:
     clean.add_argument("--older-than", type=float, default=30, metavar="DAYS", help="since last use (default: 30)")
     clean.add_argument("--figures", action="store_true", help="remove old scores and evaluations too")
     clean.add_argument("-n", "--dry-run", action="store_true", help="list what would go, and remove nothing")
+    remove = actions.add_parser("remove", help="remove evaluations from the results and the reports")
+    remove.add_argument("names", nargs="*", metavar="NAME", help="their names")
+    remove.add_argument("--where", **WHERE)
+    remove.add_argument("-n", "--dry-run", action="store_true", help="list what would go, and remove nothing")
     for name, text in (("push", "send the remote what it lacks"), ("pull", "fetch every result from the remote")):
         actions.add_parser(name, help=text).add_argument("-r", "--remote", help="its name (default: DVC's)")
     arguments = parser.parse_args()
@@ -39,6 +45,8 @@ def main() -> None:
         say(f"All {checked} files are intact.")
     elif arguments.action == "clean":
         _clean(home, store, arguments.older_than, figures=arguments.figures, dry_run=arguments.dry_run)
+    elif arguments.action == "remove":
+        _remove(store, [f"name={name}" for name in arguments.names] + arguments.where, dry_run=arguments.dry_run)
     elif arguments.action == "push":
         say(f"Pushed {maintenance.push(store, Remote(home, store, arguments.remote))} files.")
     else:
@@ -55,6 +63,19 @@ def _clean(home: Home, store: Store, days: float, *, figures: bool, dry_run: boo
         if not dry_run:
             garbage.remove()
     say(f"{'Would remove' if dry_run else 'Removed'} {count} results, {size / 1e6:.1f} MB in all.")
+
+
+def _remove(store: Store, where: list[str], *, dry_run: bool) -> None:
+    if not where:
+        raise UserError("Say which results to remove: give their names, or --where.")
+    figures = stored.matching(stored.stored_figures([store]), conditions(where))
+    if not figures:
+        raise UserError(f"No result has {' and '.join(where)}. `python -m stages.cache list` shows them all.")
+    for figure in figures:
+        print(printable(f"{figure.model}: {describe(figure.definition.flat())}"))
+    if not dry_run:
+        stored.remove([store], [(figure.model, figure.folder) for figure in figures])
+    say(f"{'Would remove' if dry_run else 'Removed'} {len(figures)} results.")
 
 
 def _print_results(store: Store, results: list[StoredResult]) -> int:

@@ -22,6 +22,7 @@ class ModelFacts:
     """What was scored. These may differ between the rows of one column."""
 
     weights: str | None = None  # a digest, or a hub commit
+    in_memory: bool | None = None  # if so, `weights` only tells models apart, and nothing can load them again
     reference_weights: str | None = None
     tokenizer: str | None = None  # a digest
     bos_id: int | None = None  # the token that was put before windows, if any was

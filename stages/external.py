@@ -1,9 +1,11 @@
 """What a stage reads from outside the cache, such as a corpus or a model, and how it is pinned to its content."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,11 @@ class Pins(Protocol):
     def watch(self, paths: Iterable[str | Path]) -> None:
         """Record that the request depends on these files or folders, which need not exist."""
 
-    def digest(self, path: Path) -> str:
+    def digest(self, path: str | Path) -> str:
         """The file's SHA-256, which is cached while the file is unchanged."""
+
+    def once(self, name: Hashable, work: Callable[[], Answer]) -> Answer:
+        """The result of `work`, which runs once in a request for each `name`."""
 
     def ask_hub(
         self, name: str, ask: Callable[[], dict[str, Any]], offline: Callable[[], HubAnswer | None] | None = None

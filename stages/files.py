@@ -44,10 +44,10 @@ def md5_of(content: bytes) -> str:
     return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
-def hash_file(path: Path, algorithm: str = "md5", header: bytes = b"") -> str:
+def hash_file(path: str | Path, algorithm: str = "md5", header: bytes = b"") -> str:
     """The hash of `header` followed by the file."""
     digest = hashlib.new(algorithm, header, usedforsecurity=False)
-    with path.open("rb", buffering=0) as file:
+    with open(path, "rb", buffering=0) as file:
         while block := file.read(_HASHED_BLOCK):
             digest.update(block)
     return digest.hexdigest()

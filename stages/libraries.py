@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -92,16 +92,17 @@ def mismatched_names(loading_info: dict[str, Any]) -> list[str]:
     return sorted(entry if isinstance(entry, str) else entry[0] for entry in loading_info["mismatched_keys"])
 
 
-def chat_renderer(template: str, special_tokens: dict[str, Any]) -> Callable[[list[Any]], str]:
-    """A function that renders one conversation as `apply_chat_template` does."""
+def chat_renderer(template: str, special_tokens: dict[str, Any]) -> Callable[..., str]:
+    """A function that renders one conversation as `apply_chat_template` does, with the same options."""
     if _is_at_least("transformers", 5):
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        return lambda messages: render_jinja_template([messages], chat_template=template, **special_tokens)[0][0]
+        render = partial(render_jinja_template, chat_template=template, **special_tokens)
+        return lambda messages, **options: render([messages], **options)[0][0]
     from transformers import PreTrainedTokenizerBase
 
     tokenizer = PreTrainedTokenizerBase(chat_template=template, **special_tokens)
-    return lambda messages: tokenizer.apply_chat_template(messages, tokenize=False)
+    return partial(tokenizer.apply_chat_template, tokenize=False)
 
 
 def encode_batch(backend: Any, texts: list[str], add_special_tokens: bool) -> list[Any]:

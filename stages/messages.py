@@ -26,6 +26,12 @@ def say(message: str) -> None:
     sys.stderr.flush()
 
 
+def in_units(size: float) -> str:
+    """Bytes, in decimal units."""
+    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "kB"))
+    return f"{size / unit:,.{2 if size < 10 * unit else 1}f} {name}"
+
+
 def progress(description: str, total: int | None, unit: str) -> Any:
     """A tqdm bar that appears only once the work has taken a second, and redraws rarely in a log file."""
     from tqdm import tqdm

@@ -50,4 +50,9 @@ def corpora(shared, monkeypatch):
 @pytest.fixture
 def no_charts(monkeypatch):
     """Drawing them takes most of a report's time."""
-    monkeypatch.setattr("stages.reporting.page.chart", lambda column, labels: "")
+    from stages.reporting.charts.canvas import Chart
+
+    for module in ("size", "profiles"):
+        monkeypatch.setattr(
+            f"stages.reporting.charts.{module}.render", lambda name, *_: Chart(name, "<svg></svg>", b"")
+        )

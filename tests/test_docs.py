@@ -68,8 +68,17 @@ def test_the_examples_run(page, reader, monkeypatch, capsys):
             exec(text, names)
             continue
         for line in text.replace("\\\n", " ").splitlines():
+            if page.name == "study.md":  # its point is that this is another process
+                shell(*shlex.split(line))
+                continue
             run_line(shlex.split(line, comments=True), monkeypatch)
             assert "Error" not in capsys.readouterr().err
+    if page.name == "study.md":
+        table = (reader / "study-report/table.txt").read_text("utf-8")
+        assert len(names["results"]) == 26 and "bfloat16" in table and "bits=4, calibration=pydocs" in table
+        assert (reader / "study-report/figures/kl-by-size-wikitext2.pdf").exists()
+        study = "".join(text for _, text in BLOCK.findall(page.read_text("utf-8"))[1:])
+        assert len(list(filter(None, study.splitlines()))) <= 25
     if page.name == "api.md":
         assert 0 < names["after"].kl_divergence < 5 and names["after"].top1_agreement > 0.2
         assert "int8" in names["page"].read_text("utf-8")

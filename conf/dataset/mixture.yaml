@@ -1,3 +1,2 @@
-# One calibration set from several datasets: 'dataset.sources={wikitext2:1,c4:3}'.
+# Several datasets: 'dataset.sources={wikitext2:1,c4:3}'. In evaluation each is a domain, and has no weight.
 source: mixture
-eval_split: null

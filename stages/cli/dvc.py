@@ -34,6 +34,7 @@ def configure() -> None:
 
 
 def run_step(name: str) -> None:
+    from stages.request.file_use import held_out_warnings
     from stages.request.slow_check import slow_tokenizer_warnings
 
     request = _request()
@@ -47,6 +48,7 @@ def run_step(name: str) -> None:
             )
         # Where DVC's key is ours, it has either found no result or been told to ignore it.
         build.run(step, force=_is_declared_as_in_package(name))
+        build.resolver.warnings += held_out_warnings(build.runner, step)
         result, output = build.runner.result(step), build.output(step)
         if step.stage == "tokenize":
             for message in slow_tokenizer_warnings(build.resolver, build.runner, step):

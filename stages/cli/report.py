@@ -1,66 +1,61 @@
-"""The report on every evaluation in the cache."""
+"""The report on the evaluations in the cache."""
 
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from stages.cli.stage import make
-from stages.messages import say
-from stages.reporting.figures import Figure
+from stages.messages import UserError, say
 from stages.reporting.write import write_report
 from stages.request.request import Request
 from stages.store import locks
 from stages.store.dvc_cache import Store, open_stores
 from stages.store.home import Home
-from stages.store.model_names import NOT_RECORDED, named_evaluations
-from stages.store.results import all_results, check_out
+from stages.store.results import check_out, is_of_stage, open_result
+from stages.stored import matching, stored_figures
+
+WHERE: dict[str, Any] = {
+    "action": "append",
+    "default": [],
+    "metavar": "KEY=VALUE",
+    "help": "only results with this label or setting, such as tags.bits=4; may be repeated",
+}
+FLAGS = {
+    "--where": WHERE,
+    "--over": {"metavar": "TAG", "help": "show the mean and spread over this tag"},
+    "--out": {"type": Path, "metavar": "DIR", "help": "the folder to write to"},
+}
 
 
 def report_on_cache(requests: list[Request], arguments: Namespace) -> None:
+    wanted = conditions(arguments.where)
+    if arguments.out and arguments.out.exists() and not arguments.out.is_dir():
+        raise UserError(f"--out {arguments.out} is a file. Name a folder.")
     for request in requests:
         if request.given:
-            make("evaluate", request)
+            make("evaluate", replace(request, force=arguments.force))
     stores = open_stores(Home.find())
     with locks.running(stores[-1]):
-        samples = set()
-        for result in (result for store in stores for result in all_results(store)):
-            if result.stage == "sample" and "definition" in result.counts and result.store.has_all(result.hashes):
-                result.record.touch()
-                samples.add(check_out(result, stores[-1]))
-        out = stores[-1].state / "report"
-        say(write_report(stored_figures(stores), sorted(samples), out))
+        figures = matching(stored_figures(stores), wanted)
+        if wanted and not figures:
+            raise UserError(f"No result has {' and '.join(arguments.where)}. results.csv of a whole report lists them.")
+        out = arguments.out.expanduser().absolute() if arguments.out else stores[-1].state / "report"
+        say(write_report(figures, _stored_samples(stores), out, arguments.over))
     print(out)
 
 
-def stored_figures(stores: list[Store]) -> list[Figure]:
-    figures = []
-    fallbacks = set()
-    for age, (result, name) in enumerate(named_evaluations(stores)):
-        if result.store.has_all(result.hashes):
-            result.record.touch()
-            figures.append(Figure(check_out(result, stores[-1]), name.model, name.command, recency=-age))
-            if name.is_fallback:
-                fallbacks.add(figures[-1])
-
-    proper_names = {figure.weights: figure.model for figure in reversed(figures) if figure not in fallbacks}
-    renamed = []
-    for figure in figures:
-        if figure in fallbacks and figure.weights in proper_names:
-            # It takes the name, but must not make these weights the newest to have it.
-            figure = replace(figure, model=proper_names[figure.weights], recency=-len(figures))
-        renamed.append(figure)
-    return _mark_stale_commands(renamed)
+def conditions(words: list[str]) -> list[tuple[str, str]]:
+    if wrong := [word for word in words if "=" not in word]:
+        raise UserError(f"{wrong[0]!r} is not of the form key=value, as in tags.bits=4 or dataset=wikitext2.")
+    return [(key, value) for key, _, value in (word.partition("=") for word in words)]
 
 
-def _mark_stale_commands(newest_first: list[Figure]) -> list[Figure]:
-    """A command names files by their paths. Once those hold something else, it is shown as a comment."""
-    newest_weights = {figure.model: figure.weights for figure in reversed(newest_first)}
-    newest_folders = {figure.command: figure.folder for figure in reversed(newest_first)}
-    marked = []
-    for figure in newest_first:
-        folder_was_overwritten = figure.weights != newest_weights[figure.model] and " revision=" not in figure.command
-        gave_another_figure = figure.folder != newest_folders[figure.command]
-        if figure.command != NOT_RECORDED and (folder_was_overwritten or gave_another_figure):
-            comment = f"# Its inputs or the code have changed since: {figure.command}".replace("\n", "\n# ")
-            figure = replace(figure, command=comment)
-        marked.append(figure)
-    return marked
+def _stored_samples(stores: list[Store]) -> list[Path]:
+    samples = set()
+    for store in stores:
+        for result in (open_result(store, record) for record in store.records() if is_of_stage(record, "sample")):
+            if result and "definition" in result.counts and store.has_all(result.hashes):
+                result.record.touch()
+                samples.add(check_out(result, stores[-1]))
+    return sorted(samples)

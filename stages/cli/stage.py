@@ -4,12 +4,11 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from stages import cluster
 from stages.cli import dvc
-from stages.cli.comparison import comparison
 from stages.cli.errors import run_command
 from stages.cli.summary import summary
 from stages.config.overrides import from_params, from_words, to_word
@@ -20,6 +19,7 @@ from stages.request.request import Request
 from stages.store.home import Home
 
 Action = Callable[[list[Request], argparse.Namespace], None]
+Inspect = Callable[[Output, str], None]  # is given each output before its folder is printed, and its swept settings
 
 
 def main(
@@ -32,6 +32,7 @@ def main(
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="applied after those in params.yaml")
     parser.add_argument("-m", "--multirun", action="store_true", help="run each combination: seed=0,1 dataset=ptb,c4")
     parser.add_argument("--defaults", action="store_true", help="ignore the project's params.yaml and conf/")
+    parser.add_argument("--force", action="store_true", help="compute the stage again, even if it is cached")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed configuration and stop")
     parser.add_argument("-h", "--help", action="store_true", help="print this help and stop")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
@@ -71,38 +72,30 @@ def make(stage: str, request: Request) -> list[Output]:
     return outputs
 
 
-def make_each(stage: str, requests: list[Request], arguments: argparse.Namespace) -> None:
-    if arguments.multirun:
-        _sweep(stage, requests)
-    else:
-        _show(make(stage, requests[0]))
-
-
-def _sweep(stage: str, requests: list[Request]) -> None:
-    """A combination that fails does not stop the others."""
-    failed, evaluations = 0, {}
-    swept = [key for key in requests[0].given if len({repr(request.given[key]) for request in requests}) > 1]
+def make_each(
+    stage: str, requests: list[Request], arguments: argparse.Namespace, inspect: Inspect | None = None
+) -> None:
+    """In a sweep, a combination that fails does not stop the others."""
+    failed = 0
+    swept = [key for key in requests[0].given if len({repr(request.given.get(key)) for request in requests}) > 1]
     for number, request in enumerate(requests, 1):
-        say(f"[{number}/{len(requests)}] {' '.join(to_word(*item) for item in request.given.items())}")
+        if arguments.multirun:
+            say(f"[{number}/{len(requests)}] {' '.join(to_word(*item) for item in request.given.items())}")
         try:
-            outputs = make(stage, request)
+            outputs = make(stage, replace(request, force=arguments.force))
         except UserError as error:
+            if not arguments.multirun:
+                raise
             failed += 1
             say(f"Error: {error}")
             continue
-        _show(outputs)
-        if stage == "evaluate":
-            evaluations[" ".join(to_word(key, request.given[key]) for key in swept)] = outputs[-1].counts
-    if len(evaluations) > 1:
-        say(f"\n{comparison(evaluations)}\n")
+        for output in outputs:
+            say(summary(output))
+            if inspect:
+                inspect(output, " ".join(to_word(key, request.given.get(key)) for key in swept))
+            print(output.folder, flush=True)
     if failed:
         raise UserError(f"{failed} of {len(requests)} runs failed.")
-
-
-def _show(outputs: list[Output]) -> None:
-    for output in outputs:
-        say(summary(output))
-        print(output.folder, flush=True)
 
 
 def _keys_help() -> str:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from stages.reporting.formatting import HEAD_ONLY, describe
+from stages.messages import in_units
+from stages.reporting.formatting import HEAD_ONLY, describe, printable
 from stages.request.output import Output
-from stages.scoring.metrics import METRICS
+from stages.scoring.metrics import METRICS, size_metrics
 
 COUNTS = ["rows", "empty_rows", "null_rows", "documents", "tokens", "windows", "tokens_dropped", "samples", "missing"]
 COUNTS += ["skipped", "special_tokens_in_text", "sources"]
+MOST_DOMAINS = 30  # that are shown
 
 
 def summary(output: Output) -> str:
@@ -21,14 +23,36 @@ def summary(output: Output) -> str:
         shown = [name for name, metric in METRICS.items() if metric.in_summary and name in metrics]
         lines += [f"  {name.replace('_', ' ')}: {_figure(metrics, name)}" for name in shown]
         lines.append(f"  {metrics['tokens_scored']:,} tokens scored in {metrics['windows']:,} windows")
+        if "conversations" in metrics:
+            lines.append(
+                f"  {metrics['conversations']:,} conversations, of which {metrics['conversations_cut']:,} were cut"
+            )
+        if output.evaluation:
+            size = output.evaluation["name"]["size_bytes"] or metrics["size_bytes"]
+            metrics = metrics | size_metrics(size, metrics["parameters"])
         if metrics.get("size_bytes"):
             bits = f", {metrics['bits_per_weight']:.2f} bits per weight" if metrics["bits_per_weight"] else ""
-            lines.append(f"  size: {metrics['size_bytes'] / 1e6:,.1f} MB{bits}")
+            lines.append(f"  size: {in_units(metrics['size_bytes'])}{bits}")
+        if "domains" in counts:
+            lines += _domain_lines(counts)
         if counts["head_only"]:
             lines.append(f"  These windows are {HEAD_ONLY}")
     if nonzero := {name: counts[name] for name in COUNTS if counts.get(name)}:
         lines.append(f"  {describe(nonzero)}")
+    lines += [f"  {line}" for line in counts.get("file_summary", [])]
+    if "preview" in counts:
+        lines.append(f"  The first sample starts: {printable(counts['preview'])}")
     return "\n".join(lines)
+
+
+def _domain_lines(counts: dict[str, Any]) -> list[str]:
+    shown = [name for name in ("perplexity", "kl_divergence") if name in counts["metrics"]]
+    rows = [*list(counts["domains"].items())[:MOST_DOMAINS], ("mean over domains", counts["domain_mean"])]
+    lines = [
+        f"  {printable(domain)}: " + ", ".join(f"{name.replace('_', ' ')} {_figure(metrics, name)}" for name in shown)
+        for domain, metrics in rows
+    ]
+    return lines + (["  domains.json has the other domains"] if len(counts["domains"]) > MOST_DOMAINS else [])
 
 
 def _figure(metrics: dict[str, Any], name: str) -> str:

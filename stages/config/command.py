@@ -3,6 +3,7 @@
 from stages.config.compose import Conf, compose
 from stages.config.overrides import Overrides, to_word
 from stages.config.schema import GROUPS, KEYS, Config, Kind
+from stages.config.tags import flat_tags
 
 
 def evaluate_command(config: Config, pinned: Overrides) -> str:
@@ -19,8 +20,9 @@ def evaluate_command(config: Config, pinned: Overrides) -> str:
     values: Overrides = {"model": config.model} | groups
     for name, key in KEYS.items():
         is_read = key.rules.role != "train" and key.rules.kind is not Kind.RUNNING and not name.startswith("dataset")
-        if is_read and name not in (*GROUPS, "recipe") and config.value(name) != defaults.value(name):
+        if is_read and name not in (*GROUPS, "recipe", "tags") and config.value(name) != defaults.value(name):
             values[name] = config.value(name)
+    values |= flat_tags(config.tags or {})
     values |= {name: value for name, value in pinned.items() if value is not None}
     return " ".join(["python -m stages.evaluate --defaults", *(to_word(*item) for item in values.items())])
 

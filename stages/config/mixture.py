@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stages.config.overrides import Overrides, from_python
-from stages.config.schema import Config
+from stages.config.schema import Config, Dataset
+from stages.config.splits import label_of
 from stages.messages import UserError
 from stages.windows.mixture import shares
 
@@ -21,7 +22,7 @@ def source_overrides(config: Config, overrides: Overrides, seqlen: int) -> tuple
     except (TypeError, ValueError):
         raise UserError(f"Each weight in dataset.sources must be a number: {FORMS}.") from None
 
-    common = {key: value for key, value in overrides.items() if not key.startswith(("dataset", "eval_dataset"))}
+    common = _without_datasets(overrides)
     sources, warnings = [], []
     for entry, count in zip(entries, shares(weights, config.nsamples), strict=True):
         dataset = {key: value for key, value in entry.items() if key != "weight"}
@@ -30,6 +31,33 @@ def source_overrides(config: Config, overrides: Overrides, seqlen: int) -> tuple
         else:
             warnings.append(f"With nsamples={config.nsamples}, the weight of {entry['name']} gives it no sample.")
     return sources, warnings
+
+
+def evaluated_sources(config: Config, overrides: Overrides, seqlen: int) -> list[Overrides]:
+    """The overrides of each source's own evaluation, under the mixture's protocol. All of its text is tokenized."""
+    common = _without_datasets(overrides) | {
+        "seqlen": seqlen,
+        "protocol": overrides.get("protocol") or config.eval_dataset.protocol,
+    }
+    entries = _entries(config.eval_dataset.sources)
+    datasets = [{key: value for key, value in entry.items() if key != "weight"} for entry in entries]
+    return [common | from_python({"dataset": dataset | {"defer": False}}) for dataset in datasets]
+
+
+def domain_names(datasets: list[Dataset]) -> list[str]:
+    """Each source's label or, where two share one, its path and split."""
+    labels = [label_of(dataset) for dataset in datasets]
+    names = [
+        label if labels.count(label) == 1 else f"{dataset.path or label} ({dataset.eval_split})".removesuffix(" (eval)")
+        for label, dataset in zip(labels, datasets, strict=True)
+    ]
+    if len(set(names)) < len(names):
+        raise UserError("Two of the mixture's sources have the same name, path and split. Leave one out.")
+    return names
+
+
+def _without_datasets(overrides: Overrides) -> Overrides:
+    return {key: value for key, value in overrides.items() if not key.startswith(("dataset", "eval_dataset"))}
 
 
 def _entries(given: Any) -> list[dict[str, Any]]:

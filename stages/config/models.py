@@ -45,7 +45,9 @@ class Models:
         return None
 
     def model_name(self) -> str:
-        """What a report calls the model: its path as typed, or its hub id with any revision."""
+        """What a report calls the model: `name`, its path as typed, or its hub id with any revision."""
+        if self.config.name is not None:
+            return self.config.name
         if not self.model.commit:
             return os.path.normpath(self.config.model)
         if self.config.revision in (None, "main"):

@@ -6,6 +6,7 @@ needs no quotes. Everything else follows Hydra's grammar.
 
 import difflib
 import itertools
+import json
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.config.schema import GROUPS, KEYS
+from stages.config.tags import flat_tags, is_tag, typed_tag
 from stages.messages import UserError
 
 Overrides = dict[str, Any]  # dotted key -> value
@@ -25,7 +27,9 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
     """`dataset={"name": "files", "path": p}` is `dataset=files dataset.path=p`."""
     flat: Overrides = {}
     for key, value in settings.items():
-        if key in GROUPS and isinstance(value, Mapping):
+        if key == "tags" and value is not None:
+            flat |= from_python(flat_tags(value))
+        elif key in GROUPS and isinstance(value, Mapping):
             if "name" in value:
                 flat[key] = _plain(value["name"])
             flat |= from_python({f"{key}.{name}": item for name, item in value.items() if name != "name"})
@@ -36,6 +40,7 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
 
 def from_params(path: Path) -> Overrides:
     values = from_python(from_yaml(path.read_bytes(), str(path)))
+    values |= {key: typed_tag(value) for key, value in values.items() if is_tag(key)}
     return {key: value for key, value in values.items() if value is not None or "." in key}
 
 
@@ -73,7 +78,7 @@ def from_words(words: Sequence[str], *, sweep: bool = False) -> list[Overrides]:
         if not equals:
             raise UserError(f"{word!r} is not of the form key=value. --help lists the keys.")
         choices[key] = _values(_checked_key(key), text, sweep)
-    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    return [from_python(dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values())]
 
 
 def merged(weak: Overrides, strong: Overrides) -> Overrides:
@@ -89,19 +94,34 @@ def to_word(key: str, value: Any) -> str:
         text = "null"
     elif isinstance(value, bool):
         text = str(value).lower()
+    elif isinstance(value, dict | list):
+        text = _in_hydra_s_grammar(value)
     else:
         text = str(value)
     if key.endswith("separator"):
         text = text.translate({ord(plain): escaped for escaped, plain in _ESCAPES.items()})
-    if isinstance(value, str) and (text == "null" or _is_quoted(text)):
+    if isinstance(value, str) and (text == "null" or _is_quoted(text) or (is_tag(key) and typed_tag(text) != text)):
         text = f'"{text}"'
     return shlex.quote(f"{key}={text}")
 
 
+def _in_hydra_s_grammar(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_in_hydra_s_grammar(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_in_hydra_s_grammar, value)) + "]"
+    if isinstance(value, str):
+        return "'" + re.sub(r"(\\*)('|\Z)", lambda end: end[1] * 2 + (end[2] and "\\'"), value) + "'"
+    return json.dumps(value)
+
+
 def _values(key: str, text: str, sweep: bool) -> list[Any]:
-    if KEYS[key].is_text:
-        pieces = re.findall(r"""'[^']*'|"[^"]*"|[^,]+""", text) if sweep and text else [text]
-        return [_text(key, piece) for piece in pieces]
+    if is_tag(key) or KEYS[key].is_text:
+        # A comma parts a sweep's values, except within quotes or a glob's braces.
+        pieces = re.findall(r"""'[^']*'|"[^"]*"|(?:\{[^}]*}|[^,])+""", text) if sweep and text else [text]
+        return [
+            typed_tag(_text(key, one)) if is_tag(key) and not _is_quoted(one) else _text(key, one) for one in pieces
+        ]
     if re.fullmatch(r"[\w.+-]+", text):  # the schema gives a plain word its type, which spares importing Hydra
         return [None if text.lower() == "null" else text]
     from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -141,7 +161,7 @@ def _plain(value: Any) -> Any:
 
 
 def _checked_key(key: str) -> str:
-    if key not in KEYS:
+    if key not in KEYS and not is_tag(key):
         close = [name for name in KEYS if name.endswith(f".{key}")]
         close += difflib.get_close_matches(str(key), KEYS, 1)
         advice = f"Did you mean {close[0]}?" if close else "`python -m stages.sample --help` lists them."

@@ -53,7 +53,7 @@ class Resolver:
     def data(self, role: str) -> RoleData:
         if role not in self._data:
             self._data[role] = find_data(self.config, role, self.pins)
-            self.warnings += filter(None, [self._data[role].warning])
+            self.warnings += self._data[role].warnings
         return self._data[role]
 
     def own_tokenizer(self, model: ModelSource) -> Step | None:
@@ -85,7 +85,8 @@ class Resolver:
         if reference:
             pinned["reference_revision"] = reference.commit
             pinned["engine"] = pinned["engine"] or reference.engine_name(engine)
-        pinned["eval_dataset.revision"] = self.data("eval").located.commit
+        if not self._evaluates_a_mixture:
+            pinned["eval_dataset.revision"] = self.data("eval").located.commit
         return evaluate_command(self.config, pinned)
 
     # One method for each stage of dvc.yaml.
@@ -110,8 +111,26 @@ class Resolver:
         return step
 
     def _tokenize(self, role: str) -> Step:
+        if role == "eval" and self._evaluates_a_mixture:
+            return self._joined_sources()
         self._require(f"detokenize@{role}")
         return self._new_step(f"tokenize@{role}", stage_settings.for_tokenize(self.config, role))
+
+    def _joined_sources(self) -> Step:
+        all_overrides = mixture.evaluated_sources(self.config, self.overrides, self.models.seqlen("eval"))
+        sources = [self._of_source(overrides) for overrides in all_overrides]
+        steps = [source._require("tokenize@eval") for source in sources]
+        datasets = [source.config.eval_dataset for source in sources]
+        self.warnings += [
+            f"In a mixture, all the rows of {label_of(dataset)} are evaluated, whatever its eval_draws and "
+            "eval_windows say. Set budget to score fewer."
+            for dataset in datasets
+            if dataset.eval_draws or dataset.eval_windows
+        ]
+        settings = replace(stage_settings.for_tokenize(self.config, "eval"), sources=mixture.domain_names(datasets))
+        step = self._new_step("tokenize@eval", settings)
+        tokens = (Input("sources", one, ("data", "provenance.json"), listed=False, repeated=True) for one in steps)
+        return replace(step, inputs=(*step.inputs, *tokens))
 
     def _chunk(self, role: str) -> Step:
         self._require(f"tokenize@{role}")
@@ -140,9 +159,7 @@ class Resolver:
         self.warnings += warnings
         steps = []
         for overrides in all_overrides:
-            source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins)
-            source.warnings = source.models.warnings = self.warnings
-            steps.append(source.step("sample"))
+            steps.append(self._of_source(overrides).step("sample"))
             if steps[-1].skip_reason:
                 raise UserError(steps[-1].skip_reason)
         counts = [{"dataset": step.settings.dataset, "nsamples": step.settings.nsamples} for step in steps]
@@ -173,9 +190,10 @@ class Resolver:
     def _evaluate(self) -> Step:
         settings = fill(evaluate.Settings, self.config, "eval")
         derived = Definition.from_flat(defining_values([*self._upstream_settings("score"), settings]))
-        data, reference = self.data("eval"), self.models.reference
-        labels = Labels(label_of(data.dataset), data.split, self.config.protocol.name, recipe=self.config.recipe)
+        split, reference = None if self._evaluates_a_mixture else self.data("eval").split, self.models.reference
+        labels = Labels(label_of(self.config.eval_dataset), split, self.config.protocol.name, recipe=self.config.recipe)
         facts = replace(derived.model, weights=self.models.model.digest(), scorer=self.step("score").code)
+        facts = replace(facts, in_memory=self.objects.model is not None)
         if reference:
             labels = replace(labels, reference=reference.label)
             engine = reference.engine_name(self.config.engine)
@@ -186,7 +204,8 @@ class Resolver:
     def _report(self) -> Step:
         if self.step("evaluate").skip_reason:
             return self._new_step("report", report.Settings(model="", command=""))
-        return self._new_step("report", report.Settings(self.models.model_name(), self.command()))
+        labels = self.config.tags or {}, self.config.size_bytes
+        return self._new_step("report", report.Settings(self.models.model_name(), self.command(), *labels))
 
     def _new_step(self, name: str, settings: Any, **externals: External) -> Step:
         """The step's inputs are the files that dvc.yaml lists for it."""
@@ -212,6 +231,15 @@ class Resolver:
             for step in dict.fromkeys([producer, self.tokenizer_step(role)])
         ]
 
+    @property
+    def _evaluates_a_mixture(self) -> bool:
+        return self.config.eval_dataset.source == "mixture" and self.config.eval_dataset.eval_split is not None
+
+    def _of_source(self, overrides: Overrides) -> "Resolver":
+        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins)
+        source.warnings = source.models.warnings = self.warnings
+        return source
+
     def _require(self, name: str) -> Step:
         """If the step of this name is skipped, so is the one that is being resolved."""
         step = self.step(name)
@@ -221,7 +249,7 @@ class Resolver:
 
     def _upstream_settings(self, name: str) -> list[Any]:
         """The settings of a step and of all before it."""
-        return [earlier.settings for earlier in self._require(name).upstream()]
+        return [earlier.settings for earlier in self._require(name).upstream() if not earlier.skip_reason]
 
     def _engine_settings(self, model: ModelSource) -> dict[str, Any]:
         """Settings that an engine does not read are left out of its cache key."""

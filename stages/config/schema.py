@@ -66,7 +66,7 @@ class Dataset:
     name: str = key(MISSING, "What results call the dataset; by default its file's name", kind=Kind.LABEL)
     source: str = key(MISSING, "Where the rows come from", choices=(*SOURCES, "mixture"))
     split: str | None = key("train", "The split to calibrate or train on; null for none", role="train")
-    eval_split: str | None = key("test", "The split to evaluate on; null for none", role="eval")
+    eval_split: str | None = key("test", "The split to evaluate on; all for every row; null for none", role="eval")
     path: str | None = key(None, "A file, a folder or a glob", sources=("files",))
     id: str | None = key(None, "A dataset of the hub, as OWNER/NAME", sources=("hub",))
     subset: str | None = key(None, "One of that dataset's subsets", sources=("hub",))
@@ -77,6 +77,11 @@ class Dataset:
         0.0005, "The share of rows held out where there is no split to evaluate on", at_least=0, at_most=1
     )
     split_seed: int = key(0, "The seed that picks those rows", at_least=0)
+    split_by_content: bool = key(False, "Pick each of those rows by its own content, so that new rows move none")
+    splits_from_names: bool = key(True, "Let words in files' names mark the splits", sources=("files",))
+    domain: str | None = key(
+        None, "What labels a document: folder, file or a field's name", sources=_OWN_DATA, role="eval"
+    )
     line_format: str = key("plain", "The corpus whose file layout the rows follow", choices=LINE_FORMATS)
     documents: str | None = key(
         None, "How rows become documents; null is joined, unless something needs them apart", choices=DOCUMENTS
@@ -106,7 +111,7 @@ class Dataset:
     eval_windows: int | None = key(
         None, "Cut the evaluation text after so many times seqlen tokens", at_least=1, at_most=2**31, role="eval"
     )
-    sources: Any = key(None, "A mixture's datasets and their weights", sources=("mixture",), role="train")
+    sources: Any = key(None, "A mixture's datasets and their weights", sources=("mixture",))
 
 
 @dataclass(kw_only=True)
@@ -172,7 +177,12 @@ class Config:
         None, "The width of a padded chunk; null is seqlen", at_least=1, at_most=_MOST_LENGTH, role="train"
     )
     bos: str | None = key(None, "Where a BOS stands; null is the protocol's choice", choices=BOS, role="eval")
-    limit: int | None = key(None, "Score only the first so many windows, articles or passages", at_least=1, role="eval")
+    limit: int | None = key(
+        None, "Score only the first so many windows, documents or passages", at_least=1, role="eval"
+    )
+    budget: int | None = key(
+        None, "Score about so many tokens, spread over the text and its domains", at_least=1, role="eval"
+    )
     reference: str | None = key(None, "A second model to compare with", role="eval")
     reference_revision: str | None = key(None, "A branch, tag or commit of the reference; null is main", role="eval")
     dtype: str = key(
@@ -184,6 +194,18 @@ class Config:
     engine: str | None = key(
         None, "What runs a GGUF file; null is llama_cpp if it is installed", choices=ENGINES, role="eval"
     )
+    name: str | None = key(
+        None, "What a report calls the result; null is the model's name", kind=Kind.LABEL, role="eval"
+    )
+    tags: Any = key(None, "More labels, as in tags.bits=4", kind=Kind.LABEL, role="eval")
+    size_bytes: int | None = key(
+        None,
+        "The size that the model would ship at; null is that of its weights",
+        kind=Kind.LABEL,
+        at_least=1,
+        role="eval",
+    )
+
     role: str | None = key(
         None, "The branch of a stage before sample; null is both", choices=("train", "eval"), kind=Kind.RUNNING
     )

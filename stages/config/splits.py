@@ -18,7 +18,7 @@ class RoleData:
     dataset: Dataset
     split: str  # the one that is really read
     located: sources.Located
-    warning: str | None
+    warnings: list[str]
 
 
 def find_data(config: Config, role: str, pins: Pins) -> RoleData:
@@ -29,19 +29,19 @@ def find_data(config: Config, role: str, pins: Pins) -> RoleData:
     if role == "eval" and dataset.eval_split is None:
         raise NoSuchRole(f"{dataset.name} is for calibration only. To evaluate, add eval_dataset=wikitext2.")
     if dataset.source == "mixture":
-        raise NoSuchRole("A mixture is made of its sources' samples, and has no stage before sample.")
+        raise NoSuchRole("A mixture has no rows of its own. Run this stage for each of its sources.")
     check_source_is_named("dataset" if dataset == config.dataset else "eval_dataset", dataset)
 
     split = _train_split(dataset, pins) if role == "train" else _eval_split(dataset, pins)
-    located = sources.locate(_query(dataset, split), pins)
+    located = sources.locate(replace(_query(dataset, split), domain=dataset.domain if role == "eval" else None), pins)
     pins.watch(located.watched)
-    warning = None
+    warnings = list(located.warnings)
     if split == "train-rest" and dataset.split == "train":
-        warning = (
+        warnings.append(
             f"{label_of(dataset)} has no split to evaluate on, so a seeded {dataset.validation_share:.2%} of its rows, "
             "and at least one, is held out for that. To train or calibrate on all of them, set dataset.eval_split=null."
         )
-    return RoleData(dataset, split, located, warning)
+    return RoleData(dataset, split, located, warnings)
 
 
 def dataset_of(config: Config, role: str) -> Dataset:
@@ -61,8 +61,8 @@ def existing_splits(dataset: Dataset, pins: Pins) -> list[str]:
     """Which of train, validation and test the dataset has, without holding rows out."""
     check_source_is_named("dataset", dataset)
     query = _query(dataset, "train")
-    existing = sources.splits(query, pins)
-    if dataset.source == "files":  # the others' splits are fixed, or pinned with their commit
+    existing = [split for split in sources.splits(query, pins) if split in ("train", "validation", "test")]
+    if dataset.source == "files" and existing:  # the others' splits are fixed, or pinned with their commit
         pins.watch(sources.locate(replace(query, split=existing[0]), pins).watched)
     return existing
 
@@ -76,6 +76,10 @@ def _eval_split(dataset: Dataset, pins: Pins) -> str:
     for split in ("test", "validation"):
         if split in existing:
             return split
+    if "train" not in existing:
+        raise NoSuchRole(
+            f"{label_of(dataset)} has no test split. Set dataset.eval_split to one of {', '.join(existing)}."
+        )
     return "train" if sources.locate(query, pins).shared else "validation"
 
 

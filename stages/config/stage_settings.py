@@ -3,11 +3,12 @@
 A field that is not worked out here takes the value of the key of the same name, so most new keys need no line here.
 """
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from stages.config.schema import KEYS, Config, Kind
 from stages.config.splits import RoleData, dataset_of
+from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.messages import NoSuchRole, UserError
 from stages.pipeline import chunk, detokenize, download, tokenize, tokenizer
 from stages.pipeline.records import DERIVED
@@ -62,9 +63,10 @@ def for_tokenizer(config: Config, role: str) -> tokenizer.Settings:
 
 
 def for_download(config: Config, role: str, data: RoleData) -> download.Settings:
+    settings = fill(download.Settings, config, role, domain=data.dataset.domain if role == "eval" else None)
     if "carve" in data.located.key:
-        return fill(download.Settings, config, role)
-    return fill(download.Settings, config, role, validation_share=None, split_seed=None)
+        return settings
+    return replace(settings, validation_share=None, split_seed=None, split_by_content=False)
 
 
 def for_detokenize(config: Config, role: str) -> detokenize.Settings:
@@ -99,7 +101,9 @@ def for_detokenize(config: Config, role: str) -> detokenize.Settings:
         eval_rows=dataset.eval_rows if is_eval else None,
         train_rows=None if is_eval else dataset.train_rows,
         drop_final_newline=is_eval and protocol.drop_final_newline,
-        count_words=is_eval and not needs_rows_apart and not protocol.passage,
+        count_words=is_eval and not needs_rows_apart and not protocol.passage and protocol.windows != "replies",
+        find_replies=is_eval and protocol.windows == "replies",
+        find_bos=is_eval and _bos(config) != "tokenizer" and dataset.source in MAY_HOLD_CONVERSATIONS,
     )
 
 
@@ -107,7 +111,9 @@ def for_tokenize(config: Config, role: str) -> tokenize.Settings:
     dataset = dataset_of(config, role)
     if role == "eval":
         defer = dataset.defer and _eval_draws(config) is not None
-        return fill(tokenize.Settings, config, role, defer=defer, add_special_tokens=_bos(config) == "tokenizer")
+        return fill(
+            tokenize.Settings, config, role, defer=defer, sources=None, add_special_tokens=_bos(config) == "tokenizer"
+        )
     is_packed = config.chunker == "pack" and not config.eos_between
     needs_text = dataset.sampler == "characters"
     if needs_text and not is_packed:
@@ -120,6 +126,7 @@ def for_tokenize(config: Config, role: str) -> tokenize.Settings:
         defer=needs_text or (dataset.defer and can_defer and dataset.encoding == "tokenizer"),
         specials_as_text=bool(config.specials_as_text),
         passage=None,
+        sources=None,
         add_special_tokens=True,
     )
 

@@ -15,6 +15,10 @@ def validate(config: Config) -> None:
     _check_dataset("dataset", config.dataset)
     _check_dataset("eval_dataset", config.eval_dataset)
     _check_sampler(config.dataset)
+    if config.name is not None and not config.name.strip():
+        raise UserError("name is empty. Give one, or leave it out.")
+    if config.protocol.windows == "replies" and config.protocol.documents != "rows":
+        raise UserError("protocol.windows=replies needs protocol.documents=rows. Start from protocol=chat.")
     if config.protocol.passage and config.protocol.windows != "passages":
         raise UserError("protocol.passage needs protocol.windows=passages. Start from protocol=lambada.")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from stages.corpus import counting, streams
 from stages.corpus.detokenizers import DETOKENIZERS
+from stages.messages import UserError
 from stages.ragged import Ragged
 
 DOCUMENTS = ("joined", "rows", "articles", "file")
@@ -74,6 +75,16 @@ def write_documents(rows: Ragged, layout: Layout, out: Path) -> dict[str, int] |
     if layout.count:
         np.save(out / "original.npy", counting.count(original()))
     return {"documents": written, "bytes": size}
+
+
+def row_starts(rows: Ragged, layout: Layout, documents: Ragged) -> np.ndarray:
+    """Where each row that is used starts among the documents' bytes."""
+    starts = np.array(rows.offsets[:-1][: layout.head])
+    if len(documents) == len(starts):
+        return np.array(documents.offsets[:-1])
+    if layout.detokenizer or layout.lines != "plain":
+        raise UserError("Rows that are joined and rewritten lose their domains. Set protocol=documents.")
+    return np.minimum(starts + np.arange(len(starts)) * len(layout.separator.encode()), len(documents.values))
 
 
 def _before_titles(rows: Ragged, count: int) -> np.ndarray:

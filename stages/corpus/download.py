@@ -4,46 +4,85 @@ import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stages.corpus import fetch, hub, pydocs, streams
-from stages.corpus.readers.fields import Reading
+from stages.corpus import fetch, filenames, hub, pydocs, streams
+from stages.corpus.readers.fields import NO_DOMAIN, Reading
 from stages.corpus.readers.rows import read_file
-from stages.corpus.splitting import held_out
+from stages.corpus.splitting import held_out, held_out_by_content
 from stages.messages import UserError, progress
 from stages.ragged import Ragged
+from stages.spans import Spans
+
+MOST_DOMAINS = 1000
+NAMED_FILES = 5  # for which the counts give details
 
 
 def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[str, Any]:
-    """Write the rows into `out` as a Ragged of UTF-8, and give their counts."""
-    reading = Reading(text_field=key.get("text_field"), lines=key.get("lines"))
+    """Write the rows into `out` as a Ragged of UTF-8, with their domains if those are asked for, and count them."""
+    reading = Reading(key.get("text_field"), key.get("lines"), key.get("domain_field"))
     out.mkdir(parents=True, exist_ok=True)
+    rows_per_file: list[int] = []
     with tempfile.TemporaryDirectory(dir=out) as scratch:
-        streams.write(_read(key, local, reading, Path(scratch)), out)
+        read, _ = streams.write(_read(key, local, reading, Path(scratch), rows_per_file), out)
         caveat = _why_not_canonical(key, Ragged.open(out))
+        kept = np.ones(read, bool)
         if "percent" in key:
             streams.write(_part(_move(out, Path(scratch, "whole")), *key["percent"]), out)
         if "carve" in key:
-            streams.write(_hold_out(_move(out, Path(scratch, "train")), **key["carve"]), out)
+            whole = _move(out, Path(scratch, "train"))
+            kept = _kept_rows(whole, **key["carve"])
+            streams.write(streams.select(streams.read(whole), kept), out)
+    file_of_row = np.repeat(np.arange(len(rows_per_file)), rows_per_file)
+    if "domains" in local or reading.domain_field:
+        labels = reading.domains or [local["domains"][file] for file in file_of_row]
+        _write_domains(list(compress(labels, kept)), reading, out)
+    files, counts = np.unique(file_of_row[kept[: len(file_of_row)]], return_counts=True)
     lengths = Ragged.open(out).lengths
-    notes = [caveat] if caveat else []
-    if reading.null_rows:
-        notes.append(f"Rows left out because their text is null or missing: {reading.null_rows:,}.")
     return {
         "rows": len(lengths),
+        "rows_read": read,
+        "rows_by_file": np.stack([files, counts], 1)[:NAMED_FILES].tolist(),  # each file's number, and its rows
+        "files_used": len(files),
         "bytes": int(lengths.sum()),
         "empty_rows": int((lengths == 0).sum()),
         "null_rows": reading.null_rows,
         "canonical": caveat is None,
-        "chat": bool(reading.chat),
-        "notes": notes,
+        "chat": reading.kind == "chat",
+        "ids": reading.kind == "ids",
+        "notes": [*filter(None, [caveat]), *_notes(reading)],
     }
 
 
-def _read(key: dict[str, Any], local: dict[str, Any], reading: Reading, scratch: Path) -> Iterator[streams.Piece]:
+def _notes(reading: Reading) -> list[str]:
+    notes = list(reading.notes.values())
+    if reading.null_rows:
+        notes.append(f"Rows left out because their text is null or missing: {reading.null_rows:,}.")
+    if reading.parts_left_out:
+        notes.append(f"Parts of messages left out because they are images or other media: {reading.parts_left_out:,}.")
+    return notes
+
+
+def _write_domains(labels: list[str], reading: Reading, out: Path) -> None:
+    """Here a span counts rows, and each row has its own."""
+    names = sorted(set(labels))
+    if reading.domain_field and names == [NO_DOMAIN]:
+        raise UserError(f"No row has a field {reading.domain_field!r}. Set dataset.domain to folder, file or a field.")
+    if len(names) > MOST_DOMAINS:
+        raise UserError(
+            f"dataset.domain gives {len(names):,} domains; the limit is {MOST_DOMAINS:,}. Use a coarser one."
+        )
+    numbers = {name: number for number, name in enumerate(names)}
+    Spans(names, np.array([(row, numbers[label]) for row, label in enumerate(labels)], np.int64)).save(out)
+
+
+def _read(
+    key: dict[str, Any], local: dict[str, Any], reading: Reading, scratch: Path, rows_per_file: list[int]
+) -> Iterator[streams.Piece]:
     if "pydocs" in key:
         yield streams.piece_of(pydocs.rows(key["pydocs"]))
         return
@@ -53,8 +92,10 @@ def _read(key: dict[str, Any], local: dict[str, Any], reading: Reading, scratch:
     size = 0
     with progress("Reading", None, "B") as bar:
         for path in paths:
+            rows_per_file.append(0)
             for values, ends in read_file(path, reading):
                 size += len(values)
+                rows_per_file[-1] += len(ends)
                 bar.update(len(values))
                 yield values, ends
     if not size:
@@ -70,7 +111,7 @@ def _fetch(key: dict[str, Any], copy: list[str] | None, scratch: Path) -> list[P
         advice = f"{key['caveat']} {advice}"
     if pattern := key.get("pattern"):
         _, hashes, _ = fetch.list_repo(origin["repo"], origin["revision"], advice)
-        files = [(name, hashes[name]) for name in hub.matching(pattern, sorted(hashes))]
+        files = [(name, hashes[name]) for name in filenames.matching(pattern, sorted(hashes))]
         if not files:
             raise UserError(f"{origin['repo']} has no files named {pattern}. {advice}")
     return [fetch.fetch(origin, name, digest, scratch, advice) for name, digest in files]
@@ -109,7 +150,7 @@ def _part(rows: Ragged, first: int, last: int) -> Iterator[streams.Piece]:
     yield streams.piece(b"", [0])
 
 
-def _hold_out(rows: Ragged, keep: str, share: float, seed: int) -> Iterator[streams.Piece]:
+def _kept_rows(rows: Ragged, keep: str, share: float, seed: int, by_content: bool = False) -> np.ndarray:
     validation = np.zeros(len(rows), bool)
-    validation[held_out(len(rows), share, seed)[1]] = True
-    return streams.select(streams.read(rows), validation if keep == "validation" else ~validation)
+    validation[held_out_by_content(rows, share, seed) if by_content else held_out(len(rows), share, seed)[1]] = True
+    return validation if keep == "validation" else ~validation

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.files import hash_file
+from stages.hub_client import patiently, status_of, timeout
 from stages.libraries import http_get
 from stages.messages import UserError, progress
 
@@ -16,13 +17,16 @@ def list_repo(repo: str, revision: str | None, advice: str) -> tuple[str, dict[s
     """The commit, each file's hash, and the subsets that the dataset card declares."""
     from huggingface_hub import HfApi
 
+    api = HfApi()
     with _explain_failure(f"the file list of the dataset {repo}" + (f" at {revision}" if revision else ""), advice):
-        info = HfApi().dataset_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT)
-    files = {}
-    for file in info.siblings or []:
-        files[file.rfilename] = file.lfs.sha256 if file.lfs else f"git:{file.blob_id}"
-    configs = info.card_data.get("configs") if info.card_data else None
-    return str(info.sha), files, configs or []
+        info = patiently(lambda: api.dataset_info(repo, revision=revision, timeout=timeout(TIMEOUT)))
+        tree: list[Any] = patiently(
+            lambda: list(api.list_repo_tree(repo, revision=info.sha, repo_type="dataset", recursive=True))
+        )
+    files = {
+        file.path: file.lfs["sha256"] if file.lfs else f"git:{file.blob_id}" for file in tree if hasattr(file, "lfs")
+    }
+    return str(info.sha), files, (info.card_data.get("configs") if info.card_data else None) or []
 
 
 def fetch(origin: dict[str, str], name: str, digest: str, scratch: Path, advice: str) -> Path:
@@ -53,9 +57,10 @@ def _from_hub(origin: dict[str, str], name: str) -> Path:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     repo, revision = origin["repo"], origin["revision"]
-    # Ask once first: the download itself retries an unreachable hub for minutes, or as long as HF_HUB_ETAG_TIMEOUT.
-    get_hf_file_metadata(hf_hub_url(repo, name, repo_type="dataset", revision=revision), timeout=TIMEOUT)
-    return Path(hf_hub_download(repo, name, repo_type="dataset", revision=revision))
+    # Ask once first: the download itself retries an unreachable hub for minutes.
+    url = hf_hub_url(repo, name, repo_type="dataset", revision=revision)
+    patiently(lambda: get_hf_file_metadata(url, timeout=timeout(TIMEOUT)))
+    return Path(patiently(lambda: hf_hub_download(repo, name, repo_type="dataset", revision=revision)))
 
 
 def _from_url(url: str, path: Path) -> Path:
@@ -81,7 +86,7 @@ def _explain_failure(what: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's errors share no base class, and its HTTP library changes by version
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = status_of(error)
         if status:
             cause = f"the server answered {status}"
         elif str(error):

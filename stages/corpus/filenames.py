@@ -1,66 +1,77 @@
-"""What a file's name says: its format, its compression and its split."""
+"""What a file's name says of its format, and which names a glob matches."""
 
+import fnmatch
+import os
 import re
 from collections.abc import Iterable
-from pathlib import PurePath
 
 from stages.messages import UserError
 
 COMPRESSIONS = ("gz", "bz2", "xz", "zst", "lz4", "zip")
 FORMATS = {
     **dict.fromkeys(("txt", "text", "md", "rst", "raw", "tokens", "utf8"), "txt"),
-    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
+    **dict.fromkeys(("tar", "tgz"), "tar"),
     "csv": "csv",
     "tsv": "tsv",
 }
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-NEEDED = "txt, JSON, JSON Lines, CSV, TSV or parquet files"
+NEEDED = "txt, JSON, JSON Lines, CSV, TSV, parquet or Arrow files"
+_SOURCE_CODE = re.compile(
+    r".*\.(pyi?|c|cc|cpp|cu|h|hpp|cs|go|rs|java|kt|scala|swift|jsx?|tsx?|rb|php|pl|lua|r|jl|hs|ml|sh|sql|html|css|tex)",
+    re.IGNORECASE,
+)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(config|dataset_infos?|dataset_dict)\.json", re.IGNORECASE)
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def kind(name: str) -> tuple[str | None, str | None]:
     """The format and the compression, each None where the name states none that is known."""
-    suffixes = ["", *PurePath(name).name.lower().split(".")[1:]]
+    suffixes = ["", *os.path.basename(name).lower().split(".")[1:]]
     compression = suffixes.pop() if suffixes[-1] in COMPRESSIONS else None
     return FORMATS.get(suffixes[-1]), compression
 
 
 def is_about_the_data(name: str) -> bool:
     """Whether this is a card, a licence or an operating system's leftover, which nobody means as data."""
-    path = PurePath(name)
-    return bool(_ABOUT_THE_DATA.fullmatch(path.name)) or any(part.startswith((".", "__")) for part in path.parts)
+    *folders, file = name.split("/")
+    is_hidden = file.startswith(".") or any(folder.startswith((".", "__")) for folder in folders)
+    return is_hidden or bool(_ABOUT_THE_DATA.fullmatch(file))
 
 
 def is_data(name: str) -> bool:
-    return kind(name)[0] is not None and not is_about_the_data(name)
+    return kind(name)[0] not in (None, "tar") and not is_about_the_data(name)
 
 
-def split_of(name: str) -> str | None:
-    """The split that the file's name states, else the one that its nearest folder's does."""
-    for part in reversed(PurePath(name).parts):
-        words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", part)
-        found = sorted({SPLITS[word] for word in map(str.lower, words) if word in SPLITS})
-        if len(found) > 1:
-            raise UserError(f"The name of {name} says both {' and '.join(found)}. Rename it, or name one file alone.")
-        if found:
-            return found[0]
-    return None
+def has_records(name: str) -> bool:
+    return is_data(name) and kind(name)[0] != "txt"
 
 
-def by_split(names: Iterable[str]) -> dict[str, list[str]]:
-    """Files in order under their splits. One that names no split is training data."""
-    splits: dict[str, list[str]] = {}
-    for name in sorted(names):
-        splits.setdefault(split_of(name) or "train", []).append(name)
-    return splits
+def is_source_code(name: str) -> bool:
+    return bool(_SOURCE_CODE.fullmatch(name))
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The names that a glob matches. `**` crosses folders, and `{a,b}` is either."""
+    return list(filter(re.compile(_as_regex(pattern), re.DOTALL).fullmatch, names))
+
+
+def _as_regex(pattern: str) -> str:
+    pieces = []
+    for piece in re.findall(r"\*\*/?|\[!?[^]]+]|\{[^{}]*,[^{}]*}|.", pattern, re.DOTALL):
+        if piece in _WILDCARDS:
+            pieces.append(_WILDCARDS[piece])
+        elif len(piece) == 1:
+            pieces.append(re.escape(piece))
+        elif piece.startswith("{"):
+            pieces.append(f"(?:{'|'.join(map(_as_regex, piece[1:-1].split(',')))})")
+        else:
+            pieces.append(fnmatch.translate(piece).removesuffix(r"\Z").removesuffix(r"\z"))
+    return "".join(pieces)
 
 
 def no_data(where: str, names: Iterable[str]) -> UserError:
-    scripts = [name for name in names if name.endswith(".py")]
-    script = f" {scripts[0]} is a loading script, and those are never run." if scripts else ""
-    return UserError(f"{where} has no data files.{script} Set dataset=files and dataset.path to {NEEDED}.")
+    causes = {(".py",): "is a loading script, and those are never run", (".tar", ".tar.gz", ".tgz"): "is a tar archive"}
+    found = [f" {name} {cause}." for name in names for suffix, cause in causes.items() if name.endswith(suffix)]
+    return UserError(f"{where} has no data files.{''.join(found[:1])} Set dataset=files and dataset.path to {NEEDED}.")

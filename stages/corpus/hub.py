@@ -1,11 +1,12 @@
 """Any hub dataset as plain data files: which files make each split of a subset. No dataset script is ever run."""
 
-import posixpath
 import re
-from collections import Counter
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from stages.corpus import fetch, filenames
+from stages.corpus.split_names import SPLITS
 from stages.messages import UserError
 
 ADVICE = "With the data files on this machine, use dataset=files dataset.path=FOLDER."
@@ -31,66 +32,61 @@ def full_id(name: str) -> str:
 def look_up(repo: str, subset: str | None, revision: str | None) -> dict[str, Any]:
     """The commit, and for each split its files in order, as [name, hash]."""
     commit, hashes, configs = fetch.list_repo(repo, revision, ADVICE)
-    data = sorted(filter(filenames.is_data, hashes))
-    if not data:
+    if not any(map(filenames.is_data, hashes)):
         raise filenames.no_data(f"The dataset {repo}", hashes)
-    if configs:
-        config = _choose(repo, configs, subset)
-    elif subset in (None, "default"):
-        config = {}
-    else:
-        config = _choose(repo, [{"config_name": name, "data_dir": name} for name in _top_folders(data)], subset)
-    splits = {split: files for split, files in _splits(config, data).items() if files}
-    if not splits:
-        raise filenames.no_data(f"The subset {config['config_name']} of {repo}", hashes)
+    splits = _resolve(repo, subset, list(hashes), configs)
+    for word, split in SPLITS.items():
+        if word in splits and split not in splits:
+            splits[split] = splits[word]
     return {"commit": commit, "splits": {split: [[name, hashes[name]] for name in splits[split]] for split in splits}}
 
 
-def matching(pattern: str, files: list[str]) -> list[str]:
-    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    pieces = re.findall(r"\*\*/?|\[[^]]+]|.", posixpath.normpath(pattern))
-    regex = "".join(wildcards.get(piece, piece if len(piece) > 1 else re.escape(piece)) for piece in pieces)
-    return [name for name in files if re.fullmatch(regex, name)]
+def _resolve(repo: str, subset: str | None, names: list[str], configs: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """The files that `datasets` takes for each split.
+
+    It is shown a folder with the repository's names and subsets but no content, so it runs no script.
+    """
+    import datasets
+    import yaml
+
+    if re.search(r"://|\.\./|'/", repr([[config.get("data_files"), config.get("data_dir")] for config in configs])):
+        raise UserError(f"The card of {repo} names files outside the repository. {ADVICE}")
+    subsets = [str(config["config_name"]) for config in configs] or ["default", *_top_folders(names)]
+    if subset not in (None, *subsets):
+        raise UserError(f"{repo} has no subset {subset!r}. Set dataset.subset to one of: {', '.join(subsets)}.")
+    options = {"name": subset} if configs or subset in (None, "default") else {"data_dir": subset}
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary).resolve() / "repository"
+        for name in filter(_is_shown, names):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text("-")
+        if configs:
+            (root / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': configs})}---\n")
+        try:
+            files = datasets.load_dataset_builder(
+                str(root), cache_dir=f"{temporary}/cache", **options
+            ).config.data_files
+        except Exception as error:  # `datasets` raises many kinds
+            if subset is None and len(configs) > 1:
+                raise UserError(
+                    f"{repo} has several subsets. Set dataset.subset to one of: {', '.join(subsets)}."
+                ) from None
+            cause = str(error).replace(str(root), repo).partition("\n")[0][:300]
+            raise UserError(f"`datasets` finds no data files in {repo}: {cause}\n{ADVICE}") from None
+        splits = {str(split): [Path(path).relative_to(root).as_posix() for path in files[split]] for split in files}
+    if unreadable := [name for paths in splits.values() for name in paths if not filenames.kind(name)[0]]:
+        raise UserError(f"The data of {repo} are files such as {unreadable[0]}, not {filenames.NEEDED}.")
+    return splits
+
+
+def _is_shown(name: str) -> bool:
+    """`datasets` would read these files, which here are empty."""
+    return (
+        not name.endswith((".py", ".yaml", "README.md", "dataset_infos.json"))
+        and ".." not in name.split("/")
+        and name[0] != "/"
+    )
 
 
 def _top_folders(files: list[str]) -> list[str]:
     return sorted({name.partition("/")[0] for name in files if "/" in name})
-
-
-def _choose(repo: str, configs: list[dict[str, Any]], subset: str | None) -> dict[str, Any]:
-    by_name = {str(config["config_name"]): config for config in configs}
-    defaults = [name for name, config in by_name.items() if config.get("default") or name == "default"]
-    name = subset
-    if not subset and defaults:
-        name = defaults[0]
-    elif not subset and len(by_name) == 1:
-        name = next(iter(by_name))
-    if name not in by_name:
-        problem = f"has no subset {subset!r}" if subset else "has several subsets"
-        raise UserError(f"{repo} {problem}. Set dataset.subset to one of: {', '.join(by_name) or 'null'}.")
-    return by_name[name]
-
-
-def _splits(config: dict[str, Any], files: list[str]) -> dict[str, list[str]]:
-    folder = config.get("data_dir", "")
-    if not config.get("data_files"):
-        inside = matching(posixpath.join(folder, "**"), files)
-        # As in `datasets`: files of the commonest format, and only those that name a split if any does.
-        formats = Counter(filenames.kind(name)[0] for name in inside)
-        commonest = max(formats, key=lambda form: (formats[form], form == "parquet", form == "json"), default=None)
-        inside = [name for name in inside if filenames.kind(name)[0] == commonest]
-        with_split = [name for name in inside if filenames.split_of(name)]
-        return filenames.by_split(with_split if with_split else inside)
-    splits: dict[str, list[str]] = {}
-    for entry in _listed(config["data_files"]):
-        split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        for pattern in _listed(patterns):
-            splits.setdefault(split, []).extend(matching(posixpath.join(folder, pattern), files))
-    for word, split in filenames.SPLITS.items():
-        if word in splits and split not in splits:
-            splits[split] = splits[word]
-    return splits
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -6,19 +6,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stages.corpus import filenames, folders, hub, pydocs
+from stages.corpus import filenames, folders, hub, pydocs, split_names
 from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS, Corpus, Split
 from stages.external import Pins
+from stages.files import digest_of
 from stages.messages import UserError
 
 SOURCES = ("pydocs", *CORPORA, "files", "hub")
-MAY_HOLD_CONVERSATIONS = ("files", "hub", *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
+ALL = "all"  # as a split: every row
+_OWN_DATA = ("files", "hub")
+_MOST_LISTED = 100  # files in a cache key. Beyond that it holds one digest of them all
+MAY_HOLD_CONVERSATIONS = (*_OWN_DATA, *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitQuery:
     source: str
-    split: str  # a split's name, "eval" for the best one to evaluate on, or "train-rest" for train less validation
+    split: str  # a name, "eval" for the best to evaluate on, "train-rest" for train less validation, or "all"
     path: str | None = None
     id: str | None = None
     subset: str | None = None
@@ -27,6 +31,9 @@ class SplitQuery:
     lines: bool = False  # each line of a txt file is a row
     validation_share: float = 0.0005
     split_seed: int = 0
+    split_by_content: bool = False
+    splits_from_names: bool = True
+    domain: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,9 @@ class Located:
     shared: bool = False  # the rows that are evaluated are also rows of the train split
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each local file that is read
     commit: str | None = None  # of a hub dataset that was looked up
+    names: list[str] = field(default_factory=list)  # of the user's files that are read, for messages
+    others: dict[str, list[str]] = field(default_factory=dict)  # those that are not, by their split or as "left out"
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,19 +57,23 @@ class _Source:
 
 
 def splits(query: SplitQuery, pins: Pins) -> list[str]:
-    """Which of train, validation and test exist without carving one out."""
+    """The splits that exist without carving one out. Train, validation and test come first."""
     found = _source(query, pins).splits
-    return [split for split in ("train", "validation", "test") if split in found]
+    return [split for split in dict.fromkeys(["train", "validation", "test", *found]) if split in found]
 
 
 def locate(query: SplitQuery, pins: Pins) -> Located:
     source, split = _source(query, pins), query.split
-    if split == "eval":
+    if split == ALL and query.source in _OWN_DATA:
+        return replace(source.locate(ALL), shared=source.splits == ["train"])
+    if split == "eval" and "eval" not in source.splits:
         fallback = "train" if source.one_file else "validation"
         split = next((name for name in ("test", "validation") if name in source.splits), fallback)
     if split in ("validation", "train-rest") and "validation" not in source.splits and "train" in source.splits:
         train = source.locate("train")
         carve = {"keep": split, "share": query.validation_share, "seed": query.split_seed}
+        if query.split_by_content:
+            carve["by_content"] = True
         return replace(train, key={**train.key, "carve": carve})
     if split == "train-rest" or (split == "test" and source.one_file):
         split = "train"
@@ -85,15 +99,65 @@ def _source(query: SplitQuery, pins: Pins) -> _Source:
 
 
 def _files(query: SplitQuery, pins: Pins) -> _Source:
-    root, found, watched = folders.find(str(query.path))
-    files = filenames.by_split(found) if len(found) > 1 else {"train": found}
+    path = str(query.path)
+    found = pins.once(("listing", path), lambda: folders.find(path))
+    everything = found.with_source_code() if query.split == ALL else found.data
+    if not everything:
+        raise filenames.no_data(path, found.left_out)
+    files = pins.once(("splits", path, query.splits_from_names), lambda: _by_split(found, query.splits_from_names))
 
     def locate(split: str) -> Located:
-        digests = _digests([root / name for name in files[split]], pins)
-        key = {"contents": _contents(digests), **_reading(query)}
-        return Located(key, {"paths": list(digests)}, watched, files=digests)
+        names = everything if split == ALL else files[split]
+        digests = pins.once(
+            ("digests", path, query.splits_from_names, split), lambda: _digests(found.paths(names), pins)
+        )
+        key, local = _labelled({"contents": _contents(digests)}, {"paths": list(digests)}, query, names, found.root)
+        others = {other: names for other, names in files.items() if split not in (other, ALL)}
+        others["left out"] = sorted(set(found.left_out) - set(everything))
+        warnings = _doubts(query, others["left out"], [] if split == ALL else files.get("train", []))
+        return Located(key, local, found.folders, files=digests, names=names, others=others, warnings=warnings)
 
-    return _Source(list(files), locate, one_file=len(found) == 1)
+    return _Source(list(files), locate, one_file=len(everything) == 1 and not found.is_dataset_dict)
+
+
+def _by_split(found: folders.Found, from_names: bool) -> dict[str, list[str]]:
+    if from_names and found.is_dataset_dict:
+        splits: dict[str, list[str]] = {}
+        for name in found.data:
+            splits.setdefault(name.partition("/")[0], []).append(name)
+        standard = {split_names.SPLITS.get(split, split): split for split in splits}
+        return splits if len(standard) < len(splits) else {split: splits[own] for split, own in standard.items()}
+    return split_names.by_split(found.data) if from_names and len(found.data) > 1 else {"train": found.data}
+
+
+def _doubts(query: SplitQuery, left_out: list[str], train: list[str]) -> list[str]:
+    """Warnings about files that the user may have meant otherwise."""
+    warnings = []
+    unknown = [name for name in left_out if not (filenames.is_about_the_data(name) or filenames.is_data(name))]
+    if unknown:
+        warnings.append(
+            f"{query.path}: left out {len(unknown)} of its files, such as {unknown[0]}, that are not "
+            f"{filenames.NEEDED}. A glob, such as '**/*.{{py,md}}', takes every file that it matches."
+        )
+    unmarked = [name for name in train if split_names.looks_marked(name) and split_names.split_of(name) != "train"]
+    if unmarked and query.splits_from_names and len(train) > 1:
+        warnings.append(
+            f"{query.path}: {unmarked[0]} is read as training data, since the names do not clearly mark splits. To "
+            "evaluate on it, put it in a folder named test. dataset.splits_from_names=false turns this warning off."
+        )
+    return warnings
+
+
+def _labelled(
+    key: dict[str, Any], local: dict[str, Any], query: SplitQuery, names: list[str], root: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A key and what this machine needs, with how the files are read and how their rows get a domain."""
+    key = key | {"text_field": query.text_field, "lines": "plain" if query.lines else None}
+    if query.domain not in ("file", "folder"):
+        return (key | {"domain_field": query.domain} if query.domain else key), local
+    if query.domain == "folder":
+        names = [name.partition("/")[0] if "/" in name else os.path.basename(root) for name in names]
+    return key | {"domains": digest_of(names)}, local | {"domains": names}
 
 
 def _hub(query: SplitQuery, pins: Pins) -> _Source:
@@ -110,11 +174,14 @@ def _hub(query: SplitQuery, pins: Pins) -> _Source:
 
     def locate(split: str) -> Located:
         origin = {"repo": repo, "revision": found["commit"]}
-        key = {"origin": origin, "files": found["splits"][split], **_reading(query)}
-        return Located(key, {}, watched, commit=found["commit"])
+        files = found["splits"].get(split) or list(map(list, everything.items()))
+        names = [name for name, _ in files]
+        key, local = _labelled({"origin": origin, "files": files}, {}, query, names, repo)
+        return Located(key, local, watched, commit=found["commit"], names=names)
 
-    files = [name for split in found["splits"].values() for name, _ in split]
-    return _Source(list(found["splits"]), locate, one_file=len(files) == 1 and not filenames.split_of(files[0]))
+    everything = {name: digest for files in found["splits"].values() for name, digest in files}
+    one_file = len(everything) == 1 and not split_names.split_of(next(iter(everything)))
+    return _Source(list(found["splits"]), locate, one_file)
 
 
 def _published(name: str, pins: Pins) -> _Source:
@@ -123,7 +190,7 @@ def _published(name: str, pins: Pins) -> _Source:
     def locate(split_name: str) -> Located:
         split = corpus.splits[split_name]
         paths, watched = _find_copy(corpus, split_name)
-        files = _digests(paths, pins)
+        files = _digests(list(map(str, paths)), pins)
         key: dict[str, Any] = {"text_field": corpus.text_field, "lines": corpus.lines}
         if name == "text8":
             key["percent"] = list(TEXT8_PARTS[split_name])
@@ -160,26 +227,31 @@ def _find_copy(corpus: Corpus, split_name: str) -> tuple[list[Path], list[str]]:
         paths = [root / name for name in place]
         watched += map(str, paths)
         if place[0].endswith("/") and paths[0].is_dir():
-            folder, found, inside = folders.find(str(paths[0]))
+            found = folders.find(str(paths[0]))
+            names = found.data
             if sum(place[0] in split.copies for split in corpus.splits.values()) > 1:  # the splits share the folder
-                found = filenames.by_split(found).get(split_name, [])
-            return [folder / name for name in found], watched + inside
+                names = [name for name in names if (split_names.split_of(name) or "train") == split_name]
+            elif not names:
+                raise filenames.no_data(str(paths[0]), found.left_out)
+            return list(map(Path, found.paths(names))), watched + found.folders
         if all(path.is_file() for path in paths):
             return paths, watched
     return [], watched
 
 
-def _contents(digests: dict[str, str]) -> list[list[str | None]]:
+def _contents(digests: dict[str, str]) -> Any:
     """Each file's format, compression and hash. The rest of its name decides nothing."""
-    return [[*filenames.kind(path), digest] for path, digest in digests.items()]
+    contents = [[*filenames.kind(path), digest] for path, digest in digests.items()]
+    return contents if len(contents) <= _MOST_LISTED else digest_of(contents)
 
 
-def _digests(paths: list[Path], pins: Pins) -> dict[str, str]:
-    try:
-        return {str(path): pins.digest(path) for path in paths}
-    except PermissionError as error:
-        raise UserError(f"{error.filename} cannot be read: check its permissions.") from None
-
-
-def _reading(query: SplitQuery) -> dict[str, Any]:
-    return {"text_field": query.text_field, "lines": "plain" if query.lines else None}
+def _digests(paths: list[str], pins: Pins) -> dict[str, str]:
+    digests = {}
+    for path in paths:
+        if not os.path.isfile(path):
+            raise UserError(f"{path} is a broken link or not an ordinary file. Repair or remove it.")
+        try:
+            digests[path] = pins.digest(path)
+        except PermissionError:
+            raise UserError(f"{path} cannot be read: check its permissions.") from None
+    return digests

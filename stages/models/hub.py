@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stages.files import read_json, write_atomically
+from stages.hub_client import patiently, timeout
 from stages.messages import UserError
 from stages.models import folder
 
@@ -25,21 +26,27 @@ def _asking() -> Iterator[None]:
 
 def small_file(repository: str, name: str, revision: str) -> Path:
     """The file, in a folder that is named after the commit. The cache notes which commit a branch points to."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import hf_hub_download
 
     with _asking():
-        get_hf_file_metadata(hf_hub_url(repository, name, revision=revision), timeout=_TIMEOUT)
-        return Path(hf_hub_download(repository, name, revision=revision))
+        _commit_of(repository, name, revision)
+        return Path(patiently(lambda: hf_hub_download(repository, name, revision=revision)))
 
 
 def listing(repository: str, revision: str) -> tuple[str, list[str]]:
     """The commit, and the names of its files."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files
+    from huggingface_hub import list_repo_files
 
     with _asking():
-        names = list_repo_files(repository, revision=revision)
-        commit = get_hf_file_metadata(hf_hub_url(repository, names[0], revision=revision), timeout=_TIMEOUT).commit_hash
-    return str(commit), names
+        names = patiently(lambda: list_repo_files(repository, revision=revision))
+        return _commit_of(repository, names[0], revision), names
+
+
+def _commit_of(repository: str, name: str, revision: str) -> str:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(repository, name, revision=revision)
+    return str(patiently(lambda: get_hf_file_metadata(url, timeout=timeout(_TIMEOUT))).commit_hash)
 
 
 def download(repository: str, name: str, commit: str) -> Path:
@@ -47,7 +54,7 @@ def download(repository: str, name: str, commit: str) -> Path:
 
     try:
         with _asking():
-            return Path(hf_hub_download(repository, name, revision=commit))
+            return Path(patiently(lambda: hf_hub_download(repository, name, revision=commit)))
     except HubRefuses as error:
         raise UserError(f"Cannot download {name} of {repository}: {error}") from None
 

@@ -12,8 +12,12 @@ from stages.pipeline.records import Counts, Provenance, TokenFacts
 from stages.pipeline.runtime import Runtime
 from stages.pipeline.token_source import TokenSource, open_tokens
 from stages.ragged import Ragged, RaggedWriter
+from stages.scoring.metrics import glm_totals
+from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows import chunkers, protocols
+from stages.windows.budget import within_budget
+from stages.windows.pieces import Pieces, around_replies
 from stages.windows.plan import Plan
 from stages.windows.samplers import Rng, from_documents
 
@@ -41,6 +45,7 @@ class EvalSettings:
     words: str
     eval_draws: int | None
     eval_windows: int | None
+    budget: int | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,9 @@ def _plan_training(settings: TrainSettings, inputs: Inputs, out: Path, runtime: 
 def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     source, data, tokenizer = inputs.tokenize / "data", out / "data", inputs.tokenizer
     selected = evaluation_ids(settings, open_tokens(inputs.tokenize, lambda: tokenizer))
+    spans = Spans.open(source)
+    if settings.eval_draws and spans:
+        raise UserError("dataset.eval_draws takes random spans, which have no domains or replies. Use budget instead.")
     if settings.eval_draws:
         with RaggedWriter(data, np.min_scalar_type(tokenizer.vocab_size)) as writer:
             writer.write(selected.values, [len(selected.values)])
@@ -111,20 +119,53 @@ def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime:
         specials=tokenizer.frozen.specials,
         context=np.load(source / "context.npy") if (source / "context.npy").exists() else None,
     )
-    plan = whole_plan.first_groups(settings.limit)
+    head = whole_plan.first_groups(settings.limit)
+    plan = _chosen_windows(head, spans, settings.budget)
     plan.save(data / "plan.npy")
+    spans.save(data)
     counts = {"windows": len(plan), "stride": settings.stride, "pad_id": _default_pad_id(tokenizer)}
-    counts |= _measure_text(settings, plan, inputs, data)
-
+    counts |= _measure_text(settings, Pieces.of(plan, spans).plan, inputs, data)
     provenance = Provenance.load(inputs.tokenize)
-    is_cut_short = len(plan) < len(whole_plan) or selected.offsets[-1] < len(selected.values)
+    is_cut_short = len(head) < len(whole_plan) or selected.offsets[-1] < len(selected.values)
     if is_cut_short and not settings.eval_draws:  # the first of some random spans are still random
         provenance = replace(provenance, head_only=True)
+    if spans.replies is not None:
+        notes = _count_conversations(head, plan, selected.offsets, settings, data)
+        provenance = replace(provenance, notes=provenance.notes + notes)
     return TokenFacts(tokenizer.vocab_size, seqlen=settings.seqlen).save(out) | provenance.save(out) | counts
 
 
+def _chosen_windows(plan: Plan, spans: Spans, budget: int | None) -> Plan:
+    if spans.replies is not None:
+        plan = around_replies(plan, spans)
+        if not len(plan):
+            raise UserError(
+                "No conversation has a reply of the assistant's within seqlen. Raise it, or check the roles."
+            )
+    if budget is None:
+        return plan
+    pieces = Pieces.of(plan, spans)
+    tokens = np.bincount(pieces.window, pieces.plan.scored, len(plan))
+    by_size = np.argsort(pieces.plan.scored, kind="stable")
+    domain = np.zeros(len(plan), np.int64)
+    domain[pieces.window[by_size]] = pieces.domain[by_size]  # that of its largest piece
+    return plan[within_budget(tokens, domain, budget)]
+
+
+def _count_conversations(head: Plan, plan: Plan, offsets: np.ndarray, settings: EvalSettings, data: Path) -> list[str]:
+    """Write how many conversations there were and how many were cut, and return the warnings."""
+    windows = head if settings.budget is None else head[np.isin(head.start, plan.start)]
+    document_ends = offsets[np.searchsorted(offsets, windows.start, "right")]
+    cut, unscored = int((windows.start + windows.length < document_ends).sum()), len(windows) - len(plan)
+    (data / "conversations.json").write_bytes(json_bytes({"conversations": len(windows), "conversations_cut": cut}))
+    notes = [f"{cut:,} of {len(windows):,} conversations were cut at seqlen={settings.seqlen}."] if cut else []
+    return notes + (
+        [f"Conversations with no reply within seqlen, and so not scored: {unscored:,}."] if unscored else []
+    )
+
+
 def _measure_text(settings: EvalSettings, plan: Plan, inputs: Inputs, data: Path) -> Counts:
-    """Write the bytes and words that each window scores and, for GLM's metrics, the totals that they divide by."""
+    """Write the bytes and words that each piece scores and, for GLM's metrics, the totals that they divide by."""
     ids, decoder = Ragged.open(data), inputs.tokenizer.decoder()
     text = decoder.measure(ids.values, plan, ids.offsets).astype(np.float64)
     counts: Counts = {}
@@ -137,6 +178,8 @@ def _measure_text(settings: EvalSettings, plan: Plan, inputs: Inputs, data: Path
         if settings.words == "glm":
             reached = int((plan.start + plan.length).max())
             counts["glm"] = {"tokens": reached, "words": round(original[:, 1].sum() * reached / len(ids.values))}
+            if settings.budget:
+                counts["glm"] = glm_totals(plan, text)
             (data / "glm.json").write_bytes(json_bytes(counts["glm"]))
     np.save(data / "text.npy", text)
     return counts

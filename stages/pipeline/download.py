@@ -19,6 +19,8 @@ class Settings:
     lines: bool
     validation_share: float | None  # None unless rows are held out
     split_seed: int | None
+    split_by_content: bool = False
+    domain: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Inputs:
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     counts = write_rows(inputs.rows.key, inputs.rows.local, out / "data")
-    TextFacts(counts["chat"]).save(out)
+    TextFacts(counts["chat"], counts["ids"]).save(out)
     Provenance(counts["canonical"], counts["notes"], counts["empty_rows"], counts["null_rows"], counts["chat"]).save(
         out
     )

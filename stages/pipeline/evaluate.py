@@ -1,18 +1,21 @@
 """Derive the metrics from the kept scores, and record what they mean. This loads no model."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stages.executor import Arrays
 from stages.files import json_bytes, read_json
 from stages.pipeline.records import DERIVED, Counts, Provenance, ScoreFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
 from stages.reporting.passages import worst
-from stages.scoring.metrics import size_metrics, summarize, window_sums
+from stages.scoring.metrics import glm_totals, mean_over_domains, size_metrics, summarize, window_sums
+from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
+from stages.windows.pieces import Pieces
 from stages.windows.plan import NO_PREFIX, Plan
 
 LIBRARIES = ("numpy", "tokenizers", "torch", "transformers")
@@ -23,6 +26,8 @@ _HOW_IT_RAN = ("dtype", "logits", "engine_build", "kv_cache", "flash_attention")
 class Settings:
     passage: str | None  # if set, perplexity and accuracy are per passage
     accuracy: str | None  # the name of that metric
+    words: str = "split"
+    windows: str = ""
     definition: dict[str, Any] = field(default_factory=dict, metadata=DERIVED)
 
 
@@ -35,29 +40,39 @@ class Inputs:
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     data, provenance, scoring = inputs.chunk / "data", Provenance.load(inputs.chunk), ScoreFacts.load(inputs.score)
-    ids, plan = Ragged.open(data).values, Plan.open(data / "plan.npy")
-    arrays = {}
+    ids, windows, spans = Ragged.open(data).values, Plan.open(data / "plan.npy"), Spans.open(data)
+    pieces, text = Pieces.of(windows, spans), np.load(data / "text.npy")
+    arrays, plan = {}, pieces.plan
     for path in sorted((inputs.score / "data").glob("*.npy")):
-        arrays[path.stem] = np.load(path)
-        runtime.link(path, out / path.name)
-    metrics = summarize(
-        arrays,
-        plan,
-        np.load(data / "text.npy"),
-        unit="passage" if settings.passage else "token",
-        accuracy_name=settings.accuracy,
-        glm=read_json(data / "glm.json") if (data / "glm.json").exists() else None,
-    )
+        if spans.replies is None:
+            arrays[path.stem] = np.load(path)
+            runtime.link(path, out / path.name)
+        else:
+            arrays[path.stem] = np.load(path)[pieces.token_indices(windows)]
+            np.save(out / path.name, arrays[path.stem])
 
-    metrics |= size_metrics(scoring.size_bytes, scoring.parameters)
+    glm = read_json(data / "glm.json") if (data / "glm.json").exists() else None
+    metrics = _summarize(settings, arrays, pieces, text, glm) | _sizes(scoring)
+    if spans.replies is not None:
+        metrics |= read_json(data / "conversations.json")
     flags = {"canonical": provenance.canonical, "head_only": provenance.head_only}
     (out / "metrics.json").write_bytes(json_bytes(metrics | flags))
-    (out / "windows.csv").write_bytes(_windows_table(arrays["nll"], plan))
+    (out / "windows.csv").write_bytes(_windows_table(arrays["nll"], pieces))
     plan.save(out / "plan.npy")
     bounds = zip(plan.start + plan.score_from, plan.start + plan.length, strict=True)
     np.save(out / "targets.npy", np.concatenate([ids[first:end] for first, end in bounds]))
     if "reference_nll" in arrays:
-        (out / "passages.json").write_bytes(json_bytes(worst(arrays, plan, ids, inputs.tokenizer.decoder())))
+        passages = worst(arrays, plan, ids, inputs.tokenizer.decoder())
+        for passage in passages:
+            passage["window"] = int(pieces.window[passage["window"]])
+        (out / "passages.json").write_bytes(json_bytes(passages))
+    notes, breakdown = provenance.notes + scoring.notes, {}
+    if spans.names:
+        domains = _by_domain(settings, arrays, pieces, text, spans.names)
+        breakdown = {"domains": domains, "domain_mean": mean_over_domains(list(domains.values()))}
+        (out / "domains.json").write_bytes(json_bytes(breakdown))
+        if unscored := [name for name in spans.names if name not in domains]:
+            notes.append(f"No token was scored of {len(unscored)} of the domains, such as {unscored[0]!r}.")
 
     measured = provenance.for_definition()
     bos_id = int(plan.prefix.max())
@@ -68,12 +83,45 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         "metrics": metrics,
         "scoring": asdict(scoring),
         "head_only": provenance.head_only,
-        "notes": provenance.notes + scoring.notes,
+        "notes": notes,
+        **breakdown,
         "special_tokens_in_text": provenance.special_tokens_in_text,
     }
 
 
-def _windows_table(nll: np.ndarray, plan: Plan) -> bytes:
-    rows = zip(plan.scored.tolist(), (window_sums(nll, plan) / plan.scored).tolist(), strict=True)
+def _summarize(
+    settings: Settings, arrays: Arrays, pieces: Pieces, text: np.ndarray, glm: dict[str, int] | None
+) -> dict[str, Any]:
+    plan, unit = pieces.plan, "passage" if settings.passage else "token"
+    if settings.windows == "documents" and len(np.unique(plan.group)) == 1:  # a lone document's windows are the draws
+        plan = replace(plan, group=pieces.window)
+    metrics = summarize(arrays, plan, text, unit=unit, accuracy_name=settings.accuracy, glm=glm)
+    return metrics | {"windows": len(np.unique(pieces.window))}
+
+
+def _by_domain(
+    settings: Settings, arrays: Arrays, pieces: Pieces, text: np.ndarray, names: list[str]
+) -> dict[str, Any]:
+    domains, domain_of_token = {}, np.repeat(pieces.domain, pieces.plan.scored)
+    for domain in np.unique(pieces.domain):
+        rows, tokens = pieces.domain == domain, np.flatnonzero(domain_of_token == domain)
+        glm = glm_totals(pieces.plan[rows], text[rows]) if settings.words == "glm" else None
+        its_arrays = {name: values[tokens] for name, values in arrays.items()}
+        domains[names[domain]] = _summarize(settings, its_arrays, pieces[rows], text[rows], glm)
+    return domains
+
+
+def _sizes(scoring: ScoreFacts) -> dict[str, Any]:
+    sizes = size_metrics(scoring.size_bytes, scoring.parameters)
+    if scoring.reference_size:
+        sizes |= {f"reference_{name}": value for name, value in size_metrics(**scoring.reference_size).items()}
+    return sizes
+
+
+def _windows_table(nll: np.ndarray, pieces: Pieces) -> bytes:
+    tokens = np.bincount(pieces.window, pieces.plan.scored).astype(int)
+    rows = zip(
+        tokens.tolist(), (np.bincount(pieces.window, window_sums(nll, pieces.plan)) / tokens).tolist(), strict=True
+    )
     lines = [f"{window},{tokens},{mean:.6f}\n" for window, (tokens, mean) in enumerate(rows)]
     return "".join(["window,tokens,mean_nll\n", *lines]).encode()

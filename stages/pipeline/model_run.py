@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.models.source import Loading, ModelSource
-from stages.pipeline.records import TokenFacts
+from stages.pipeline.records import ModelSize, TokenFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
 from stages.windows.plan import Plan
@@ -33,3 +33,7 @@ def scorer_arguments(settings: ModelSettings, model: ModelSource, chunk: Path, r
         "batch_size": runtime.batch_size,
         "executor": runtime.executor,
     }
+
+
+def size_of(model: ModelSource, run_facts: dict[str, Any]) -> ModelSize:
+    return ModelSize(model.stored_bytes(), model.parameters() or run_facts["parameters"])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from stages.files import json_bytes, read_json
+from stages.files import digest_of, json_bytes, read_json
 
 Counts = dict[str, Any]  # what a manifest says that its stage handled
 
@@ -32,6 +32,7 @@ class JsonRecord:
 @dataclass(frozen=True)
 class TextFacts(JsonRecord):
     chat: bool  # whether the rows are conversations
+    ids: bool = False  # whether they are ids, each written as a decimal number and a space
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,13 @@ class ScoreFacts(JsonRecord):
     flash_attention: bool | None
     notes: list[str]
     size_bytes: int | None
+    reference_size: dict[str, int | None] | None = None  # the fields of its `ModelSize`
+
+
+@dataclass(frozen=True)
+class ModelSize(JsonRecord):
+    size_bytes: int | None
+    parameters: int | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,21 @@ class Provenance(JsonRecord):
     special_tokens_in_text: dict[str, int] = field(default_factory=dict)
     eos_id: int | None = None  # the token that was put after each document, if any was
     skipped: int = 0  # documents or chunks that were too short for a sample
+
+    @classmethod
+    def combined(cls, sources: list["Provenance"]) -> "Provenance":
+        """That of a mixture."""
+        return cls(
+            canonical=all(source.canonical for source in sources),
+            notes=[note for source in sources for note in source.notes],
+            empty_rows=sum(source.empty_rows for source in sources),
+            null_rows=sum(source.null_rows for source in sources),
+            head_only=any(source.head_only for source in sources),
+            text=digest_of([source.text for source in sources])[:12],
+            tokenizer=sources[0].tokenizer,
+            eos_id=sources[0].eos_id,
+            skipped=sum(source.skipped for source in sources),
+        )
 
     def for_definition(self) -> dict[str, Any]:
         """The part of a definition that is known only once the data has been read."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stages.models.source import ModelSource
-from stages.pipeline.model_run import MODEL_LIBRARIES, ModelSettings, scorer_arguments
+from stages.pipeline.model_run import MODEL_LIBRARIES, ModelSettings, scorer_arguments, size_of
 from stages.pipeline.records import Counts, JsonRecord
 from stages.pipeline.runtime import Runtime
 
@@ -24,4 +24,5 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         return {}
     from stages.scoring.reference import write_reference
 
-    return write_reference(out=out / "data", **scorer_arguments(settings, inputs.model, inputs.chunk, runtime))
+    facts = write_reference(out=out / "data", **scorer_arguments(settings, inputs.model, inputs.chunk, runtime))
+    return facts | size_of(inputs.model, facts).save(out)

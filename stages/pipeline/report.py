@@ -1,7 +1,8 @@
 """Write tables and an HTML page for one run's evaluation, checked against its calibration sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from stages.files import read_json
 from stages.pipeline.records import Counts
@@ -16,6 +17,8 @@ LIBRARIES = ("matplotlib",)
 class Settings:
     model: str
     command: str
+    tags: dict[str, Any] = field(default_factory=dict)
+    size_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Inputs:
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    figures = [] if _was_skipped(inputs.evaluate) else [Figure(inputs.evaluate, settings.model, settings.command)]
+    figure = Figure(inputs.evaluate, settings.model, settings.command, None, settings.tags, settings.size_bytes)
+    figures = [] if _was_skipped(inputs.evaluate) else [figure]
     samples = [] if _was_skipped(inputs.sample) else [inputs.sample]
     return {"text": write_report(figures, samples, out)}
 

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from stages.files import digest_of
+from stages.messages import UserError
 from stages.pipeline.records import DERIVED, Counts, Provenance
 from stages.pipeline.runtime import Runtime
 from stages.pipeline.token_source import LazyTokens, open_tokens
+from stages.tokens import given_ids
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows import samplers
 from stages.windows.characters import from_characters
+from stages.windows.grams import degeneracy
 from stages.windows.mixture import interleave
 from stages.windows.plan import Plan
 from stages.windows.rows import ROW_SAMPLERS, Rows, unpadded
@@ -22,6 +24,7 @@ from stages.windows.sampler_names import DOCUMENT_SAMPLERS, SPLIT_SAMPLERS, UNEQ
 from stages.windows.samplers import Samples
 
 LIBRARIES = ("tokenizers", "torch")
+PREVIEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
     if inputs.sources:
         ids = interleave([np.load(source / "input_ids.npy") for source in inputs.sources], settings.seed)
-        provenance = _combine([Provenance.load(source) for source in inputs.sources])
+        provenance = Provenance.combined([Provenance.load(source) for source in inputs.sources])
         counts: Counts = {"sources": settings.sources, "skipped": provenance.skipped}
     else:
         ids, counts = draw(settings, inputs.chunk, lambda: inputs.tokenizer, random.Random(settings.seed))
@@ -68,6 +71,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     with (out / "samples.pt").open("wb") as file:
         torch.save([torch.tensor(row[None]) for row in rows], file)
     (out / "backend.json").write_bytes(inputs.tokenizer.frozen.backend.encode())
+    provenance = replace(provenance, notes=provenance.notes + degeneracy(ids))
+    counts["preview"] = inputs.tokenizer.decoder().decode(rows[0][:PREVIEW_TOKENS])
     measured = provenance.for_definition() | {"eos_id": provenance.eos_id}
     return provenance.save(out) | counts | {"definition": settings.definition | measured}
 
@@ -76,10 +81,13 @@ def draw(settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], rn
     """The samples of a chunk folder, then any for validation. The drop-in loaders call this with their own `rng`."""
     tokens, nsamples, seqlen = open_tokens(chunk, tokenizer), settings.nsamples, settings.seqlen
     if settings.sampler == "characters":
-        assert isinstance(tokens, LazyTokens)
+        if not isinstance(tokens, LazyTokens):
+            raise UserError("dataset.sampler=characters draws from text, but these rows are ids.")
         return from_characters(tokens.texts, tokens.encoder.encode, nsamples, seqlen, rng)
     if settings.sampler in ROW_SAMPLERS:
-        _, closing = tokenizer().encoder(add_special_tokens=not Provenance.load(chunk).chat).added_ids()
+        provenance = Provenance.load(chunk)
+        has_own_specials = provenance.chat or provenance.encoding == given_ids.ENCODING
+        _, closing = tokenizer().encoder(add_special_tokens=not has_own_specials).added_ids()
         with tokens.rows() as rows:
             return ROW_SAMPLERS[settings.sampler](replace(rows, closing=len(closing)), nsamples, seqlen, settings.seed)
     if settings.sampler in DOCUMENT_SAMPLERS:
@@ -120,16 +128,3 @@ def _from_documents(settings: Settings, rows: Rows, rng: samplers.Rng) -> Sample
         for part, count in parts
     ]
     return np.concatenate([ids for ids, _ in drawn]), {"skipped": sum(counts["skipped"] for _, counts in drawn)}
-
-
-def _combine(sources: list[Provenance]) -> Provenance:
-    return Provenance(
-        canonical=all(source.canonical for source in sources),
-        notes=[note for source in sources for note in source.notes],
-        empty_rows=sum(source.empty_rows for source in sources),
-        null_rows=sum(source.null_rows for source in sources),
-        text=digest_of([source.text for source in sources])[:12],
-        tokenizer=sources[0].tokenizer,
-        eos_id=sources[0].eos_id,
-        skipped=sum(source.skipped for source in sources),
-    )

@@ -6,9 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from stages.messages import UserError
+from stages.pipeline.joining import join_sources
 from stages.pipeline.records import DERIVED, Counts, Provenance, TextFacts, TokenFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged, RaggedWriter
+from stages.spans import Spans
+from stages.tokens import given_ids
+from stages.tokens.alignment import TokenEnds, in_tokens
 from stages.tokens.passages import encode_passages
 from stages.tokens.tokenizer import Tokenizer
 from stages.tokens.writer import write_tokens
@@ -23,41 +27,72 @@ class Settings:
     specials_as_text: bool
     passage: str | None  # the rule that divides each document into a context and a target
     add_special_tokens: bool = field(metadata=DERIVED)
+    sources: list[str] | None = None  # the names of a mixture's
 
 
 @dataclass(frozen=True)
 class Inputs:
     detokenize: Path
     tokenizer: Tokenizer
+    sources: list[Path] = field(default_factory=list)  # the tokens of a mixture's sources
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     source, data, tokenizer = inputs.detokenize / "data", out / "data", inputs.tokenizer
-    is_chat = TextFacts.load(inputs.detokenize).chat
-    if is_chat and settings.specials_as_text:
+    if settings.sources:
+        provenance = join_sources(settings.sources, inputs.sources, data)
+        return TokenFacts(tokenizer.vocab_size).save(out) | provenance.save(out)
+    facts, spans = TextFacts.load(inputs.detokenize), Spans.open(source)
+    if facts.chat and settings.specials_as_text:
         raise UserError("A chat template needs its special tokens to be read as such. Set specials_as_text=false.")
     options = {
-        "add_special_tokens": settings.add_special_tokens and not is_chat,  # a template writes its own
+        "add_special_tokens": settings.add_special_tokens and not facts.chat,  # a template writes its own
         "specials_as_text": settings.specials_as_text,
     }
     if (source / "original.npy").exists():
         runtime.link(source / "original.npy", data / "original.npy")
     provenance = replace(Provenance.load(inputs.detokenize), encoding=settings.encoding, tokenizer=tokenizer.digest)
-    if settings.defer:
+    if settings.defer and not facts.ids and not spans:
         runtime.link_all(source, data)
-        facts = TokenFacts(tokenizer.vocab_size, deferred=True, encoder=options)
-        return facts.save(out) | provenance.save(out)
+        return TokenFacts(tokenizer.vocab_size, deferred=True, encoder=options).save(out) | provenance.save(out)
 
     documents = Ragged.open(source)
-    if settings.passage:
+    if facts.ids:
+        if settings.passage:
+            raise UserError("The rows are ids, in which no last word can be found. Use another protocol.")
+        given_ids.write(documents, tokenizer.vocab_size, data)
+        provenance = replace(provenance, encoding=given_ids.ENCODING)
+    elif settings.passage:
         texts = [documents.text(index) for index in range(len(documents))]
         tokens, context_lengths = encode_passages(tokenizer, texts, settings.passage, **options)
-        with RaggedWriter(data, tokens.values.dtype) as writer:
-            writer.write(tokens.values, tokens.offsets[1:])
+        _write(tokens, data)
         np.save(data / "context.npy", context_lengths)
     else:
         encoder = tokenizer.encoder(workers=runtime.executor.workers, **options)
         specials = write_tokens(encoder, documents, data, runtime.executor)
         provenance = replace(provenance, special_tokens_in_text=specials)
+    if spans:
+        ends_of = given_ids.token_ends if facts.ids else TokenEnds(tokenizer, **options)
+        _without_openings(in_tokens(spans, documents, Ragged.open(data), ends_of), data).save(data)
     provenance = replace(provenance, tokens=len(Ragged.open(data).values))
     return TokenFacts(tokenizer.vocab_size).save(out) | provenance.save(out)
+
+
+def _without_openings(spans: Spans, data: Path) -> Spans:
+    """Take out the BOS that a chat template wrote, where `bos` asks for another or for none."""
+    if spans.openings is None:
+        return spans
+    ids, removed = Ragged.open(data), spans.openings[:, 1] - 1
+
+    def moved(positions: np.ndarray) -> np.ndarray:
+        return positions - np.searchsorted(removed, positions)
+
+    _write(Ragged(np.delete(np.array(ids.values), removed), moved(np.array(ids.offsets))), data)
+    if (data / "context.npy").exists():
+        np.save(data / "context.npy", np.load(data / "context.npy") - 1)
+    return replace(spans, openings=None).moved(moved)
+
+
+def _write(tokens: Ragged, data: Path) -> None:
+    with RaggedWriter(data, tokens.values.dtype) as writer:
+        writer.write(tokens.values, tokens.offsets[1:])

@@ -1,14 +1,15 @@
 """Groups figures into the columns of a table. Only figures that may be compared share one."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
 from stages.reporting import format1
-from stages.reporting.figures import Figure
-from stages.reporting.formatting import is_on, printable, setting
+from stages.reporting.figures import Figure, settings_key
+from stages.reporting.formatting import printable, setting
 from stages.reporting.rows import differing_facts, distinct_results, newest_first, reference_labels, row_labels
 
 # Facts about the model that are marked where they differ within a column.
@@ -43,6 +44,21 @@ class Column:
         return differing_facts(self.figures, MARKED)
 
     @cached_property
+    def by_reference(self) -> dict[str, list[Figure]]:
+        """The figures that have a reference, under its name."""
+        groups = defaultdict(list)
+        for figure in self.labels:
+            if figure.reference:
+                groups[self.references[figure]].append(figure)
+        return dict(groups)
+
+    @cached_property
+    def contests(self) -> list[list[Figure]]:
+        """The standing figures that are ranked against each other: those of each reference, or else all."""
+        groups = list(self.by_reference.values()) or [list(self.rows.values())]
+        return list(filter(None, ([figure for figure in group if not figure.superseded] for group in groups)))
+
+    @cached_property
     def rows(self) -> dict[str, Figure]:
         """One figure for each row. A model that was scored both alone and beside a reference is shown once."""
         rows: dict[str, Figure] = {}
@@ -53,6 +69,12 @@ class Column:
 
 def known_facts(figure: Figure) -> dict[str, Any]:
     return {key: value for key, value in asdict(figure.definition.model).items() if value is not None}
+
+
+def row_order(figure: Figure, label: str) -> tuple[Any, ...]:
+    """The caller's order, or else that of the names, in which w4 comes before w16."""
+    words = [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(re.split("([0-9]{1,18})", label))]
+    return figure.place or 0, words, label
 
 
 def differing(columns: list[dict[str, Any]]) -> list[str]:
@@ -71,11 +93,14 @@ def arrange(figures: list[Figure]) -> list[Column]:
     references = reference_labels(list(labels))
     everything = [settings | _column_labels(members) for settings, members in groups]
 
+    neighbours = defaultdict(list)
+    for settings in everything:
+        neighbours[settings["dataset"], settings["protocol"]].append(settings)
+    distinguishing = {labels: differing(group) for labels, group in neighbours.items()}
     columns = []
     for settings, (_, members) in zip(everything, groups, strict=True):
-        neighbours = [other for other in everything if not {"dataset", "protocol"} & set(differing([settings, other]))]
-        keys = ["seqlen", *(key for key in ("stride", "limit", "format", "recipe") if settings.get(key))]
-        keys += [key for key in differing(neighbours) if key != "recipe"]
+        keys = ["seqlen", *(key for key in ("stride", "limit", "budget", "format", "recipe") if settings.get(key))]
+        keys += [key for key in distinguishing[settings["dataset"], settings["protocol"]] if key != "recipe"]
         named = [setting(key, settings.get(key)) for key in dict.fromkeys(keys) if key != "format" or key in settings]
         shown = sorted((figure for figure in members if figure in labels), key=lambda one: _order(one, labels[one]))
         qualifiers = ", ".join([printable(settings["protocol"]), *named])
@@ -86,12 +111,7 @@ def arrange(figures: list[Figure]) -> list[Column]:
 def _by_settings(figures: list[Figure]) -> list[Group]:
     groups = defaultdict(list)
     for figure in figures:
-        # A setting that is off is left out, so that adding a key to the schema does not part old figures from new.
-        settings = {key: value for key, value in figure.definition.settings.items() if is_on(value)}
-        settings["canonical"] = figure.definition.settings["canonical"]
-        if figure.is_format1:  # there, the protocol's name stood for its settings
-            settings = settings | {"protocol": figure.definition.labels.protocol}
-        groups[json.dumps(settings, sort_keys=True)].append(figure)
+        groups[settings_key(figure)].append(figure)
     return [(json.loads(settings), members) for settings, members in groups.items()]
 
 
@@ -138,5 +158,5 @@ def _column_labels(figures: list[Figure]) -> dict[str, str]:
     return joined
 
 
-def _order(figure: Figure, label: str) -> tuple[str, ...]:
-    return label, figure.reference or "", figure.command, json.dumps(figure.metrics)
+def _order(figure: Figure, label: str) -> tuple[Any, ...]:
+    return *row_order(figure, label), figure.reference or "", figure.command, json.dumps(figure.metrics)

@@ -1,7 +1,8 @@
 """A stored evaluation, under the name and with the command that a report shows for it."""
 
 import hashlib
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,12 @@ import numpy as np
 from stages.definition import Definition
 from stages.files import read_json
 from stages.reporting import format1
+from stages.reporting.formatting import is_on
+from stages.scoring.metrics import size_metrics
 from stages.windows.plan import Plan
+
+# The same weights, run in another way, get a row of their own.
+VARIANTS = ("tokenizer", "bos_id", "dtype", "logits", "engine", "trust_remote_code")
 
 
 @dataclass(frozen=True)
@@ -20,10 +26,45 @@ class Figure:
     model: str
     command: str
     recency: float | None = None  # greater for a figure that was asked for later; None for a model in memory
+    tags: dict[str, Any] = field(default_factory=dict, compare=False)
+    size_bytes: int | None = None  # a label, which takes the place of the weights' own size
+    is_named: bool = False  # by the user, so that the name is its row whatever its weights are
+    superseded: bool = False
+    place: int | None = None  # in the order that the caller gave
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        return read_json(self.folder / "metrics.json")
+        metrics = read_json(self.folder / "metrics.json")
+        return metrics | size_metrics(self.size_bytes or metrics.get("size_bytes"), metrics.get("parameters"))
+
+    @cached_property
+    def breakdown(self) -> dict[str, Any]:
+        """The metrics of each of the `domains`, and their `domain_mean`. Both are empty if there are none."""
+        path = self.folder / "domains.json"
+        return read_json(path) if path.exists() else {"domains": {}, "domain_mean": {}}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Flat: the name, the tags, the settings and the metrics."""
+        flat: dict[str, Any] = {"name": self.model} | {f"tags.{name}": value for name, value in self.tags.items()}
+        for key, value in self.definition.flat().items():
+            # Two of a protocol's keys are also the names of metrics.
+            name = f"protocol.{key}" if key in ("windows", "accuracy") else key
+            flat[name] = json.dumps(value) if isinstance(value, list | dict) else value
+        flat |= self.metrics
+        sections = {f"domains.{name}": metrics for name, metrics in self.breakdown["domains"].items()}
+        for section, metrics in (sections | {"domain_mean": self.breakdown["domain_mean"]}).items():
+            flat |= {f"{section}.{name}": value for name, value in metrics.items()}
+        return flat | {"superseded": self.superseded, "command": self.command}
+
+    @property
+    def identity(self) -> str | None:
+        """Figures with one name and one identity share a row."""
+        return "named" if self.is_named and not self.superseded else self.weights
+
+    @property
+    def members(self) -> tuple["Figure", ...]:
+        """The results that it stands for."""
+        return (self,)
 
     @cached_property
     def definition(self) -> Definition:
@@ -65,3 +106,31 @@ class Figure:
     @cached_property
     def _manifest(self) -> dict[str, Any]:
         return read_json(self.folder / "manifest.json")
+
+
+def with_superseded_marked(figures: list[Figure]) -> list[Figure]:
+    """Of the results for one name and definition, the newest stands.
+
+    The newest weights may stand once for each way of running them, and once beside each reference.
+    """
+    newest: dict[tuple[str, str], Figure] = {}
+    ways, superseded = set(), set()
+    for figure in sorted(figures, key=lambda figure: -(figure.recency or 0)):
+        if figure.recency is None:
+            continue
+        facts, slot = figure.definition.model, (figure.model, settings_key(figure))
+        way = (*slot, facts.reference_weights, facts.reference_engine, *(getattr(facts, key) for key in VARIANTS))
+        if newest.setdefault(slot, figure).weights != figure.weights or way in ways:
+            superseded.add(figure)
+        ways.add(way)
+    return [replace(figure, superseded=True) if figure in superseded else figure for figure in figures]
+
+
+def settings_key(figure: Figure) -> str:
+    """Figures that may be compared have the same."""
+    # A setting that is off is left out, so that adding a key to the schema does not part old figures from new.
+    settings = {key: value for key, value in figure.definition.settings.items() if is_on(value)}
+    settings["canonical"] = figure.definition.settings["canonical"]
+    if figure.is_format1:  # there, the protocol's name stood for its settings
+        settings["protocol"] = figure.definition.labels.protocol
+    return json.dumps(settings, sort_keys=True)

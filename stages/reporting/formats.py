@@ -3,13 +3,17 @@
 import csv
 import io
 import re
+import textwrap
 import unicodedata
 from collections.abc import Callable
+from typing import Any
 
+from stages.reporting.formatting import number
 from stages.reporting.tables import Cell, Table
 
 MISSING = "-"
 TERMINAL_WIDTH = 120  # fixed, so that the same results give the same bytes
+LATEX_HEADING_WIDTH = 12  # characters
 LATEX_NAMES = {
     "\\": "textbackslash",
     "~": "textasciitilde",
@@ -33,23 +37,38 @@ def terminal(tables: list[Table], warnings: list[str]) -> str:
         header = list(zip(*([""] * (depth - len(lines)) + lines for lines in table.header), strict=True))
         columns = [_padded(column, depth) for column in zip(*header, *_body(table, str), strict=True)]
         blocks.append(table.title)
-        for part in _folded(columns[: table.labels], columns[table.labels :]):
+        for part in [columns] if table.is_whole else _folded(columns[: table.labels], columns[table.labels :]):
             blocks.append("\n".join("  ".join(row).rstrip() for row in zip(*part, strict=True)))
     blocks.append("\n".join(f"Warning: {warning}" for warning in warnings))
     return "\n\n".join(filter(None, blocks))
 
 
 def markdown(tables: list[Table], warnings: list[str], commands: list[str]) -> str:
-    blocks = []
-    for table in tables:
-        header = [_markdown(", ".join(lines)) for lines in table.header]
-        rule = ["---" if index < table.labels else "---:" for index in range(len(header))]
-        rows = [f"| {' | '.join(row)} |" for row in [header, rule, *_body(table, _markdown)]]
-        blocks += [f"## {_markdown(table.title)}", "\n".join(rows)]
+    blocks = [block for table in tables for block in (f"## {_markdown(table.title)}", _markdown_table(table))]
     blocks += [f"**Warning:** {_markdown(warning)}" for warning in warnings]
     script = "\n".join(commands)
     fence = "```" + max(re.findall("`+", script), key=len, default="")
     return "\n\n".join([*blocks, "## Commands", f"{fence}sh\n{script}\n{fence}\n"])
+
+
+def model_card(tables: list[Table], meanings: list[str], warnings: list[str]) -> str:
+    """A block to paste into a model card: the figures and what they mean, with no command and so no path."""
+    blocks = [block for table in tables for block in (f"**{_markdown(table.title)}**", _markdown_table(table))]
+    notes = "\n".join(f"- {_markdown(note)}" for note in [*meanings, *warnings])
+    return "\n\n".join(["## Evaluation", *blocks, notes]) + "\n"
+
+
+def _markdown_table(table: Table) -> str:
+    header = [_markdown(", ".join(lines)) for lines in table.header]
+    rule = ["---" if index < table.labels else "---:" for index in range(len(header))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *_body(table, _markdown)])
+
+
+def results_sheet(results: list[dict[str, Any]]) -> str:
+    """A row for each result. The name and the tags come first."""
+    keys = list(dict.fromkeys(["name", *(key for result in results for key in result)]))
+    keys.sort(key=lambda key: key != "name" and not key.startswith("tags."))
+    return _csv([keys, *([result.get(key) for key in keys] for result in results)])
 
 
 def spreadsheet(table: Table) -> str:
@@ -63,26 +82,54 @@ def spreadsheet(table: Table) -> str:
                 figure = cell.figure
                 rows[-1] += [figure.metrics.get(cell.metric + end) for end in ("", "_low", "_high")]
                 overflow = ["overflow"] if figure.metrics[cell.metric] is None else []
-                rows[-1] += ["; ".join([*cell.marks, *overflow]), figure.command]
+                spread = [f"mean of {len(figure.members)}, sd {cell.spread}"] if cell.spread else []
+                rows[-1] += ["; ".join([*cell.marks, *overflow, *spread]), figure.command]
             else:
                 rows[-1] += [None] * len(parts)
-    text = io.StringIO()
-    csv.writer(text).writerows([_no_formula(value) for value in row] for row in rows)
-    return text.getvalue()
+    return _csv(rows)
 
 
 def latex(tables: list[Table], warnings: list[str], commands: list[str]) -> str:
-    """Fragments for `\\input` that need no package."""
-    blocks = []
-    for table in tables:
-        header = [r"\shortstack{" + r" \\ ".join(map(_latex, lines)) + "}" for lines in table.header]
-        top, *body = (" & ".join(row) + r" \\" for row in [header, *_body(table, _latex)])
-        begin = r"\begin{tabular}{" + "l" * table.labels + "r" * (len(header) - table.labels) + "}"
-        lines = [f"% {table.title}", begin, r"\hline", top, r"\hline", *body, r"\hline", r"\end{tabular}"]
-        blocks.append("\n".join(lines))
-    blocks += [rf"\noindent Warning: {_latex(warning)}" for warning in warnings]
-    blocks.append("\n".join(f"% {line}" for command in commands for line in command.splitlines()))
+    """booktabs tables for `\\input`. Without that package their rules are plain lines. All else is in comments."""
+    blocks = ["\n".join(rf"\providecommand{{\{rule}rule}}{{\hline}}" for rule in ("top", "mid", "bottom"))]
+    blocks.append("\n\n\\bigskip\n".join(map(_tabular, tables)))
+    comments = [*(f"Warning: {warning}" for warning in warnings), *commands]
+    blocks.append("\n".join(f"% {line}" for comment in comments for line in comment.splitlines()))
     return "\n\n".join(blocks) + "\n"
+
+
+def _tabular(table: Table) -> str:
+    """Its title is its first row, since a float's caption is for the author to write."""
+    header = [_stacked(lines) for lines in table.header]
+    rows = [[MISSING if cell is None else _latex_cell(cell) for cell in row] for row in table.rows]
+    top, *body = (" & ".join(row) + r" \\" for row in [header, *rows])
+    columns = "l" * table.labels + "r" * (len(header) - table.labels)
+    title = rf"\multicolumn{{{len(header)}}}{{@{{}}l}}{{{_latex(table.title)}}} \\"
+    begin = rf"\noindent{{\footnotesize\setlength{{\tabcolsep}}{{3pt}}\begin{{tabular}}{{@{{}}{columns}@{{}}}}"
+    return "\n".join([begin, r"\toprule", title, top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"])
+
+
+def _stacked(lines: list[str]) -> str:
+    narrow = [part for line in lines for part in textwrap.wrap(line, LATEX_HEADING_WIDTH, break_long_words=False)]
+    return r"\shortstack[r]{" + r" \\ ".join(map(_latex, narrow)) + "}"
+
+
+def _latex_cell(cell: str | Cell) -> str:
+    if isinstance(cell, str):
+        return _latex(cell)
+    text, value = _latex(cell.value), cell.metrics[cell.metric]
+    if cell.spread:
+        text += rf"\,{{\tiny$\pm${_latex(cell.spread)}}}"
+    elif cell.bounds and None not in (value, *cell.bounds):
+        below, above = (_latex(number(cell.metric, abs(bound - value))) for bound in cell.bounds)
+        text += rf"$^{{+\textrm{{{above}}}}}_{{-\textrm{{{below}}}}}$"
+    return text + (rf" {{\tiny({_latex('; '.join(cell.marks))})}}" if cell.marks else "")
+
+
+def _csv(rows: list[list[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([_no_formula(value) for value in row] for row in rows)
+    return text.getvalue()
 
 
 def _body(table: Table, escape: Callable[[str], str]) -> list[list[str]]:

@@ -4,14 +4,31 @@ import json
 import re
 from typing import Any
 
+from stages.messages import in_units
 from stages.scoring.metrics import METRICS
 
 HEAD_ONLY = "the head of the text and no random sample of it, so an interval says little about the rest."
 
 
+# What tables show beside the metrics.
+_COUNTS = {"size_bytes": "size", "bits_per_weight": "bits per weight", "tokens_scored": "tokens scored"}
+
+
+def heading(metric: str) -> str:
+    return _COUNTS[metric] if metric in _COUNTS else METRICS[metric].name
+
+
+def is_count(metric: str) -> bool:
+    return metric in _COUNTS
+
+
 def number(metric: str, value: float | None) -> str:
     if value is None:
         return "overflow"
+    if metric == "size_bytes":
+        return in_units(value)
+    if metric in _COUNTS:
+        return format(value, ",.0f" if metric == "tokens_scored" else ".2f")
     return format(value, METRICS[metric].digits if value < 1e6 else ".3g")
 
 

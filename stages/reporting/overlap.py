@@ -9,10 +9,7 @@ from stages.files import read_json
 from stages.reporting.columns import Column
 from stages.reporting.figures import Figure
 from stages.reporting.formatting import printable, setting
-from stages.windows.rows import PADDING
-
-GRAM = 13
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+from stages.windows.grams import GRAM, gram_hashes, sample_grams
 
 
 @dataclass(frozen=True, order=True)
@@ -42,8 +39,7 @@ def overlaps(columns: list[Column], samples: list[Path]) -> list[Overlap]:
         matches = [(column, figures[tokenizer]) for column, figures in pairs if tokenizer in figures]
         if not matches:
             continue
-        ids = np.load(folder / "input_ids.npy")
-        drawn = np.sort(_hashes(ids)[ids[:, GRAM - 1 :] != PADDING])
+        drawn = sample_grams(np.load(folder / "input_ids.npy"))
         settings = ", ".join(setting(key, definition[key]) for key in ("nsamples", "seqlen", "seed"))
         for column, figure in matches:
             if figure not in scored:
@@ -59,20 +55,8 @@ def _scored_grams(figure: Figure) -> np.ndarray:
     plan = figure.plan
     skips = np.r_[False, (plan.start + plan.score_from)[1:] != (plan.start + plan.length)[:-1]]
     run = np.repeat(np.cumsum(skips), plan.scored)
-    hashes = _hashes(figure.array("targets"))
+    hashes = gram_hashes(figure.array("targets"))
     return np.sort(hashes[run[: len(hashes)] == run[GRAM - 1 :]])
-
-
-def _hashes(ids: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each 13-gram along the last axis."""
-    ids = ids.astype(np.uint64)
-    count = max(ids.shape[-1] - GRAM + 1, 0)
-    hashes = np.zeros((*ids.shape[:-1], count), np.uint64)
-    for step in range(GRAM):
-        hashes += ids[..., step : step + count]
-        hashes *= _MULTIPLIER
-        hashes ^= hashes >> np.uint64(32)
-    return hashes
 
 
 def _share(grams: np.ndarray, among: np.ndarray) -> float:

@@ -1,14 +1,15 @@
 """Names the rows of a report. A row is one model, in every column."""
 
 import math
-from collections import defaultdict
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any
 
-from stages.reporting.figures import Figure
+from stages.reporting.figures import VARIANTS, Figure
 from stages.reporting.formatting import printable, setting
-
-# The same weights, run in another way, get a row of their own.
-VARIANTS = ("tokenizer", "bos_id", "dtype", "logits", "engine", "trust_remote_code")
+from stages.scoring.engine import ENGINES
 
 
 def differing_facts(figures: list[Figure], keys: tuple[str, ...]) -> list[str]:
@@ -39,15 +40,15 @@ def row_labels(everything: list[Figure], columns: list[list[Figure]]) -> dict[Fi
     names = _model_names(everything)
     by_model = defaultdict(list)
     for figure in (figure for column in columns for figure in column):
-        by_model[figure.model, figure.weights].append(figure)
+        by_model[figure.model, figure.identity].append(figure)
     variants = {model: differing_facts(figures, VARIANTS) for model, figures in by_model.items()}
 
     labels = {}
     for column in columns:
         taken: dict[tuple[str, str | None], int] = defaultdict(int)
         for figure in newest_first(column):
-            label = names[figure.model, figure.weights]
-            if keys := variants[figure.model, figure.weights]:
+            label = names[figure.model, figure.identity]
+            if keys := variants[figure.model, figure.identity]:
                 label += f" ({', '.join(setting(key, getattr(figure.definition.model, key)) for key in keys)})"
             # The same model can still give another figure, as after a change to the scorer. None may hide another.
             slot = label, figure.definition.model.reference_weights or figure.reference
@@ -63,14 +64,28 @@ def reference_labels(figures: list[Figure]) -> dict[Figure, str]:
     weights = defaultdict(set)
     for figure in figures:
         weights[figure.reference].add(figure.definition.model.reference_weights)
-    labels = {}
+    labels, short = {}, short_names(filter(None, weights))
+    engines = {(figure.reference, figure.definition.model.reference_engine) for figure in figures}
     for figure in figures:
         if figure.reference:
-            labels[figure] = printable(figure.reference)
+            labels[figure] = printable(short[figure.reference])
+            if all((figure.reference, engine) in engines for engine in ENGINES):
+                labels[figure] += f" ({setting('engine', figure.definition.model.reference_engine)})"
             digest = figure.definition.model.reference_weights
             if digest and len(weights[figure.reference] - {None}) > 1:
                 labels[figure] += f" ({digest[:8]})"
     return labels
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """An absolute path is cut to the fewest last parts that no other name ends with."""
+    parts = {name: PurePath(name).parts for name in names}
+    endings = Counter(its[-count:] for its in parts.values() for count in range(1, len(its) + 1))
+    short = {}
+    for name, its in parts.items():
+        unique = (its[-count:] for count in range(1, len(its)) if endings[its[-count:]] == 1)
+        short[name] = "/".join(next(unique, [name])) if os.path.isabs(name) else name
+    return short
 
 
 def _model_names(figures: list[Figure]) -> dict[tuple[str, str | None], str]:
@@ -78,21 +93,24 @@ def _model_names(figures: list[Figure]) -> dict[tuple[str, str | None], str]:
     by_name = defaultdict(list)
     for figure in figures:
         by_name[figure.model].append(figure)
-    names = {}
+    names, short = {}, short_names(by_name)
     for name, members in by_name.items():
         are_dated = all(figure.recency is not None for figure in members)
-        for rank, weights in enumerate(dict.fromkeys(figure.weights for figure in newest_first(members))):
+        identities = dict.fromkeys(figure.identity for figure in newest_first(members))
+        for rank, weights in enumerate(identities):
             if rank == 0:
                 suffix = ""
             elif are_dated:
                 suffix = f" (superseded, {str(weights)[:8]})"
             else:
                 suffix = f" #{rank + 1}"
-            names[name, weights] = printable(name) + suffix
+            names[name, weights] = printable(short[name]) + suffix
     return names
 
 
 def _have_equal_figures(one: Figure, other: Figure) -> bool:
+    if one.recency is None and one.tags != other.tags:  # the caller gave both, as with two seeds that changed nothing
+        return False
     if (one.reference is None) != (other.reference is None):
         return False
     if differing_facts([one, other], ("reference_weights",)):

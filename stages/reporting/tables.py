@@ -1,15 +1,27 @@
 """What the tables hold, whatever format they are written in."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from stages.reporting.columns import Column, differing, known_facts
+from stages.reporting.columns import Column, differing, known_facts, row_order
 from stages.reporting.figures import Figure
-from stages.reporting.formatting import HEAD_ONLY, number, setting
+from stages.reporting.formatting import HEAD_ONLY, heading, is_count, number, printable, setting
 from stages.scoring.metrics import METRICS
 
 NOT_CANONICAL = "canonical: false"
 COMPARISONS = [name for name, metric in METRICS.items() if metric.needs_reference]
+LEADING = (
+    "size_bytes",
+    "perplexity",
+    "perplexity_ratio",
+    "kl_divergence",
+    "top1_agreement",
+    "answer_flips",
+    "tokens_scored",
+)
+_WITH_INTERVAL = ("perplexity_ratio", "kl_divergence")  # in that table, which must stay narrow
 
 
 @dataclass(frozen=True)
@@ -17,15 +29,29 @@ class Cell:
     figure: Figure
     metric: str
     marks: tuple[str, ...]  # what must be read with the figure
+    metrics: dict[str, Any]  # the figure's, one domain's, or its reference's
+    has_interval: bool = True  # whether one is shown
 
     @property
     def value(self) -> str:
-        return number(self.metric, self.figure.metrics[self.metric])
+        return number(self.metric, self.metrics[self.metric])
+
+    @property
+    def bounds(self) -> list[float | None]:
+        keys = (f"{self.metric}_low", f"{self.metric}_high")
+        return [self.metrics[key] for key in keys if key in self.metrics and self.has_interval]
+
+    @property
+    def spread(self) -> str:
+        """Of a mean over a tag."""
+        deviation = self.metrics.get(f"{self.metric}_sd")
+        return "" if deviation is None or is_count(self.metric) else number(self.metric, deviation)
 
     @property
     def interval(self) -> str:
-        keys = [key for key in (f"{self.metric}_low", f"{self.metric}_high") if key in self.figure.metrics]
-        return "[" + ", ".join(number(self.metric, self.figure.metrics[key]) for key in keys) + "]" if keys else ""
+        if self.spread:
+            return f"± {self.spread}"
+        return f"[{', '.join(number(self.metric, bound) for bound in self.bounds)}]" if self.bounds else ""
 
     def __str__(self) -> str:
         marks = f"({'; '.join(self.marks)})" if self.marks else ""
@@ -40,16 +66,22 @@ class Table:
     header: list[list[str]]  # the lines of each column's heading
     rows: list[list[str | Cell | None]]
     labels: int = 1
+    is_whole: bool = False  # it is never folded for a terminal
 
 
-def cell(figure: Figure | None, metric: str, marked: list[str]) -> Cell | None:
-    if figure is None or metric not in figure.metrics:
+def cell(
+    figure: Figure | None, metric: str, marked: list[str], metrics: dict[str, Any] | None = None, interval: bool = True
+) -> Cell | None:
+    if figure is None:
+        return None
+    metrics = figure.metrics if metrics is None else metrics
+    if metric not in metrics or (is_count(metric) and metrics[metric] is None):
         return None
     facts = known_facts(figure)
     marks = [setting(key, facts[key]) for key in marked if key in facts]
-    if not figure.definition.settings["canonical"]:
+    if not figure.definition.settings["canonical"] and not is_count(metric):
         marks.append(NOT_CANONICAL)
-    return Cell(figure, metric, tuple(marks))
+    return Cell(figure, metric, tuple(marks), metrics, interval)
 
 
 def headlines(column: Column) -> list[str]:
@@ -63,40 +95,83 @@ def headlines(column: Column) -> list[str]:
     return _present(column.figures, wanted)
 
 
-def overview(columns: list[Column]) -> Table:
+def row_labels_in_order(columns: list[Column]) -> list[str]:
+    ranks = sorted(row_order(figure, label) for column in columns for label, figure in column.rows.items())
+    return list(dict.fromkeys(rank[-1] for rank in ranks))
+
+
+def overview(columns: list[Column], over: str | None = None) -> Table:
     headings = [(column, metric) for column in columns for metric in headlines(column)]
-    header = [[column.dataset, column.qualifiers, METRICS[metric].name] for column, metric in headings]
+    header = [[column.dataset, column.qualifiers, heading(metric)] for column, metric in headings]
     rows: list[list[str | Cell | None]] = [
         [label, *(cell(column.rows.get(label), metric, column.mixed) for column, metric in headings)]
-        for label in sorted({label for column in columns for label in column.rows})
+        for label in row_labels_in_order(columns)
     ]
-    return Table("Models by datasets, with 95% intervals", [["model"], *header], rows)
+    errors = f"as the mean ± standard deviation over {printable(over)}" if over else "with 95% intervals"
+    return Table(f"Models by datasets, {errors}", [["model"], *header], rows)
 
 
 def details(column: Column) -> Table:
-    metrics = _present(column.figures, [metric for metric in METRICS if metric not in COMPARISONS])
+    metrics = [metric for metric in METRICS if metric not in COMPARISONS]
+    metrics = _present(column.figures, [*metrics, "size_bytes", "bits_per_weight"])
     rows: list[list[str | Cell | None]] = [
         [label, *_cells(column, figure, metrics)] for label, figure in column.rows.items()
     ]
-    return Table(column.title, [["model"], *([METRICS[metric].name] for metric in metrics)], rows)
+    return Table(column.title, [["model"], *([heading(metric)] for metric in metrics)], rows)
 
 
-def comparison(column: Column) -> Table:
-    """Each model beside its reference. It has no rows if none had one."""
-    rows: list[list[str | Cell | None]] = [
-        [column.labels[figure], column.references[figure], *_cells(column, figure, COMPARISONS)]
-        for figure in column.figures
-        if figure.reference
-    ]
-    header = [["model"], ["reference"], *([METRICS[metric].name] for metric in COMPARISONS)]
-    return Table(f"Against a reference: {column.title}", header, rows, labels=2)
+def comparison(column: Column, wanted: Sequence[str] = LEADING) -> Table:
+    """Each reference, and then its candidates. It has no rows if no figure had one."""
+    metrics = _present([figure for group in column.by_reference.values() for figure in group], list(wanted))
+    intervals = _WITH_INTERVAL if wanted == LEADING else metrics
+    has_means = any(len(figure.members) > 1 for figure in column.figures)
+    rows: list[list[str | Cell | None]] = []
+    for reference, figures in column.by_reference.items():
+        own = _reference_metrics(figures[0])
+        rows.append([f"{reference} (reference)", *(cell(figures[0], metric, [], own, False) for metric in metrics)])
+        rows[-1] += [None] * has_means
+        for figure in figures:
+            marked = next(metric for metric in metrics if not is_count(metric))
+            cells = [cell(figure, one, column.mixed * (one == marked), interval=one in intervals) for one in metrics]
+            rows.append([column.labels[figure], *cells, *[str(len(figure.members))] * has_means])
+    header = [["model"], *([heading(metric)] for metric in metrics), *[["runs"]] * has_means]
+    return Table(f"Against a reference: {column.title}", header, rows, is_whole=True)
+
+
+def domains(column: Column) -> Table:
+    """KL divergence in each domain or, without a reference, the column's first metric."""
+    figures = [figure for group in column.by_reference.values() for figure in group] or list(column.rows.values())
+    figures = [figure for figure in figures if figure.breakdown["domains"]]
+    metric = domain_metric(column)
+    names = list(dict.fromkeys(name for figure in figures for name in figure.breakdown["domains"]))
+    rows: list[list[str | Cell | None]] = []
+    for figure in figures:
+        parts = [figure.breakdown["domain_mean"], *(figure.breakdown["domains"].get(name, {}) for name in names)]
+        rows.append([column.labels[figure], *(cell(figure, metric, [], part) for part in parts)])
+    header = [["model"], ["mean over domains"], *([printable(name)] for name in names)]
+    return Table(f"By domain, {heading(metric)}: {column.title}", header, rows)
+
+
+def domain_metric(column: Column) -> str:
+    return "kl_divergence" if column.by_reference else headlines(column)[0]
+
+
+def _reference_metrics(candidate: Figure) -> dict[str, Any]:
+    """What a candidate's result says of its reference."""
+    own = {key.removeprefix("reference_"): value for key, value in candidate.metrics.items() if "reference_" in key}
+    identical = {"perplexity_ratio": 1, "kl_divergence": 0, "top1_agreement": 1}
+    known = {key: value for key, value in own.items() if not key.endswith("_sd")}
+    return known | identical | {"tokens_scored": candidate.metrics["tokens_scored"]}
 
 
 def cautions(columns: list[Column]) -> list[str]:
     """Where the tables invite a comparison that does not hold."""
     found = []
-    for dataset in dict.fromkeys(column.dataset for column in columns):
-        keys = differing([column.settings for column in columns if column.dataset == dataset])
+    by_dataset = defaultdict(list)
+    for column in columns:
+        by_dataset[column.dataset].append(column.settings)
+    for dataset, settings in by_dataset.items():
+        keys = differing(settings)
         if keys:
             found.append(f"Do not compare across the columns of {dataset}: they differ in {', '.join(keys)}.")
     for column in columns:
@@ -125,4 +200,4 @@ def _cells(column: Column, figure: Figure, metrics: Sequence[str]) -> list[Cell 
 
 
 def _present(figures: list[Figure], metrics: list[str]) -> list[str]:
-    return [metric for metric in metrics if any(metric in figure.metrics for figure in figures)]
+    return [metric for metric in metrics if any(cell(figure, metric, []) for figure in figures)]

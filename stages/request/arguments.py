@@ -1,19 +1,17 @@
 """Makes a request of Python arguments, which may be tokenizers and texts in the caller's memory."""
 
-import hashlib
-import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from stages.config.objects import Objects
 from stages.config.overrides import from_python
-from stages.files import folder_until_exit, write_atomically
+from stages.files import folder_until_exit
 from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
 from stages.request.request import Request
+from stages.request.rows_in_memory import is_dataset_dict, write_in_memory
 from stages.store.home import Home
 from stages.tokens.tokenizer import PythonTokenizer, as_tokenizer
 
@@ -37,7 +35,7 @@ def request_from(settings: Mapping[str, Any]) -> Request:
     for key in ("dataset", "eval_dataset"):
         if is_in_memory(settings.get(key)):
             private_cache = folder_until_exit().path
-            settings |= {f"{key}.path": _write_rows(settings[key], private_cache), key: "files"}
+            settings |= {f"{key}.path": write_in_memory(settings[key], private_cache), key: "files"}
     if objects.tokenizer or private_cache:
         objects = replace(objects, call=call)
     return Request(Home.find(), from_python(settings), objects=objects, private_cache=private_cache)
@@ -62,7 +60,7 @@ def is_name(value: Any) -> bool:
 
 
 def is_in_memory(dataset: Any) -> bool:
-    return not is_name(dataset) and not isinstance(dataset, Mapping)
+    return not is_name(dataset) and (not isinstance(dataset, Mapping) or is_dataset_dict(dataset))
 
 
 def _check_is_tokenizer(tokenizer: Any) -> None:
@@ -71,23 +69,3 @@ def _check_is_tokenizer(tokenizer: Any) -> None:
             f"Expected a hub id, a folder or a transformers tokenizer, not a {type(tokenizer).__name__}. "
             "A model in memory is scored with stages.perplexity(model, tokenizer)."
         )
-
-
-def _write_rows(rows: Any, root: Path) -> Path:
-    """Texts, conversations or rows with named fields, as the JSON Lines that `dataset=files` reads."""
-    if not isinstance(rows, Iterable):
-        raise UserError(f"A dataset is a name, a mapping of its settings or a list of texts, not {rows!r}.")
-    try:
-        content = "".join(json.dumps(_as_record(row)) + "\n" for row in rows).encode()
-    except TypeError as error:
-        raise UserError(f"A dataset in memory must hold text: {error}.") from None
-    path = root / "rows" / hashlib.sha256(content).hexdigest() / "memory.jsonl"
-    if not path.exists():
-        write_atomically(path, content)
-    return path
-
-
-def _as_record(row: Any) -> Any:
-    if isinstance(row, Mapping):
-        return row
-    return {"messages": row} if isinstance(row, list) else {"text": row}

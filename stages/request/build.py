@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from stages.config.compose import Conf, combine, conf_folders
@@ -16,6 +17,7 @@ from stages.config.resolve import Resolver
 from stages.files import TemporaryFolder
 from stages.messages import NoSuchRole, UserError
 from stages.request import checks
+from stages.request.file_use import file_summary, held_out_warnings
 from stages.request.output import Output
 from stages.request.slow_check import slow_tokenizer_warnings
 from stages.runner.pins import RecordingPins
@@ -23,8 +25,9 @@ from stages.runner.runner import Runner
 from stages.store import locks
 from stages.store.dvc_cache import Store, open_stores
 from stages.store.home import Home
-from stages.store.model_names import ModelName
+from stages.store.model_names import ModelName, record_name
 from stages.store.remote import Remote
+from stages.store.results import StoredResult, check_out, copy_into
 
 
 class Build:
@@ -40,6 +43,7 @@ class Build:
         quiet: Collection[str] = (),
     ) -> None:
         """`store` replaces the home's cache and remote."""
+        self._home = home
         self.stores = [store] if store else open_stores(home)
         self.pins = RecordingPins(self.stores)
         conf = self._read_conf(None if package_defaults else home)
@@ -60,7 +64,7 @@ class Build:
         finally:
             self._temporary.remove()
 
-    def make(self, stage: str) -> list[Output]:
+    def make(self, stage: str, *, force: bool = False) -> list[Output]:
         """The stage's result for each role that was asked for and is possible. The train branch's comes last."""
         steps = [self.resolver.step(name) for name in _step_names(stage, self.resolver.config.role)]
         possible = [step for step in steps if not step.skip_reason]
@@ -68,10 +72,13 @@ class Build:
             raise NoSuchRole(steps[-1].skip_reason)
         self._overlap_first_steps(possible[0])
         for step in possible:
+            if force:
+                self._run_again(step)
             self.run(step)
         checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible[0])
         for step in possible:
             self.resolver.warnings += slow_tokenizer_warnings(self.resolver, self.runner, step)
+            self.resolver.warnings += held_out_warnings(self.runner, step)
         return [self.output(step) for step in possible]
 
     def run(self, step: Step, *, force: bool = False) -> None:
@@ -83,17 +90,40 @@ class Build:
 
     def output(self, step: Step) -> Output:
         folder, result = self.runner.folder(step), self.runner.result(step)
+        if step.stage == "evaluate" and self.resolver.config.name is not None and (name := self.model_name()):
+            result, folder = self._kept(result, folder, name)
         warnings = [*result.counts.get("notes", []), *self.resolver.warnings]
         record = str(result.record.path)
-        return Output(step.name, str(folder), result.listing, record, result.counts, warnings, self._evaluation(step))
+        counts = result.counts | {"file_summary": file_summary(step, result.counts)}
+        return Output(step.name, str(folder), result.listing, record, counts, warnings, self._evaluation(step))
 
     def model_name(self) -> ModelName | None:
         """The name and command under which this request's evaluation is reported, if it has one that is kept."""
         step = self.resolver.step("evaluate")
-        if step.skip_reason or not step.is_cacheable:
+        models, config = self.resolver.models, self.resolver.config
+        is_given = config.name is not None
+        if step.skip_reason or not (step.is_cacheable or is_given):
             return None
-        models = self.resolver.models
-        return ModelName(models.model_name(), self.resolver.command(), models.names_a_commit)
+        is_fallback, command = models.names_a_commit and not is_given, self.resolver.command()
+        return ModelName(models.model_name(), command, is_fallback, is_given, config.tags or {}, config.size_bytes)
+
+    def _run_again(self, step: Step) -> None:
+        """The new result replaces the cached one. An evaluation is only as new as its scores."""
+        for again in [self.resolver.step("score"), step] if step.stage == "evaluate" else [step]:
+            self.run(again, force=True)
+            newest = self.runner.result(again)
+            for record in newest.store.records(self.runner.key(again)):
+                if record.path != newest.record.path:
+                    record.path.unlink(missing_ok=True)
+
+    def _kept(self, result: StoredResult, folder: Path, name: ModelName) -> tuple[StoredResult, Path]:
+        """A named evaluation goes into the home's cache, even if what it was made from was only in memory."""
+        stores = open_stores(self._home)
+        if result.store.root in [store.root for store in stores]:
+            return result, folder
+        record_name(stores[-1], result.tree, name)  # first, so that a kill leaves no result without its name
+        result = copy_into(stores[-1], result, folder)
+        return result, check_out(result, stores[-1])
 
     def _evaluation(self, step: Step) -> dict[str, Any] | None:
         for earlier in step.upstream():

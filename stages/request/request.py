@@ -12,7 +12,7 @@ from stages.config.objects import Objects
 from stages.config.overrides import Overrides
 from stages.messages import warn
 from stages.request.output import Output
-from stages.runner.memo import Memo
+from stages.runner.memo import Memo, forget_all
 from stages.store.digests import Digests
 from stages.store.dvc_cache import Store, open_stores
 from stages.store.home import Home
@@ -31,6 +31,7 @@ class Request:
     package_defaults: bool = False  # ignore the project's conf/
     private_cache: Path | None = None  # a folder that is used in place of the home's cache
     quiet: tuple[str, ...] = ()  # steps that run without a message
+    force: bool = False  # compute the stage again, even if it is cached
 
     def make(self, stage: str, copy_to: Path | None = None) -> list[Output]:
         """Make the stage, and whatever it lacks upstream. The train branch's output comes last.
@@ -39,12 +40,14 @@ class Request:
         """
 
         def make_outputs(build: "Build") -> list[dict[str, Any]]:
-            outputs = build.make(stage)
+            outputs = build.make(stage, force=self.force)
             if copy_to:
                 shutil.copytree(outputs[-1].folder, copy_to, dirs_exist_ok=True)
                 outputs[-1] = replace(outputs[-1], path=str(copy_to))
             return [asdict(output) for output in outputs]
 
+        if self.force:
+            forget_all(self._state)
         outputs = [Output(**fields) for fields in self.ask(["make", stage], make_outputs, self._are_intact)]
         for output in outputs:
             self.record_use(output)
@@ -82,7 +85,7 @@ class Request:
         """Keep the result from `clean`, and make an evaluation the newest under its model's name."""
         with suppress(OSError):
             os.utime(output.record)
-        if output.evaluation and not self.private_cache:
+        if output.evaluation and (not self.private_cache or output.evaluation["name"]["is_given"]):
             record_name(open_stores(self.home)[-1], output.evaluation["tree"], ModelName(**output.evaluation["name"]))
 
     @property

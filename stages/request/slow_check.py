@@ -28,7 +28,7 @@ def slow_tokenizer_warnings(resolver: Resolver, runner: Runner, step: Step) -> l
     for tokenize in (earlier for earlier in step.upstream() if earlier.stage == "tokenize" and not earlier.skip_reason):
         role = tokenize.name.partition("@")[2]
         named = resolver.unchosen_tokenizer(role)
-        if named is None or tokenize.settings.encoding != "tokenizer":
+        if named is None or tokenize.settings.encoding != "tokenizer" or tokenize.settings.sources:
             continue
         verdict = Memo(runner.stores[-1].state, ["slow ids differ", runner.key(tokenize), named.key])
         differ = verdict.read()
@@ -60,6 +60,8 @@ def _compare(runner: Runner, tokenize: Step, named: NamedTokenizer) -> bool | No
     except UserError:
         return None
     folder = runner.open_input(sources["detokenize"])
+    if TextFacts.load(folder).ids:
+        return False
     return any(_ids_differ(in_use, slow, folder, size, tokenize.settings.specials_as_text) for size in COMPARED_BYTES)
 
 

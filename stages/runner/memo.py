@@ -1,6 +1,8 @@
 """Remembers the answer to a request, so that a repeated one needs neither Hydra nor the cache's records."""
 
+import json
 import os
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -8,11 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from stages.config.versions import sources_hash, tokenizer_libraries
-from stages.files import digest_of, json_bytes, read_cached_json, write_atomically
+from stages.files import digest_of, read_cached_json, write_atomically
 from stages.libraries import default_engine
 from stages.store.digests import Stamp, stamp
 
 ENVIRONMENT = ("LMSTAGES_DATA", "HF_ENDPOINT", "DVC_GLOBAL_CONFIG_DIR", "HOME")
+
+
+def forget_all(state: Path) -> None:
+    """For when a result is replaced or removed, which no memo watches."""
+    shutil.rmtree(state / "memo", ignore_errors=True)
 
 
 class Memo:
@@ -34,4 +41,4 @@ class Memo:
     def write(self, answer: Any, watched: dict[str, Stamp], expires: float) -> None:
         memo = {"answer": answer, "watched": watched, "expires": expires}
         with suppress(OSError):  # a read-only home works without memos
-            write_atomically(self._path, json_bytes(memo | {"checksum": digest_of(memo)}))
+            write_atomically(self._path, json.dumps(memo | {"checksum": digest_of(memo)}).encode())

@@ -4,11 +4,11 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
-from stages.external import HubAnswer
+from stages.external import Answer, HubAnswer
 from stages.files import digest_of, json_bytes, read_cached_json, write_atomically
 from stages.messages import UserError, warn
 from stages.store.digests import Stamp, is_settled, stamp
@@ -27,6 +27,7 @@ class RecordingPins:
         self.remote: Remote | None = None
         self.watched: dict[str, Stamp] = {}
         self.expires = math.inf
+        self._answers: dict[Hashable, Any] = {}
 
     def watch(self, paths: Iterable[str | Path]) -> None:
         for path in map(os.path.abspath, paths):
@@ -35,9 +36,14 @@ class RecordingPins:
                 if not is_settled(self.watched[path]):
                     self.expires = 0
 
-    def digest(self, path: Path) -> str:
+    def digest(self, path: str | Path) -> str:
         self.watch([path])
         return self._stores[-1].digests.of(path, "sha256")
+
+    def once(self, name: Hashable, work: Callable[[], Answer]) -> Answer:
+        if name not in self._answers:
+            self._answers[name] = work()
+        return self._answers[name]
 
     def ask_hub(
         self, name: str, ask: Callable[[], dict[str, Any]], offline: Callable[[], HubAnswer | None] | None = None

@@ -123,7 +123,7 @@ class Runner:
         """The checkpoints go too if one has changed, since they may have been made from either content."""
         for external in step.externals.values():
             for path, digest in external.files.items():
-                if not self.stores[-1].digests.matches(Path(path), digest, "sha256"):
+                if not self.stores[-1].digests.matches(path, digest, "sha256"):
                     shutil.rmtree(work, ignore_errors=True)
                     raise UserError(
                         f"{path} changed while {step.name} was reading it. Nothing was stored; run it again."
@@ -160,7 +160,9 @@ class Runner:
                 return result
         if self.remote:
             self.remote.pull_result(key)
-            return self._find_in(self.remote.store, key, paths)
+            if (result := self._find_in(self.remote.store, key, paths)) and step.name not in self.quiet:
+                say(f"Pulled {step.name} from the {self.remote.name} remote")
+            return result
         return None
 
     def _find_in(self, store: Store, key: str, paths: tuple[str, ...]) -> StoredResult | None:

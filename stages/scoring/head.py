@@ -136,6 +136,7 @@ def compared(
             "nll": model.nll,
             "correct": model.best == targets[rows],
             "reference_nll": reference.nll,
+            "reference_correct": reference.best == targets[rows],
             "kl": kl.clamp_min(0),
             "agree": model.best == reference.best,
         }

@@ -6,7 +6,7 @@ draws, since the tokens of one window are not independent.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,13 @@ METRICS = {
         in_summary=True,
         needs_reference=True,
     ),
+    "answer_flips": Metric(
+        "answers that flip",
+        ".2%",
+        "The share of passages that one of the two gets right and the other wrong. Accuracy hides those that cancel.",
+        in_summary=True,
+        needs_reference=True,
+    ),
 }
 KL_PERCENTILES = {"kl_p50": 50, "kl_p90": 90, "kl_p95": 95, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
 COUNTS = ("tokens_scored", "words_scored", "bytes_scored", "windows")
@@ -100,6 +107,9 @@ RESERVED_NAMES = (
     *KL_PERCENTILES,
     *COUNTS,
     *SIZES,
+    *(f"reference_{name}" for name in SIZES),
+    "conversations",
+    "conversations_cut",
     "canonical",
     "head_only",
 )
@@ -142,6 +152,9 @@ def summarize(
     if accuracy_name and unit == "passage":
         columns["passage_correct"] = columns["correct"] == plan.scored
         rates[accuracy_name] = _Rate("passage_correct", "passage", bounds=(0, 1))
+        if "reference_correct" in columns:
+            columns["passage_flips"] = columns["passage_correct"] != (columns["reference_correct"] == plan.scored)
+            rates["answer_flips"] = _Rate("passage_flips", "passage", bounds=(0, 1))
     elif accuracy_name:
         rates[accuracy_name] = _Rate("correct", "token", bounds=(0, 1))
     if glm:
@@ -167,6 +180,26 @@ def summarize(
     return metrics | dict(zip(COUNTS, (tokens, words, size, len(plan)), strict=True))
 
 
+def mean_over_domains(domains: list[dict[str, Any]]) -> dict[str, float]:
+    """The plain mean of each metric that all the domains have. Their intervals combine as independent errors do."""
+    means = {}
+    for name in (name for name in domains[0] if not name.endswith(("_low", "_high")) and name not in COUNTS):
+        values, lows, highs = (
+            np.array([one.get(name + end) for one in domains], float) for end in ("", "_low", "_high")
+        )
+        if np.isfinite(values).all():
+            means[name] = float(values.mean())
+            for end, bounds, sign in (("_low", lows, -1), ("_high", highs, 1)):
+                if np.isfinite(bounds).all():
+                    means[name + end] = means[name] + sign * math.hypot(*(bounds - values)) / len(domains)
+    return means
+
+
+def glm_totals(plan: Plan, text: np.ndarray) -> dict[str, int]:
+    """What GLM's metrics divide by for a part of the text, as if it were the whole."""
+    return {"tokens": int(plan.scored.sum()) + 1, "words": round(text[:, 1].sum())}
+
+
 def size_metrics(size_bytes: int | None, parameters: int | None) -> dict[str, float | None]:
     """Each is None where it is not known, as for a function."""
     bits = 8 * size_bytes / parameters if size_bytes and parameters else None
@@ -190,7 +223,7 @@ def _estimate(name: str, rate: _Rate, group_totals: dict[str, np.ndarray]) -> di
         return {}
     ratios = {name: numerators.sum() / denominators.sum()}
     if np.count_nonzero(denominators) > 1:
-        if rate.numerator == "passage_correct":
+        if rate.numerator in ("passage_correct", "passage_flips"):
             interval = share_interval(numerators.sum(), denominators.sum())
         else:
             interval = ratio_interval(numerators, denominators)

@@ -20,7 +20,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from stages.executor import Arrays, Executor
-from stages.messages import UserError, say
+from stages.messages import UserError, in_units, say
 from stages.ragged import Ragged
 from stages.scoring.devices import upload
 from stages.scoring.engine import Job, Session
@@ -109,20 +109,16 @@ def _announce_size(tokens: int, width: int, matrices: Arrays, out: Path) -> None
     """Say what the reference will take on disk, and refuse it now if that is not free."""
     if matrices:
         size = tokens * matrices["weight"][0].nbytes + matrices["weight"].nbytes
-        message = f"The reference's hidden states and head will take {_in_units(size)} on disk"
+        message = f"The reference's hidden states and head will take {in_units(size)} on disk"
         advice = "Set `limit`, or free some space."
     else:
         size = tokens * width * 4
-        message = f"The reference's logits will take up to {_in_units(size)} on disk"
+        message = f"The reference's logits will take up to {in_units(size)} on disk"
         advice = "Set `limit`, or take a reference that transformers loads, which needs far less."
     free = shutil.disk_usage(out).free
     if size > free:
-        raise UserError(f"{message}, but only {_in_units(free)} is free. {advice}")
+        raise UserError(f"{message}, but only {in_units(free)} is free. {advice}")
     say(f"{message}, and up to twice that until it is finished.")
-
-
-def _in_units(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def _states(plan: Plan, as_logits: bool, session: Session, windows: np.ndarray) -> Arrays:

@@ -11,6 +11,7 @@ from pathlib import Path
 from stages.files import hash_file, read_cached_json, write_atomically
 
 Stamp = list[int] | None  # None for a missing file
+SMALL_BYTES = 1 << 14  # such a file is hashed in less time than its cached hash is read
 
 
 def stamp(path: str | Path) -> Stamp:
@@ -32,13 +33,19 @@ def is_settled(seen: Stamp) -> bool:
     return abs(time.time_ns() - changed_at) > tick
 
 
+def _is_small(seen: Stamp) -> bool:
+    return seen is not None and seen[1] < SMALL_BYTES
+
+
 class Digests:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def of(self, path: Path, algorithm: str = "md5", *, finished: bool = False) -> str:
+    def of(self, path: str | Path, algorithm: str = "md5", *, finished: bool = False) -> str:
         """Pass `finished` for a file that nothing is still writing to, so that even a new file's hash is cached."""
         seen = stamp(path)
+        if _is_small(seen):
+            return hash_file(path, algorithm)
         if digest := read_cached_json(self._entry(seen, algorithm)):
             return digest
         settled = finished or is_settled(seen)
@@ -47,13 +54,14 @@ class Digests:
             self.remember(path, digest, algorithm)
         return digest
 
-    def matches(self, path: Path, digest: str, algorithm: str = "md5") -> bool:
-        return path.is_file() and self.of(path, algorithm) == digest
+    def matches(self, path: str | Path, digest: str, algorithm: str = "md5") -> bool:
+        return os.path.isfile(path) and self.of(path, algorithm) == digest
 
-    def remember(self, path: Path, digest: str, algorithm: str = "md5") -> None:
+    def remember(self, path: str | Path, digest: str, algorithm: str = "md5") -> None:
         """Call this after linking or renaming a file, which changes its stamp but not its content."""
         with suppress(OSError):  # in a read-only home the file is simply hashed again
-            write_atomically(self._entry(stamp(path), algorithm), json.dumps(digest).encode())
+            if not _is_small(seen := stamp(path)):
+                write_atomically(self._entry(seen, algorithm), json.dumps(digest).encode())
 
     def link(self, source: Path, target: Path, *, copy: bool = False) -> None:
         """Make `target`, which must not exist, a hard link to `source`, or a copy where that cannot be done."""

@@ -130,11 +130,11 @@ class Store:
             return None
         return listing if safe else None
 
-    def add(self, folder: Path, listing: Listing) -> None:
+    def add(self, folder: Path, listing: Listing, *, copy: bool = False) -> None:
         for name, md5 in listing.items():
             if not self.has(md5):
                 with self.writing(self.path(md5)) as temporary:
-                    self.digests.link(folder / name, temporary)
+                    self.digests.link(folder / name, temporary, copy=copy)
                 self.digests.remember(self.path(md5), md5)
         if not self.has(tree := hash_of(listing)):
             with self.writing(self.path(tree)) as temporary:

@@ -14,7 +14,7 @@ from stages.store.digests import stamp
 from stages.store.dvc_cache import Record, Store, hash_of
 from stages.store.notes import is_note
 from stages.store.remote import Remote
-from stages.store.results import StoredResult, all_results, is_stage_run, open_result
+from stages.store.results import StoredResult, all_results, is_of_stage, is_stage_run, open_result
 
 DAY = 86400
 FIGURE_STAGES = ("score", "evaluate")  # these are small, and take the longest to make again
@@ -97,7 +97,7 @@ def find_garbage(store: Store, dvc_lock: Path, days: float, *, figures: bool) ->
     old: list[Record] = []
     kept: list[Record] = []
     for record in store.records():
-        is_figure = record.command.startswith(tuple(f"python -m stages.{stage} " for stage in FIGURE_STAGES))
+        is_figure = any(is_of_stage(record, stage) for stage in FIGURE_STAGES)
         is_spared = not is_stage_run(record) or record.outputs[0] in pinned or (is_figure and not figures)
         if record.last_use < cutoff and not is_spared:
             old.append(record)
@@ -112,6 +112,27 @@ def find_garbage(store: Store, dvc_lock: Path, days: float, *, figures: bool) ->
     if oldest_run is None:  # otherwise a run may be about to resume from these checkpoints
         paths += store.state.glob("work/*")
     return Garbage(old, paths)
+
+
+def remove_evaluations(store: Store, doomed: list[StoredResult]) -> None:
+    """Remove these evaluations' records, and those of scores that no other evaluation was made from."""
+    trees = {result.tree for result in doomed}
+    with locks.clean_lock(store):
+        records = store.records()
+        evaluations = [record for record in records if is_of_stage(record, "evaluate") and is_stage_run(record)]
+        old = [record for record in evaluations if record.outputs[0] in trees]
+        in_use = {_scores_of(record) for record in evaluations if record.outputs[0] not in trees}
+        unused = {_scores_of(record) for record in old} - in_use
+        scores = (open_result(store, record) for record in records if is_of_stage(record, "score"))
+        old += [result.record for result in scores if result and hash_of(result.listing, "data") in unused]
+        gone = {record.path for record in old}
+        needed = {md5 for record in records if record.path not in gone for md5 in _hashes(store, record)}
+        files = {store.path(md5) for record in old for md5 in _hashes(store, record) if md5 not in needed}
+        Garbage(old, [*gone, *files]).remove()
+
+
+def _scores_of(evaluation: Record) -> str | None:
+    return next((dep["md5"] for dep in evaluation.content["deps"] if dep["path"] == "out/score/data"), None)
 
 
 def _stale_state(store: Store, kept: list[StoredResult], cutoff: float) -> list[Path]:

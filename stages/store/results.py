@@ -3,7 +3,8 @@
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class StoredResult:
     def counts(self) -> dict[str, Any]:
         return self.manifest["counts"]
 
-    @property
+    @cached_property
     def tree(self) -> str:
         return hash_of(self.listing)
 
@@ -48,6 +49,10 @@ def is_stage_run(record: Record) -> bool:
     """Whether one of our stages wrote the record. The cache may also serve other pipelines."""
     outputs = record.outputs
     return record.command.startswith("python -m stages.") and len(outputs) == 1 and is_hash(outputs[0])
+
+
+def is_of_stage(record: Record, stage: str) -> bool:
+    return record.command.startswith(f"python -m stages.{stage} ")
 
 
 def open_result(store: Store, record: Record) -> StoredResult | None:
@@ -68,6 +73,14 @@ def all_results(store: Store) -> list[StoredResult]:
     """One for each record, the last used first. Several records may hold the same folder."""
     results = (open_result(store, record) for record in store.records())
     return [result for result in results if result]
+
+
+def copy_into(store: Store, result: StoredResult, folder: Path) -> StoredResult:
+    """Put a result of another store, checked out in `folder`, into this one. Its record comes last."""
+    with clean_lock(store):
+        store.add(folder, result.listing, copy=True)
+        record = store.write_record(result.record.path.parent.name, result.record.content)
+    return replace(result, store=store, record=record)
 
 
 def write_manifest(folder: Path, digests: Digests, content: dict[str, Any]) -> Listing:

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,13 @@ from stages.libraries import chat_renderer
 from stages.messages import UserError, progress
 from stages.ragged import Ragged, RaggedWriter
 from stages.tokens.frozen import Frozen
-from stages.tokens.mistral import MistralCommon
+from stages.tokens.mistral import MARKER, MistralCommon
+from stages.tokens.replies import RENDER_ERRORS, Messages, Render, TurnNotFound, find_replies, is_shown
 
 # Some templates write today's date, which would make each day's text another.
 TODAY = datetime(2025, 1, 1)
+_TEMPLATES = ("template", "tool_use")  # a tokenizer may have a second one for conversations with tools
+_PROBE = "Is this shown?"
 _NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
@@ -37,25 +42,87 @@ class ChatTemplate:
             )
         if "mistral_common" in self.chat:
             return MistralCommon(self.source.load()).render
-        template = _NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), self.chat["template"])
-        return chat_renderer(template, self.chat["tokens"])
+        usual, for_tools = (self._compiled(self.chat.get(name, self.chat["template"])) for name in _TEMPLATES)
+        return lambda messages, **options: (for_tools if options.get("tools") else usual)(messages, **options)
+
+    def _compiled(self, template: str) -> Callable[..., str]:
+        template = _NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), template)
+        return _for_its_kind_of_content(chat_renderer(template, self.chat["tokens"]))
+
+    @property
+    def bos(self) -> bytes:
+        if "mistral_common" in self.chat:
+            return f"{MARKER}<s>".encode()
+        return str(self.chat["tokens"].get("bos_token") or "").encode()
 
 
-def write_rendered(rows: Ragged, template: ChatTemplate, out: Path) -> dict[str, int]:
-    """Write each row of JSON messages as `apply_chat_template` renders it. The text holds its own special tokens."""
-    from jinja2 import TemplateError
+def _for_its_kind_of_content(render: Callable[..., str]) -> Callable[..., str]:
+    """Some templates of multimodal models show a message only if its content is a list of parts."""
 
-    render = template.renderer()
+    def with_parts(messages: Messages, **options: Any) -> str:
+        return render([one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages], **options)
+
+    for candidate in (render, with_parts):
+        with suppress(*RENDER_ERRORS):
+            text = candidate([{"role": "user", "content": _PROBE}])
+            if _PROBE in text and "'type'" not in text:
+                return candidate
+    return render
+
+
+@dataclass
+class Rendered:
+    """What was found on the way. A range is a row's number, and its first and last byte within that row."""
+
+    replies: list[tuple[int, int, int]] = field(default_factory=list)
+    openings: list[tuple[int, int, int]] = field(default_factory=list)  # of the BOS that the template wrote
+    notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
+
+
+def write_rendered(rows: Ragged, template: ChatTemplate, out: Path, with_replies: bool = False) -> Rendered:
+    """Write each conversation as `apply_chat_template` renders it. The text holds its own special tokens."""
+    renderer, bos, found = template.renderer(), template.bos, Rendered()
     with RaggedWriter(out, "uint8") as writer, progress("Applying the chat template", len(rows), "row") as bar:
         for index in range(len(rows)):
-            row = rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes()
-            messages = json.loads(row) if row else []
+            stored = json.loads(rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes() or "[]")
+            messages, tools = (stored["messages"], stored["tools"]) if isinstance(stored, dict) else (stored, None)
+            render = partial(_render, renderer, tools=tools)
             try:
-                text = render(messages).encode() if messages else b""
-            except (TemplateError, TypeError, ValueError) as error:
+                text = render(messages) if messages else b""
+                _note_what_is_dropped(render, messages, tools, text, index, found.notes)
+                if with_replies and messages:
+                    found.replies += [(index, *reply) for reply in find_replies(render, messages)]
+            except RENDER_ERRORS as error:
                 raise UserError(
                     f"The chat template refuses conversation {index + 1}: {error}. Correct or remove that row."
                 ) from None
+            except TurnNotFound as cause:
+                raise UserError(
+                    f"The replies of conversation {index + 1} cannot be found under this chat template: {cause}. "
+                    "protocol=documents scores whole conversations."
+                ) from None
+            if bos and text.startswith(bos):
+                found.openings.append((index, 0, len(bos)))
             writer.write(text, [len(text)])
             bar.update()
-    return {"documents": writer.documents, "bytes": writer.size}
+    return found
+
+
+def _render(renderer: Callable[..., str], messages: Messages, **options: Any) -> bytes:
+    return renderer(messages, **options).encode()
+
+
+def _note_what_is_dropped(
+    render: Render, messages: Messages, tools: Any, text: bytes, row: int, notes: dict[str, str]
+) -> None:
+    dropped = []
+    for index, message in enumerate(messages):
+        kind = f"the content of {message['role']} messages"
+        if kind not in notes and message["content"].strip().encode() not in text:  # it may only be escaped, or cut
+            dropped += [] if is_shown(render, messages, index) else [kind]
+        if any(str(call["function"].get("name")).encode() not in text for call in message.get("tool_calls", [])):
+            dropped.append("tool calls")
+    if tools and "the tools" not in notes and render(messages, tools=None) == text:
+        dropped.append("the tools")
+    for kind in dropped:
+        notes.setdefault(kind, f"The chat template leaves out {kind}, first in conversation {row + 1}.")

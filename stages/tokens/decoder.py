@@ -30,7 +30,7 @@ class Decoder:
         adds_space: bool = False,
     ) -> None:
         """`spell` gives a token's bytes in the middle of a text. `before` and `after` are added to each document."""
-        self._spell = cache(spell)
+        self.spell = cache(spell)
         self._before, self._after = list(before), list(after)
         self._adds_space = adds_space
 
@@ -69,7 +69,7 @@ class Decoder:
         With `exact`, `offsets` lists every document, so a BOS or EOS anywhere else was spelt in the text.
         """
         distinct, inverse = np.unique(ids, return_inverse=True)
-        spelt = np.array([self._spell(token_id) for token_id in distinct.tolist()], object)[inverse]
+        spelt = np.array([self.spell(token_id) for token_id in distinct.tolist()], object)[inverse]
 
         def at(positions: np.ndarray) -> np.ndarray:
             return np.isin(np.arange(len(ids)), positions)

@@ -107,9 +107,11 @@ def chat_of(template: Any, special_tokens: dict[str, Any]) -> dict[str, Any]:
     """The content of chat.json. A tokenizer may hold several templates, by name."""
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
+    for_tools = {}
     if isinstance(template, dict):
+        for_tools = {"tool_use": template["tool_use"]} if "tool_use" in template else {}
         template = template.get("default")
-    return {"template": template, "tokens": special_tokens} if template else {}
+    return {"template": template, "tokens": special_tokens} | for_tools if template else {}
 
 
 def describe_python_tokenizer(tokenizer: Any, description: Any, **options: str) -> Frozen:

@@ -7,7 +7,8 @@ import numpy as np
 from stages.messages import UserError
 from stages.windows.plan import NO_PREFIX, Plan, ceil_divide, numbered
 
-WINDOWS = ("disjoint", "sliding", "rolling", "second_half", "overlapping", "passages")
+WINDOWS = ("disjoint", "sliding", "rolling", "second_half", "overlapping", "passages", "documents", "replies")
+_BY_DOCUMENT = ("rolling", "passages", "documents", "replies")  # where `limit` and intervals count documents
 BOS = ("tokenizer", "none", "document", "window")
 
 
@@ -52,6 +53,10 @@ def plan(
         spans = _disjoint(sizes, seqlen, lead)
     elif windows == "second_half":
         spans = _second_half(sizes, seqlen, overwritten=in_every_window)
+    elif windows == "documents":
+        spans = _sliding(sizes, seqlen, seqlen, lead)
+    elif windows == "replies":
+        spans = _Spans(np.arange(len(sizes)), 0 * sizes, 0 * sizes + lead, np.minimum(sizes, seqlen))
     elif windows == "rolling":
         spans = _rolling(sizes, seqlen, lead)
     elif windows == "passages":
@@ -69,7 +74,7 @@ def plan(
     prefixed = (begin < shift) | in_every_window
     begin = np.maximum(begin, shift)
     prefix = np.where(prefixed, _bos_token(specials), NO_PREFIX) if prefixed.any() else NO_PREFIX
-    group = np.unique(document, return_inverse=True)[1] if windows in ("rolling", "passages") else None
+    group = np.unique(document, return_inverse=True)[1] if windows in _BY_DOCUMENT else None
     return Plan.of(offsets[document] + begin - shift, end - begin, first - begin, prefix, group)
 
 

@@ -15,7 +15,10 @@ class MemoryPins:
         self.answers = {}
 
     def digest(self, path):
-        return hashlib.sha256(path.read_bytes()).hexdigest()
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+    def once(self, name, work):
+        return work()
 
     def ask_hub(self, name, ask):
         if name not in self.answers:

@@ -12,7 +12,9 @@ import re
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
+
+PAGE = 1000  # files in one answer
 
 
 def parquet(**columns):
@@ -38,6 +40,8 @@ class Hub(ThreadingHTTPServer):
         self.cuts = 0  # so many downloads break off halfway
         self.altered = False  # downloads arrive with their last byte changed
         self.silent = False  # requests get no answer
+        self.busy_once = None  # the status with which each path is answered the first time
+        self.delay = 0  # seconds before each answer
         self.closing = threading.Event()
 
     def add(self, repo, files, *, configs=None, commit=None):
@@ -90,6 +94,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path))
         if hub.silent:
             return hub.closing.wait()
+        if hub.busy_once and hub.requests.count((self.command, path)) == 1:
+            return self.send(hub.busy_once, b"", {"Retry-After": 0})
+        hub.closing.wait(hub.delay)
         if path in hub.plain:
             return self.send_file(hub.plain[path], {})
         listing = re.fullmatch("/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
@@ -97,7 +104,9 @@ class _Handler(BaseHTTPRequestHandler):
         tree = re.fullmatch("/api/(?:models|datasets)/([^/]+/[^/]+)/tree/([^/]+)/?", path)
         if tree and tree.groups() in hub.revisions:
             entries = [_tree_entry(*file) for file in hub.revisions[tree.groups()][1].items()]
-            return self.send(200, json.dumps(entries).encode(), {})
+            start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+            more = {"Link": f'<{hub.url}{path}?cursor={start + PAGE}>; rel="next"'} if entries[start + PAGE :] else {}
+            return self.send(200, json.dumps(entries[start : start + PAGE]).encode(), more)
         if path.startswith("/api/models/"):  # transformers looks for a folder of chat templates
             return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
         if not asked or (asked[1], "main") not in hub.revisions:
@@ -106,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         commit, files, configs = hub.revisions[asked[1], asked[2] or "main"]
         if listing:
-            info = {"id": asked[1], "sha": commit, "siblings": [_sibling(*file) for file in files.items()]}
+            info = {"id": asked[1], "sha": commit, "siblings": [_sibling(*file) for file in files.items()][:PAGE]}
             info |= {"private": False, "downloads": 0, "likes": 0, "tags": []}
             return self.send(
                 200, json.dumps(info | ({"cardData": {"configs": configs}} if configs else {})).encode(), {}
@@ -136,7 +145,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _tree_entry(name, data):
-    return {"type": "file", "path": name, "size": len(data), "oid": _sibling(name, data)["blobId"]}
+    sibling = _sibling(name, data)
+    lfs = {"lfs": sibling["lfs"] | {"oid": sibling["lfs"]["sha256"]}} if "lfs" in sibling else {}
+    return {"type": "file", "path": name, "size": len(data), "oid": sibling["blobId"]} | lfs
 
 
 def _sibling(name, data):

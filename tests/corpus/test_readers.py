@@ -158,7 +158,7 @@ GOOD = '{"text": "a"}\n' * 4
         ("a.jsonl", GOOD + '{"text": "\\udc00"}', "line 5: .*surrogate"),
         ("a.jsonl", GOOD.encode() + b'{"text": "\xe9"}', "line 5: .*not UTF-8"),
         ("a.jsonl", GOOD + json.dumps({"text": CHAT}), "line 5: chat messages and plain text"),
-        ("a.jsonl", '{"messages": [{"from": "human", "value": "a"}]}', "line 1: .*list of messages"),
+        ("a.jsonl", '{"messages": [{"who": "human", "says": "a"}]}', "line 1: .*list of messages"),
         ("a.jsonl", '{"text": ["a", "b"]}', "line 1: .*must be text"),
         ("a.jsonl", '{"text": null}', "no text"),
         ("a.json", '[\n{"text": "a"},\n{"text": b},\n{"text": "c"}]', "line 3: not valid JSON"),

@@ -8,7 +8,7 @@ import pytest
 
 from stages.corpus.sources import SplitQuery, splits
 from stages.corpus.splitting import held_out
-from stages.messages import DataWarning, UserError
+from stages.messages import UserError
 from tests.corpus.helpers import MemoryPins, find, load, rows
 
 pytestmark = pytest.mark.usefixtures("hub")  # so that a copy that goes unnoticed is asked of this server alone
@@ -130,8 +130,7 @@ def test_a_new_file_changes_something_watched(save, tmp_path, pattern):
 def test_files_of_other_kinds_are_not_left_out_silently(save, tmp_path):
     save("set/a.txt", "a")
     save("set/b.c", "b")
-    with pytest.warns(DataWarning, match="b.c"):
-        assert rows(tmp_path / "set") == ["a"]
+    assert rows(tmp_path / "set") == ["a"] and "b.c" in find(tmp_path / "set").warnings[0]
     assert rows(tmp_path / "set/*.c") == ["b"]
 
 
@@ -141,7 +140,6 @@ def test_files_of_other_kinds_are_not_left_out_silently(save, tmp_path):
         ([], "train", "matches no file"),
         (["ptb.py"], "train", "loading script.*JSON Lines"),
         (["test1.txt", "test2.txt"], "train", "no train split, only test"),
-        (["train_test.txt", "b.txt"], "train", "says both test and train"),
         (["a.txt"], "validation", "leaves no rows"),
     ],
 )

@@ -63,14 +63,14 @@ def test_a_file_as_the_reference_says_what_it_will_take(engine, capsys):
     expected = own_kl(AutoModelForCausalLM.from_pretrained("llama"), unpacked)
     assert result.kl_divergence == pytest.approx(expected, rel=TOLERANCE[engine])
     assert (result.settings["engine"], result.settings["reference_engine"]) == (None, engine)
-    stored = f"logits will take up to {result.tokens_scored * 320 * 4 / 1e6:.1f} MB on disk"
+    stored = f"logits will take up to {result.tokens_scored * 320 * 4 / 1e6:.2f} MB on disk"
     assert (stored if engine == "llama_cpp" else "hidden states and head will take") in capsys.readouterr().err
     assert evaluate("a.gguf", reference="a.gguf", engine=engine).kl_max == 0
 
 
 def test_a_reference_that_will_not_fit_is_refused_before_it_runs(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: type("Usage", (), {"free": 1000}))
-    with pytest.raises(stages.UserError, match="will take 0.4 MB on disk, but only 0.0 MB is free"):
+    with pytest.raises(stages.UserError, match=r"will take \d+\.\d kB on disk, but only 1.00 kB is free"):
         evaluate("llama", reference="llama")
 
 

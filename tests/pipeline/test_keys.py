@@ -40,6 +40,9 @@ DATASET_CASES = {
     "lines": ({"name": "files", "path": "ptb/ptb.test.txt"}, True),
     "validation_share": (HELD_OUT, 0.5),
     "split_seed": (HELD_OUT, 1),
+    "split_by_content": (HELD_OUT | {"validation_share": 0.5}, True),
+    "splits_from_names": (ROWS | {"validation_share": 0.2}, False),
+    "domain": (ROWS, "file"),
     "line_format": (WIKITEXT, "plain", {"protocol": "lm_eval"}),
     "documents": (ROWS, "rows"),
     "separator": (ROWS, " "),
@@ -55,7 +58,7 @@ DATASET_CASES = {
     "eval_rows": (ROWS, 2),
     "eval_draws": (ROWS, 2),
     "eval_windows": (FILES, 2),
-    "sources": ({"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}, {"wikitext2": 1, "ptb": 3}),
+    "sources": ({"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}, {"wikitext2": 1, "ptb_new": 3}),
 }
 # For each other key: the settings to start from, and the key's new value.
 CASES = {
@@ -83,6 +86,10 @@ CASES = {
     "pad_to": ({}, 40),
     "bos": ({}, "window"),
     "limit": ({}, 2),
+    "budget": ({}, 100),
+    "name": ({}, "mine"),
+    "tags": ({}, {"bits": 4}),
+    "size_bytes": ({}, 1000),
     "reference": ({"reference": "model"}, "sibling"),
     "reference_revision": ({"reference": "team/model"}, "b" * 40),
     "dtype": ({}, "bfloat16"),
@@ -111,9 +118,9 @@ for name, (dataset, value, *others) in DATASET_CASES.items():
     CASES[f"dataset.{name}"] = ({"dataset": dataset, **dict(*others)}, value)
     CASES[f"eval_dataset.{name}"] = ({"eval_dataset": dataset, **dict(*others)}, value)
 
-# Only calibration reads these. Evaluation has no mixtures, and refuses text8's symbols.
+# Only calibration reads these. Evaluation refuses text8's symbols.
 CALIBRATION_ONLY = [name for name, key in KEYS.items() if key.rules.role == "train"] + ["dataset.encoding"]
-REFUSED = {"eval_dataset.sources": "calibration only", "eval_dataset.encoding": "needs the model's own tokenizer"}
+REFUSED = {"eval_dataset.encoding": "needs the model's own tokenizer"}
 
 
 def json_lines(seeds):
@@ -164,7 +171,8 @@ def definition_in(folder):
 
 def evaluation(settings):
     folder = build("evaluate", **settings)
-    return definition_in(folder), json.loads((folder / "metrics.json").read_text())
+    metrics = json.loads((folder / "metrics.json").read_text())
+    return definition_in(folder), [metrics, (folder / "domains.json").exists()]
 
 
 def calibration(settings):
@@ -211,7 +219,7 @@ def test_a_label_or_a_way_of_running_loads_no_model(study, key, steps):
     new_definition, new_metrics = evaluation(after | {"reference": "sibling"})
     assert not {"score", "reference"} & set(steps()) and new_metrics == old_metrics
     changed = {name: value for name, value in new_definition.items() if value != old_definition[name]}
-    assert list(changed.values()) == (["mine"] if KEYS[key].rules.kind is Kind.LABEL else [])
+    assert list(changed.values()) == (["mine"] if key.endswith(".name") else [])
 
 
 @pytest.mark.parametrize("key", REFUSED)

@@ -60,7 +60,7 @@ def test_users_text_stays_text(browser):
 
 
 def test_each_setup_has_a_drawn_chart(browser):
-    assert each(browser, ".setup svg", "node.getBoundingClientRect().height > 150") == [True, True]
+    assert each(browser, ".setup svg", "node.getBoundingClientRect().height > 150") == [True] * 3
     labels = each(browser, "svg text")
     assert labels.count("Loss by position in the window") == labels.count("Perplexity, with its 95% interval") == 2
 

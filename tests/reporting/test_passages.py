@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from stages.reporting.charts import loss_by_position
+from stages.reporting.charts.profiles import loss_by_position
 from stages.reporting.passages import PASSAGES, SPAN, worst
 from stages.windows.plan import Plan
 from tests.reporting.folders import Words

@@ -6,15 +6,23 @@ import sys
 import pytest
 
 from stages.reporting.write import write_report
+from tests.projects import contents
 from tests.reporting.folders import evaluation
 
-FILES = ["report.html", "table.csv", "table.md", "table.tex", "table.txt"]
+FILES = ["model_card.md", "report.html", "results.csv", "table.csv", "table.md", "table.tex", "table.txt"]
 
 
 def report(root, *figures):
     """The terminal's text, and each file's."""
     summary = write_report(list(figures), [], root / "out")
-    return summary, {path.name: path.read_text("utf-8") for path in sorted((root / "out").iterdir())}
+    return summary, {path.name: path.read_text("utf-8") for path in sorted((root / "out").glob("*.*"))}
+
+
+def lines_of(summary, title="Models by datasets"):
+    """The rows of the table with this title."""
+    blocks = summary.split("\n\n")
+    lines = blocks[1 + [block.startswith(title) for block in blocks].index(True)].splitlines()
+    return lines[1 + [line.startswith("--") for line in lines].index(True) :]
 
 
 def sheet(files):
@@ -27,9 +35,9 @@ def test_the_same_results_give_the_same_bytes_in_any_order_folder_or_style(tmp_p
     def figures():
         return [evaluation(tmp_path, "a"), evaluation(tmp_path, "b", 4, reference="a")]
 
-    first = report(tmp_path, *figures())
+    first, charts = report(tmp_path, *figures()), contents(tmp_path / "out/figures")
     with matplotlib.rc_context({"font.size": 30, "text.usetex": True}):
-        assert report(tmp_path, *reversed(figures())) == first
+        assert report(tmp_path, *reversed(figures())) == first and contents(tmp_path / "out/figures") == charts
         assert matplotlib.rcParams["font.size"] == 30
     assert not any(str(tmp_path) in text for text in first[1].values())
 
@@ -45,15 +53,15 @@ class TestTables:
         figures = [evaluation(tmp_path, "a"), evaluation(tmp_path, "b", 4), evaluation(tmp_path, "b", 2, dataset="ptb")]
         summary, files = report(tmp_path, *figures)
         assert list(files) == FILES and "Warning" not in summary
-        assert [" ".join(line.split()) for line in summary.splitlines()[-2:]] == [
+        assert [" ".join(line.split()) for line in lines_of(summary)] == [
             "a - 20.09 [12.02, 33.57]",
             "b 7.39 [4.42, 12.35] 54.60 [32.67, 91.25]",
         ]
         assert r"| a | - | 20.09 \[12.02, 33.57\] |" in files["table.md"]
-        assert r"a & - & 20.09 {[}12.02, 33.57{]} \\" in files["table.tex"]
+        assert r"a & - & 20.09$^{+\textrm{13.48}}_{-\textrm{8.07}}$ \\" in files["table.tex"]
         assert float(sheet(files)["b"]["ptb, gptq, seqlen=32, perplexity"]) == pytest.approx(math.exp(2), rel=1e-12)
         assert sheet(files)["a"]["ptb, gptq, seqlen=32, perplexity"] == ""
-        assert all(figure.command in text for figure in figures for text in files.values())
+        assert all(figure.command in text for figure in figures for text in list(files.values())[1:])
 
     @pytest.mark.parametrize(
         ("key", "value", "shown"),
@@ -68,7 +76,7 @@ class TestTables:
     )
     def test_a_differing_setting_gets_its_own_column_and_is_named(self, tmp_path, key, value, shown):
         _, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", **{key: value}))
-        assert all(f"they differ in {key}." in files[name].replace("\\_", "_") for name in FILES if name != "table.csv")
+        assert all(f"they differ in {key}." in files[name].replace("\\_", "_") for name in FILES if "csv" not in name)
         a, b = ({name for name, value in row.items() if value} - {"model"} for row in sheet(files).values())
         assert not a & b and all(shown in name for name in b)
 
@@ -92,7 +100,11 @@ class TestTables:
 
     def test_mixed_tokenizers_are_marked_and_get_bits_per_byte(self, tmp_path):
         summary, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", tokenizer="bbbb"))
-        assert all("tokenizer=aaaa" in text and "tokenizer=bbbb" in text for text in files.values())
+        assert all(
+            "tokenizer=aaaa" in files[name] and "tokenizer=bbbb" in files[name]
+            for name in FILES
+            if name != "results.csv"
+        )
         assert "differ in tokenizer" in summary
         bits = sheet(files)["b"]["wikitext2, gptq, seqlen=32, bits per byte"]
         assert float(bits) == pytest.approx(3 / 4 / math.log(2))
@@ -106,12 +118,12 @@ class TestTables:
     def test_a_model_with_two_references_has_one_figure_and_two_comparisons(self, tmp_path):
         summary, files = report(tmp_path, *(evaluation(tmp_path, "a", reference=name) for name in (None, "r", "s")))
         assert list(sheet(files)) == ["a"] and "Warning" not in summary
-        assert [line.split()[:2] for line in summary.splitlines() if "2.7183" in line] == [["a", "r"], ["a", "s"]]
+        assert [line.split()[0] for line in lines_of(summary, "Against")] == ["r", "a", "s", "a"]
 
     def test_canonical_false_stands_beside_every_figure(self, tmp_path):
         summary, files = report(tmp_path, evaluation(tmp_path, "a", canonical=False, reference="r"))
-        assert sum(line.count("canonical: false") for line in summary.splitlines() if line.startswith("a ")) == 1 + 5
-        assert all("canonical: false" in text for text in files.values())
+        assert sum(line.count("canonical: false") for line in summary.splitlines() if line.startswith("a ")) == 1 + 4
+        assert all("canonical: false" in files[name] for name in FILES if name != "results.csv")
 
     @pytest.mark.parametrize(("protocol", "metric"), [("lm_eval", "word perplexity"), ("lambada", "accuracy")])
     def test_a_protocol_leads_with_its_published_metric(self, tmp_path, protocol, metric):
@@ -145,7 +157,7 @@ class TestTables:
 
     def test_wide_characters_keep_the_columns_aligned(self, tmp_path):
         summary, _ = report(tmp_path, evaluation(tmp_path, "abcdef"), evaluation(tmp_path, "模型"))
-        assert [line.index("20.09") for line in summary.splitlines()[-2:]] == [8, 6]
+        assert [line.index("20.09") for line in lines_of(summary)] == [8, 6]
 
 
 @pytest.mark.filterwarnings("error")
@@ -156,7 +168,7 @@ def test_overflow_and_a_single_window_are_reported(tmp_path):
         evaluation(tmp_path, "c", 30),
     ]
     summary, files = report(tmp_path, *figures)
-    assert summary.splitlines()[-3].split() == ["b", "20.09", "-"]
+    assert lines_of(summary)[0].split() == ["b", "20.09", "-"]
     assert "overflow" in summary and "1.07e+13" in summary
     assert sheet(files)["模型 $^$"]["wikitext2, gptq, seqlen=32, perplexity: notes"] == "overflow"
 

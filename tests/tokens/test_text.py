@@ -51,9 +51,8 @@ def test_a_passage_that_cannot_be_divided_is_named(rule, text):
 
 
 def render(rows, tokenizer, folder):
-    counts = chat.write_rendered(Ragged.of_texts(rows), chat.ChatTemplate(freeze(tokenizer).chat), folder)
+    chat.write_rendered(Ragged.of_texts(rows), chat.ChatTemplate(freeze(tokenizer).chat), folder)
     documents = Ragged.open(folder)
-    assert counts == {"documents": len(rows), "bytes": len(documents.values)}
     return [documents.text(index) for index in range(len(documents))]
 
 

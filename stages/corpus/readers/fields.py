@@ -1,16 +1,20 @@
-"""From records to rows: which field holds the text, and what its values may be."""
+"""From records to rows, and what was met on the way."""
 
-import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stages.corpus.conversations import Conversation
+from stages.corpus.readers.layouts import Layout, Row, spelling
 from stages.corpus.readers.opening import check_row
 from stages.corpus.streams import Piece, piece
 from stages.messages import UserError
+
+NO_DOMAIN = "(none)"
+_KINDS = {"text": "plain text", "chat": "chat messages", "ids": "ids"}
 
 
 @dataclass
@@ -19,35 +23,41 @@ class Reading:
 
     text_field: str | None = None
     lines: str | None = None  # how a txt file's lines become rows; None for one row a file
-    chat: bool | None = None  # None until a file has shown it
+    domain_field: str | None = None  # dots lead into nested objects
+    kind: str | None = None  # of the rows; None until a file has shown it
     null_rows: int = 0
+    parts_left_out: int = 0
+    domains: list[str] = field(default_factory=list)  # of each row, if there is a `domain_field`
+    notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
 
-    def find(self, fields: Iterable[str]) -> str | None:
-        """The text field among these. Case and stray spaces count only where they tell two fields apart."""
-        fields = list(fields)
-        for wanted in [self.text_field] if self.text_field else ["text", "messages"]:
-            alike = [name for name in fields if name.strip().casefold() == wanted.casefold()]
-            if wanted in alike:
-                return wanted
-            if len(alike) == 1:
-                return alike[0]
-        return None
+    def find(self, fields: Iterable[str]) -> Layout | None:
+        return Layout.among(fields, self.text_field)
 
-    def choose(self, path: Path, fields: list[str], hint: str = "") -> str:
-        field = self.find(fields)
-        if field is None:
-            listed = ", ".join(repr(name[:60]) for name in fields[:50]) or "none"
+    def choose(self, path: Path, fields: list[str], hint: str = "") -> Layout:
+        layout, listed = self.find(fields), ", ".join(repr(name[:60]) for name in fields[:50]) or "none"
+        if layout is None:
             wanted = self.text_field or "text"
             raise UserError(f"{path} has no field {wanted!r}. Its fields are: {listed}. Set dataset.text_field.{hint}")
-        if fields.count(field) > 1:
-            raise UserError(f"{path} has {fields.count(field)} fields named {field!r}. Rename all but one.")
-        return field
+        for name in (layout.spellings[mark] for mark in layout.marks):
+            if fields.count(name) > 1:
+                raise UserError(f"{path} has {fields.count(name)} fields named {name!r}. Rename all but one.")
+        return layout
 
-    def record_kind(self, where: Path | str, chat: bool) -> None:
-        """Record whether the rows are conversations. They must all be, or none."""
-        if self.chat not in (None, chat):
-            raise UserError(f"{where}: chat messages and plain text are mixed. Make a dataset of each, and mix those.")
-        self.chat = chat
+    def columns(self, layout: Layout, fields: list[str]) -> list[str]:
+        """Those of a table's fields that are read."""
+        domain = [spelling(name, fields) for name in self._domain_path()[:1] + [self.domain_field] if name]
+        return list(dict.fromkeys(filter(None, [*layout.spellings.values(), *domain])))
+
+    def takes_a_column(self, layout: Layout) -> bool:
+        """Whether one column of strings, if that is what the field holds, is all that is needed."""
+        return layout.may_be_text and self.kind in (None, "text") and not self.domain_field
+
+    def record_kind(self, where: Path | str, kind: str) -> None:
+        """The rows must all be of one kind."""
+        if self.kind not in (None, kind):
+            first, second = sorted((_KINDS[kind], _KINDS[str(self.kind)]))
+            raise UserError(f"{where}: {first} and {second} are mixed. Make a dataset of each, and mix those.")
+        self.kind = kind
 
     def from_arrow(self, path: Path, column: Any) -> Piece:
         """A column of large strings, with no copy and no Python work for each row."""
@@ -55,51 +65,46 @@ class Reading:
         column = column.drop_null() if column.null_count else column
         if not len(column):
             return piece(b"")
-        self.record_kind(path, chat=False)
+        self.record_kind(path, "text")
         _, offsets, data = column.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
         check_row(str(path), np.diff(bounds).max())
         return np.frombuffer(data, np.uint8)[bounds[0] : bounds[-1]], bounds[1:] - bounds[0]
 
-    def from_values(self, field: str, values: Iterable[tuple[str, Any]]) -> Piece:
+    def from_records(self, layout: Layout, records: Iterable[tuple[str, Any]]) -> Piece:
         """Python values, each with the place that an error should name."""
         rows = []
-        for where, value in values:
-            if value is None:
+        for where, record in records:
+            row = layout.row(where, record)
+            if row is None:
                 self.null_rows += 1
                 continue
-            chat = isinstance(value, list) or is_messages(field)
-            if not chat and not isinstance(value, str):
-                raise UserError(
-                    f"{where}: {field!r} holds {repr(value)[:60]}, which is not text. "
-                    "Store it as a string, or set dataset.text_field to another field."
-                )
-            self.record_kind(where, chat)
             try:
-                rows.append((_messages(where, field, value) if chat else value).encode())
+                rows.append(self._as_text(where, row).encode())
             except UnicodeEncodeError:
                 raise UserError(f"{where}: the text has half of a surrogate pair. Remove that \\u escape.") from None
             check_row(where, len(rows[-1]))
+            if self.domain_field:
+                self.domains.append(self._domain_of(where, record))
         return piece(b"".join(rows), np.cumsum([len(row) for row in rows]))
 
+    def _as_text(self, where: str, row: Row) -> str:
+        """A conversation is stored as JSON, and ids as decimal numbers that each end in a space."""
+        if isinstance(row, Conversation):
+            self.record_kind(where, "chat")
+            self.parts_left_out += row.parts_left_out
+            return row.to_json()
+        self.record_kind(where, "text" if isinstance(row, str) else "ids")
+        return row if isinstance(row, str) else "".join(f"{index} " for index in row)
 
-def is_messages(field: str) -> bool:
-    return field.strip().casefold() == "messages"
+    def _domain_path(self) -> list[str | None]:
+        return list(self.domain_field.split(".")) if self.domain_field else []
 
-
-def _messages(where: str, field: str, value: Any) -> str:
-    """A conversation as JSON. Null keys go, as parquet gives every message the keys of all the others."""
-    try:
-        messages = json.loads(value) if isinstance(value, str) else value
-        messages = [json.loads(message) if isinstance(message, str) else message for message in messages]
-        if all(isinstance(message["role"], str) and {"content", "tool_calls"} & set(message) for message in messages):
-            kept = [
-                {key: item for key, item in each.items() if item is not None or key == "content"} for each in messages
-            ]
-            return json.dumps(kept, ensure_ascii=False) if kept else ""
-    except (ValueError, TypeError, KeyError):
-        pass
-    raise UserError(
-        f"{where}: {field!r} holds {repr(value)[:80]}, but must be text or a list of messages, "
-        'each like {"role": "user", "content": "..."}.'
-    )
+    def _domain_of(self, where: str, record: Any) -> str:
+        value = record
+        is_flat = isinstance(record, dict) and self.domain_field in record
+        for name in [self.domain_field] if is_flat else self._domain_path():
+            value = value.get(spelling(str(name), list(value))) if isinstance(value, dict) else None
+        if isinstance(value, dict | list):
+            raise UserError(f"{where}: dataset.domain={self.domain_field} holds {repr(value)[:60]}, which is no label.")
+        return NO_DOMAIN if value in (None, "") else str(value)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.json
 
 from stages.corpus.readers import opening
-from stages.corpus.readers.fields import Reading, is_messages
+from stages.corpus.readers.fields import Reading
+from stages.corpus.readers.layouts import Layout
 from stages.corpus.streams import Piece
 from stages.messages import UserError
 
@@ -28,28 +29,41 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 def read(path: Path, reading: Reading) -> Iterator[Piece]:
     with closing(opening.blocks(path)) as blocks:
         start = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
-        if _OBJECT_ON_A_LINE.match(start):
+        is_one_line = b"\n" not in start.strip()  # which may hold all the records in a list
+        if _OBJECT_ON_A_LINE.match(start) and not is_one_line and b"\0" not in start:
             yield from _read_lines(path, reading, opening.whole_lines(path, chain([start], blocks)))
             return
-    field = None
-    for records in filter(None, _scan(path)):
-        if field is None:
-            field = _field(path, reading, iter(records))
-        yield _rows(reading, field, iter(records))
+    layout = None
+    for records in _unwrapped(filter(None, _scan(path)), reading):
+        if layout is None:
+            layout = _layout(path, reading, iter(records))
+        yield reading.from_records(layout, records)
+
+
+def _unwrapped(batches: Iterator[Records], reading: Reading) -> Iterator[Records]:
+    """A file that is one object around one list, as in {"data": [...]}, has that list's items as its records."""
+    start = list(islice(batches, 2))
+    if sum(map(len, start)) == 1:
+        where, record = start[0][0]
+        if isinstance(record, dict) and not reading.find(record):
+            lists = [value for value in record.values() if isinstance(value, list)]
+            if len(lists) == 1 and all(isinstance(item, dict | str) for item in lists[0]):
+                start = [[(f"{where}, item {number}", item) for number, item in enumerate(lists[0], 1)]]
+    return chain(start, batches)
 
 
 def _read_lines(path: Path, reading: Reading, blocks: Iterator[bytes]) -> Iterator[Piece]:
     block, line = next(blocks), 1
-    field = _field(path, reading, _parse_lines(path, block, line))
+    layout = _layout(path, reading, _parse_lines(path, block, line))
     while block:
         # The next block is decompressed meanwhile. No thread may outlive a yield: if this generator were abandoned,
         # the garbage collector would join it, which can deadlock.
         with ThreadPoolExecutor(1) as reader:
             following = reader.submit(next, blocks, b"")
             # Python parses chat rows. It is also the fallback for a block that Arrow refuses, since it names the line.
-            column = None if reading.chat or is_messages(field) else _arrow_column(block, field)
+            column = _arrow_column(block, layout.field) if reading.takes_a_column(layout) else None
             if column is None:
-                rows = _rows(reading, field, _parse_lines(path, block, line))
+                rows = reading.from_records(layout, _parse_lines(path, block, line))
             else:
                 rows = reading.from_arrow(path, column)
             line += block.count(b"\n")
@@ -118,22 +132,15 @@ def _scan(path: Path) -> Iterator[Records]:
         raise UserError(f"{path}, line {line}: the list is never closed with ]. The file may be cut short.")
 
 
-def _field(path: Path, reading: Reading, records: Iterator[tuple[str, Any]]) -> str:
-    """The text field, from the first record that has one. Bare strings need none."""
+def _layout(path: Path, reading: Reading, records: Iterator[tuple[str, Any]]) -> Layout:
+    """That of the first record that has one. Bare strings need none."""
     fields: dict[str, None] = {}
     for _, record in records:
         if isinstance(record, dict):
             fields |= dict.fromkeys(record)
             if reading.find(record):
                 break
-    if fields:
-        return reading.choose(path, list(fields))
-    return reading.text_field or "text"
-
-
-def _rows(reading: Reading, field: str, records: Iterator[tuple[str, Any]]) -> Piece:
-    values = ((where, record.get(field) if isinstance(record, dict) else record) for where, record in records)
-    return reading.from_values(field, values)
+    return reading.choose(path, list(fields) or [reading.text_field or "text"])
 
 
 def _broken(path: Path, line: int, error: Exception) -> UserError:

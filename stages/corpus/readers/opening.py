@@ -20,6 +20,7 @@ MAX_UNPACKED_BYTES = 64 << 30
 # Text compresses 3 to 10 times. Judging by the ratio too refuses a decompression bomb in a second, not after 64 GiB.
 MAX_RATIO = 200
 ANY_RATIO_BYTES = 256 << 20
+_MARKS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x1f\x8b": "gz", b"PK\3\4": "zip"}
 
 
 def blocks(path: Path) -> Generator[bytes, None, None]:
@@ -42,6 +43,8 @@ def text_blocks(path: Path) -> Iterator[bytes]:
     line = 1
     try:
         for block in blocks(path):
+            if b"\0" in block:
+                raise _has_nul(path, line + block.count(b"\n", 0, block.index(b"\0")), block)
             data = decoder.decode(block).encode()
             line += data.count(b"\n")
             yield data
@@ -93,6 +96,16 @@ def check_unpacked(path: Path, size: int) -> None:
 
 def not_utf8(path: Path, line: int) -> UserError:
     return UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file again with the encoding UTF-8.")
+
+
+def _has_nul(path: Path, line: int, block: bytes) -> UserError:
+    if block[257:262] == b"ustar":
+        cause = "It is a tar archive: unpack it, and name the folder."
+    elif form := next((name for mark, name in _MARKS.items() if block.startswith(mark)), None):
+        cause = f"It starts like a .{form} file: end its name so."
+    else:
+        cause = "It is probably UTF-16, or no text at all: save it again with the encoding UTF-8, or leave it out."
+    return UserError(f"{path}, line {line}: there is a NUL byte, so this is not UTF-8 text. {cause}")
 
 
 def _open(path: Path, compression: str | None) -> Any:

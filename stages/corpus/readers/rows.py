@@ -7,6 +7,7 @@ from stages.corpus import filenames
 from stages.corpus.readers import txt
 from stages.corpus.readers.fields import Reading
 from stages.corpus.streams import Piece
+from stages.messages import UserError
 
 
 def read_file(path: Path, reading: Reading) -> Iterator[Piece]:
@@ -19,9 +20,11 @@ def read_file(path: Path, reading: Reading) -> Iterator[Piece]:
             from stages.corpus.readers import tables
 
             return tables.read(path, reading, ",;\t|" if form == "csv" else "\t,;|")
-        case "parquet":
-            from stages.corpus.readers import parquet
+        case "parquet" | "arrow":
+            from stages.corpus.readers import columnar
 
-            return parquet.read(path, reading)
+            return columnar.read(path, reading)
+        case "tar":
+            raise UserError(f"{path} is a tar archive. Unpack it, and name the folder.")
         case _:
             return txt.read(path, reading)

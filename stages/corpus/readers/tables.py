@@ -61,16 +61,28 @@ def read(path: Path, reading: Reading, separators: str) -> Iterator[Piece]:
     else:
         return
     header = _find_header(path, start, separators, reading)
-    field = reading.choose(path, header.names, " The header must be the first line.")
-
-    batch, size = [], 0
-    for place, cell in _cells(_Lines(path, chain([start], blocks)), header, header.names.index(field), separators):
-        batch.append((place, cell))
-        size += len(place) + len(cell or "")
+    layout = reading.choose(path, header.names, " The header must be the first line.")
+    required = [layout.spellings[mark] for mark in layout.marks]
+    lines, batch, size = _Lines(path, chain([start], blocks)), [], 0
+    for record in _records(lines, header, required, separators):
+        batch.append((lines.place, record))
+        size += len(lines.place) + lines.row_size
+        if len(lines.row) > 1 and header.separator == "\t":
+            _note_if_rows_may_be_merged(lines, header, reading)
         if size >= opening.BLOCK_BYTES:
-            yield reading.from_values(field, batch)
+            yield reading.from_records(layout, batch)
             batch, size = [], 0
-    yield reading.from_values(field, batch)
+    yield reading.from_records(layout, batch)
+
+
+def _note_if_rows_may_be_merged(lines: _Lines, header: _Header, reading: Reading) -> None:
+    """Many TSV files quote nothing. In one, a quotation that opens a cell and closes lines later looks like quoting."""
+    if all(line.count("\t") == len(header.names) - 1 for line in lines.row if line.strip()):
+        reading.notes.setdefault(
+            "merged rows",
+            f"{lines.place}: a quote opens a cell, so {len(lines.row)} lines were read as one row, though each could "
+            f"be a row of its own. If the file quotes nothing, save it as CSV or JSON Lines.",
+        )
 
 
 def _precedes_header(line: str, separators: str) -> bool:
@@ -94,8 +106,8 @@ def _find_header(path: Path, start: str, separators: str, reading: Reading) -> _
     return max(headers, key=lambda header: (reading.find(header.names) is not None, len(header.names)))
 
 
-def _cells(lines: _Lines, header: _Header, column: int, separators: str) -> Iterator[tuple[str, str | None]]:
-    """Each row's place and text. A cell with nothing in it is None, and an empty pair of quotes is empty text."""
+def _records(lines: _Lines, header: _Header, required: list[str], separators: str) -> Iterator[dict[str, Any]]:
+    """Each row's cells. A required one with nothing in it is None, and an empty pair of quotes is empty text."""
     dialect: dict[str, Any] = {"delimiter": header.separator, "skipinitialspace": header.spaced}
     past_header = False
     try:
@@ -103,8 +115,11 @@ def _cells(lines: _Lines, header: _Header, column: int, separators: str) -> Iter
             if not past_header:
                 past_header = not _precedes_header(lines.row[0], separators)
             elif len(cells) == len(header.names):
-                is_null = not cells[column] and not _is_quoted("".join(lines.row), column, dialect)
-                yield lines.place, None if is_null else cells[column]
+                record: dict[str, Any] = dict(zip(header.names, cells, strict=True))
+                for name in required:
+                    if not record[name] and not _is_quoted("".join(lines.row), header.names.index(name), dialect):
+                        record[name] = None
+                yield record
             elif lines.row[0].strip(f" \t\n{header.separator}"):
                 problem = f"this row does not have {len(header.names)} cells like the header, or has a stray quote"
                 raise UserError(f"{lines.place}: {problem}. {_QUOTING}")

@@ -1,0 +1,80 @@
+"""A report over many results, `stages.results()` on them, and a folder of many small files: how their time grows."""
+
+import os
+import sys
+import tempfile
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
+
+import torch
+
+import stages
+from benchmarks.measure import command, interleaved, timed
+from tests.projects import prose, write_corpus, write_model
+
+
+def growth_row(work, peer, large, small, most, note=""):
+    times = large.seconds / small.seconds
+    verdict = f"at most {most}×" + ("" if times <= most else ", missed")
+    print(f"| {work} | {peer} | {large} | {small} | {times:.1f}× the time | {verdict} | {note} |", flush=True)
+
+
+def keep_results(root, count):
+    """Named results of a tiny model whose weights drift, each against one reference."""
+    from transformers import AutoModelForCausalLM
+
+    os.environ["LMSTAGES_HOME"] = str(root / f"home{count}")
+    model = AutoModelForCausalLM.from_pretrained(root / "model")
+    for number in range(count):
+        model.lm_head.weight.data += 1e-3 * torch.randn_like(model.lm_head.weight)
+        labels = {"name": f"model-{number}", "tags": {"step": number}, "size_bytes": 10**6 + 997 * (number % 89)}
+        with redirect_stderr(StringIO()):
+            stages.perplexity(model, None, {"path": root / "corpus"}, reference=root / "model", **labels)
+
+
+def results(root):
+    write_model(root / "model"), write_corpus(root / "corpus")
+    counts = (500, 50)
+    for count in counts:
+        keep_results(root, count)
+
+    def listing(count):
+        os.environ["LMSTAGES_HOME"] = str(root / f"home{count}")
+        found = []
+        cost = timed(lambda: found.extend(stages.results()))
+        assert len(found) == count
+        return cost
+
+    def report(count):
+        return command([sys.executable, "-m", "stages.report"], LMSTAGES_HOME=root / f"home{count}")
+
+    for work, measure in (("`stages.results()` on 500 results", listing), ("A report over 500 results", report)):
+        costs = interleaved(*(lambda count=count, measure=measure: measure(count) for count in counts))
+        growth_row(work, "itself on 50", *costs, 10)
+
+
+def small_files(root):
+    """Of 500 bytes each, a thousand to a folder. The tokenizer is cached already."""
+    write_model(root / "model", context=1024)
+    text, costs = prose(200_000), []
+    for count in (200_000, 20_000):
+        for number in range(count):
+            path = root / f"files{count}/{number // 1000}/{number}.txt"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{number} {text[number * 4 : number * 4 + 494]}")
+        home = {"LMSTAGES_HOME": root / f"files-home{count}"}
+        command([sys.executable, "-m", "stages.tokenizer", "model=model"], root, **home)
+        words = [sys.executable, "-m", "stages.sample", "model=model", f"dataset.path=files{count}"]
+        costs.append([command([*words, f"seqlen={seqlen}"], root, **home) for seqlen in (256, 512)])
+    for work, large, small, aim in zip(("from an empty cache", "at another seqlen"), *costs, (10, 3), strict=True):
+        verdict = f"{aim} s" + ("" if small.seconds <= aim else ", missed")
+        print(f"| A calibration set from 20,000 files, {work} | | {small} | | | {verdict} | |")
+        growth_row("The same from 200,000 files", "itself on 20,000", large, small, 12)
+
+
+if __name__ == "__main__":
+    for benchmark in (results, small_files):
+        if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                benchmark(Path(folder))

@@ -1,0 +1,145 @@
+"""Conversations in the layouts that people have, made into the one form that chat templates take."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+# ShareGPT's speakers. Its `function_call` is the assistant's turn.
+_SPEAKERS = {
+    **dict.fromkeys(("human", "user", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "bot", "model", "chatgpt", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("observation", "tool", "function_response", "function-response"), "tool"),
+    **dict.fromkeys(("function_call", "function-call"), "function_call"),
+    "system": "system",
+}
+
+
+class Message(TypedDict, total=False):
+    """Other keys, such as `name` or `reasoning_content`, are kept as they are."""
+
+    role: str
+    content: str
+    tool_calls: list[dict[str, Any]]  # each like {"type": "function", "function": {"name": ..., "arguments": {...}}}
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] = field(default_factory=list)
+    parts_left_out: int = 0  # images and other content that is no text
+
+    def to_json(self) -> str:
+        """The stored row: the messages alone, unless there are tools."""
+        stored = {"messages": self.messages, "tools": self.tools} if self.tools else self.messages
+        return json.dumps(stored, ensure_ascii=False) if self.messages else ""
+
+
+Fields = Callable[[str], Any]  # a record's value for a field, or None
+
+
+def from_turns(turns: Any, get: Fields) -> Conversation:
+    """OpenAI's or ShareGPT's list of turns, with the record's `system` and `tools`. Raises ValueError otherwise."""
+    turns = [_parsed(turn) for turn in _as_list(_parsed(turns))]
+    conversation = Conversation([], _as_list(_parsed(get("tools") or [])))
+    if any("from" in turn for turn in turns if isinstance(turn, dict)):  # ShareGPT lists bare functions
+        conversation.tools = [_as_function(_parsed(tool)) for tool in conversation.tools]
+    for turn in turns:
+        conversation.messages.append(_message(turn, conversation))
+    if turns and get("system") and conversation.messages[0]["role"] != "system":
+        conversation.messages.insert(0, _message({"role": "system", "content": get("system")}, conversation))
+    return conversation
+
+
+def from_alpaca(get: Fields) -> Conversation:
+    asked = "\n".join(_text(part) for part in (get("instruction"), get("input") or get("context")) if part)
+    exchanges = [*_as_list(_parsed(get("history") or [])), (asked, _answer(get, "output"))]
+    turns = []
+    for question, answer in exchanges:
+        turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return from_turns(turns, get)
+
+
+def from_completion(get: Fields) -> Conversation:
+    """Each of the two is text, or a list of messages."""
+    turns: list[Any] = []
+    for role, value in (("user", get("prompt")), ("assistant", _answer(get, "completion"))):
+        turns += value if isinstance(value, list) else [{"role": role, "content": value}]
+    return from_turns(turns, get)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None or _is_said(key, value)}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_said(key: str, turn: dict[str, Any]) -> bool:
+    return key == "content" and turn.get("role") is not None
+
+
+def _message(turn: Any, conversation: Conversation) -> Any:
+    if not isinstance(turn, dict):
+        raise ValueError("a turn is not an object")
+    message = {key: value for key, value in turn.items() if value is not None}
+    if "from" in message and "role" not in message:
+        speaker = str(message.pop("from"))
+        if speaker.lower() not in _SPEAKERS:
+            raise ValueError(f"the speaker {speaker!r} is none of {', '.join(_SPEAKERS)}")
+        message = {"role": speaker.lower(), "content": message.pop("value", "")} | message
+    elif not isinstance(message.get("role"), str) or not {"content", "tool_calls", "function_call"} & turn.keys():
+        raise ValueError("a turn lacks its role or its content")
+    message["role"] = _SPEAKERS.get(message["role"], message["role"])
+    if message["role"] == "function_call":
+        message |= {"role": "assistant", "content": "", "tool_calls": message.get("content")}
+    calls = _parsed(message.get("tool_calls") or message.pop("function_call", None) or [])
+    if calls:
+        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    else:  # some templates take the key alone for a call
+        message.pop("tool_calls", None)
+    content = message.get("content", "")
+    if isinstance(content, list) and all(isinstance(part, str) or "type" in part for part in content):
+        texts = [part if isinstance(part, str) else part.get("text") for part in content]
+        conversation.parts_left_out += texts.count(None)
+        content = "".join(filter(None, texts))
+    elif message["role"] == "tool" and not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False)
+    return message | {"content": _text(content)}
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI writes the arguments as a string of JSON, which a template would quote a second time."""
+    call = _as_function(_parsed(call))
+    function = dict(call["function"])
+    try:
+        function["arguments"] = _parsed(function.get("arguments") or {})
+    except ValueError:
+        return call  # the model wrote broken JSON, and that is what it wrote
+    return call | {"function": function}
+
+
+def _as_function(entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, dict):
+        raise ValueError("a tool or a call is not an object")
+    return entry if "function" in entry else {"type": "function", "function": entry}
+
+
+def _answer(get: Fields, name: str) -> Any:
+    return get(name) if get(name) is not None else get("response")
+
+
+def _parsed(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError("it is not a list")
+    return value
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{repr(value)[:40]} is not text")
+    return value

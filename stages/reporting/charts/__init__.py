@@ -1,0 +1,1 @@
+"""The report's charts. matplotlib is imported only when one is drawn."""

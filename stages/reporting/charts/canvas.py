@@ -1,0 +1,114 @@
+"""What all charts share: their style, their colours, and their two file formats."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
+GREY = "#aab1b9"
+LARGEST = 1e30  # drawn; an axis overflows long before a float does
+MOST_ROWS = 60  # of a chart that has one for each model
+_LABEL_WIDTH = 36
+_STYLE = {
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa3ad",
+    "axes.formatter.useoffset": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e9ed",
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # of its files
+    svg: str
+    pdf: bytes
+
+    @property
+    def inline(self) -> str:
+        """For a page, which may not hold an id twice. Groups are numbered from 1 in each chart."""
+        return re.sub(r'<g id="[^"]*"', "<g", self.svg[self.svg.index("<svg") :])
+
+
+def render(name: str, inches: tuple[float, float], draw: Callable[[Any], None]) -> Chart:
+    """`draw` is given a matplotlib figure. A fixed salt and no date make the bytes repeat."""
+    import matplotlib.figure
+    import matplotlib.style
+
+    svg, pdf = io.StringIO(), io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": name}]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser draws the text with its own fonts
+        canvas = matplotlib.figure.Figure(inches, layout="constrained")
+        draw(canvas)
+        canvas.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        canvas.set_layout_engine("none")
+        canvas.savefig(pdf, format="pdf", metadata=dict.fromkeys(("CreationDate", "Creator", "Producer")))
+    return Chart(name, svg.getvalue(), pdf.getvalue())
+
+
+def colours_for(ranked: list[str]) -> dict[str, str]:
+    """A colour for each model or, of many, for some from the best to the worst. The others are grey."""
+    places = np.unique(np.linspace(0, len(ranked) - 1, min(len(ranked), len(COLOURS))).round().astype(int))
+    return {ranked[place]: colour for place, colour in zip(places, COLOURS, strict=False)}
+
+
+def estimate(metrics: dict[str, Any], metric: str) -> np.ndarray:
+    """The value and its two bounds, each NaN where it cannot be drawn. A mean's are a standard deviation away."""
+    values = np.array([metrics.get(metric + end) for end in ("", "_low", "_high")], float)
+    if f"{metric}_sd" in metrics:
+        values = values[0] + np.array([0, -1, 1]) * metrics[f"{metric}_sd"]
+    return np.where(values > LARGEST, np.nan, values)
+
+
+def draw_lines(axes: Any, lines: dict[str, tuple[Any, Any]], colours: dict[str, str]) -> None:
+    for label, (x, y) in lines.items():
+        style = {"marker": "o", "markersize": 3, "zorder": 3} if label in colours else {"linewidth": 0.6, "marker": "."}
+        axes.plot(x, y, color=colours.get(label, GREY), **{"markersize": 1} | style)
+    axes.grid()
+
+
+def add_legend(canvas: Any, labels: list[str], colours: dict[str, str]) -> None:
+    from matplotlib.lines import Line2D
+
+    entries = [(short(label), colours[label]) for label in labels if label in colours]
+    if others := len(labels) - len(entries):
+        entries.append((f"{others} others", GREY))
+    legend = canvas.legend(
+        [Line2D([], [], color=colour) for _, colour in entries], ["-"] * len(entries), loc="outside right upper"
+    )
+    for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set_text(label)  # `legend` itself would drop a name that starts with an underscore
+
+
+def fit_scale(axes: Any, which: str, values: Any, span: float = 10, base: int = 10) -> None:
+    """Make the axis logarithmic if the values are positive and far apart."""
+    from matplotlib import ticker
+
+    values = np.asarray(values, float)
+    values = values[np.isfinite(values)]
+    if len(values) and values.min() > 0 and values.max() > span * values.min():
+        getattr(axes, f"set_{which}scale")("log", base=base)
+        axis = getattr(axes, f"{which}axis")
+        if base == 10 and values.max() < 300 * values.min():
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+
+
+def short(label: str) -> str:
+    """At most two lines. The end is kept, since that is where the paths of checkpoints differ."""
+    label = label if len(label) <= 2 * _LABEL_WIDTH else "..." + label[3 - 2 * _LABEL_WIDTH :]
+    return f"{label[:_LABEL_WIDTH]}\n{label[_LABEL_WIDTH:]}".strip()

@@ -1,0 +1,71 @@
+"""Writes a dataset in the caller's memory as the files that `dataset=files` reads, named by their content."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from stages.files import digest_of, write_atomically
+from stages.messages import UserError
+
+
+def is_dataset_dict(dataset: Any) -> bool:
+    return type(dataset).__name__ == "DatasetDict"
+
+
+def write_in_memory(dataset: Any, root: Path) -> Path:
+    if is_dataset_dict(dataset):
+        files = {f"{split}/{name}": data for split, rows in dataset.items() for name, data in [_as_file(rows)]}
+        files["dataset_dict.json"] = b"{}"
+    else:
+        files = dict([_as_file(dataset)])
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    folder = root / "rows" / digest_of(digests) / "memory"
+    for name, content in files.items():
+        if not (folder / name).exists():
+            write_atomically(folder / name, content)
+    return folder if len(files) > 1 else folder / next(iter(files))
+
+
+def _as_file(rows: Any) -> tuple[str, bytes]:
+    package, kind = type(rows).__module__.partition(".")[0], type(rows).__name__
+    if (package, kind) == ("pandas", "DataFrame"):
+        return "memory.jsonl", rows.to_json(orient="records", lines=True, default_handler=str).encode()
+    if (package, kind) == ("polars", "DataFrame"):
+        return _as_file(rows.to_arrow())
+    if package == "datasets" and hasattr(rows, "num_rows"):
+        return _as_file(rows.with_format("arrow")[:])  # in the order of any shuffle or selection
+    if package == "pyarrow" and hasattr(rows, "schema"):
+        return "memory.arrow", _as_arrow_stream(rows)
+    if not isinstance(rows, Iterable):
+        raise UserError(f"A dataset is a name, a mapping of its settings, a table or a list of rows, not {rows!r}.")
+    try:
+        return "memory.jsonl", "".join(json.dumps(_as_record(row), default=_as_list) + "\n" for row in rows).encode()
+    except TypeError as error:
+        raise UserError(f"A dataset in memory must hold text: {error}.") from None
+
+
+def _as_arrow_stream(table: Any) -> bytes:
+    import pyarrow as pa
+
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write(table)
+    return sink.getvalue().to_pybytes()
+
+
+def _as_record(row: Any) -> Any:
+    if isinstance(row, Mapping):
+        return dict(row)
+    row = _as_list(row) if hasattr(row, "tolist") else row
+    if isinstance(row, list):
+        return {"input_ids" if row and isinstance(row[0], int) else "messages": row}
+    return {"text": row}
+
+
+def _as_list(value: Any) -> Any:
+    """An array or a tensor."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} is none")
+    return value.tolist()

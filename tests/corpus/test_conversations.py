@@ -1,0 +1,109 @@
+"""Conversations in every layout and file format, and rows that are ids."""
+
+import csv
+import io
+import json
+
+import pytest
+
+from stages.messages import UserError
+from tests.corpus.helpers import load, rows
+from tests.corpus.hub import parquet
+
+PLAIN = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q\nI"}, {"role": "assistant", "content": "A"}]
+LAYOUTS = {
+    "OpenAI": {"messages": PLAIN},
+    "parts": {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in PLAIN]},
+    "ShareGPT": {"conversations": [{"from": "human", "value": "Q\nI"}, {"from": "gpt", "value": "A"}], "system": "S"},
+    "Alpaca": {"instruction": "Q", "input": "I", "output": "A", "system": "S"},
+    "completion": {"prompt": "Q\nI", "completion": "A", "system": "S"},
+    "completion of messages": {"prompt": PLAIN[:2], "completion": PLAIN[2:]},
+}
+
+
+def as_csv(records):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(records[0]))
+    writer.writeheader()
+    writer.writerows({key: x if isinstance(x, str) else json.dumps(x) for key, x in one.items()} for one in records)
+    return text.getvalue()
+
+
+def as_arrow(records):
+    import pyarrow as pa
+
+    sink, table = io.BytesIO(), pa.Table.from_pylist(records)
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write(table)
+    return sink.getvalue()
+
+
+WRITERS = {
+    "jsonl": lambda records: "".join(json.dumps(one) + "\n" for one in records),
+    "json": lambda records: json.dumps({"version": 1, "data": records}, indent=1),
+    "parquet": lambda records: parquet(**{key: [one[key] for one in records] for key in records[0]}),
+    "arrow": as_arrow,
+    "csv": as_csv,
+}
+
+
+def conversations(path):
+    return [json.loads(row) for row in rows(path)]
+
+
+@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_in_every_format_is_one_conversation(save, layout, form):
+    if (layout, form) != ("completion of messages", "csv"):  # a cell of JSON may well be the text of a prompt
+        assert conversations(save(f"a.{form}", WRITERS[form]([LAYOUTS[layout]] * 2))) == [PLAIN] * 2
+
+
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": dict.fromkeys(arguments, "string")}}
+    return {"messages": [PLAIN[1], {"role": "assistant", "content": "", "tool_calls": [call]}], "tools": [tool]}
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_tool_calls_keep_their_own_arguments(save, form):
+    records = [calling({"city": "Oslo"}), calling({"amount": 2})]
+    assert conversations(save(f"a.{form}", WRITERS[form](records))) == records
+
+
+def test_calls_as_openai_and_sharegpt_write_them(save):
+    expected = calling({"city": "Oslo"})
+    function, tool = expected["messages"][1]["tool_calls"][0]["function"], expected["tools"][0]["function"]
+    as_string = {"type": "function", "function": function | {"arguments": '{"city": "Oslo"}'}}
+    openai = expected | {"messages": [PLAIN[1], {"role": "assistant", "content": None, "tool_calls": [as_string]}]}
+    turns = [{"from": "human", "value": "Q\nI"}, {"from": "function_call", "value": json.dumps(function)}]
+    for record in (openai, {"conversations": turns, "tools": json.dumps([tool])}):
+        assert conversations(save("a.jsonl", json.dumps(record))) == [expected]
+
+
+def test_images_are_counted_and_an_unknown_speaker_is_named(save):
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "Q"}]
+    (row,), counts = load(save("a.jsonl", json.dumps({"messages": [{"role": "user", "content": parts}]})))
+    assert json.loads(row) == [{"role": "user", "content": "Q"}] and "images or other media: 1" in counts["notes"][0]
+    with pytest.raises(UserError, match="line 1.*'narrator'"):
+        rows(save("a.jsonl", json.dumps({"conversations": [{"from": "narrator", "value": "x"}]})))
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_ids_are_taken_without_their_padding(save, form):
+    records = [{"input_ids": [5, 70_000, 0], "attention_mask": [1, 1, 0]}, {"input_ids": [0], "attention_mask": [1]}]
+    found, counts = load(save(f"a.{form}", WRITERS[form](records)))
+    assert found == ["5 70000 ", "0 "] and counts["ids"]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("glaive.sharegpt.json", 40),
+        ("glaive.tools.jsonl", 80),
+        ("oasst.messages.jsonl", 300),
+        ("self-instruct.alpaca.json", 175),
+    ],
+)
+def test_real_files_are_read_whole(corpora, name, count):
+    found, counts = load(corpora / "chat" / name)
+    assert len(found) == count and counts["chat"] and not counts["notes"]
