@@ -36,7 +36,10 @@ def look_up(name: str, revision: str | None, pins: Pins) -> NamedModel:
     revision, (repository, _, tag) = revision or "main", name.partition(":")
     if not _HUB_ID.fullmatch(repository) or repository.endswith(".gguf"):
         sweep = " For several models, add -m." if "," in name else ""
-        raise UserError(f"{path} does not exist, and {name!r} is no hub id like org/repo or org/repo:Q8_0.{sweep}")
+        raise UserError(
+            f"{name!r} is not a folder or a file ({path} does not exist), nor a hub id such as org/repo or "
+            f"org/repo:Q8_0.{sweep}"
+        )
     ask, ask_cache = (_ask_for_ggufs, _ask_cache_for_ggufs) if tag else (_ask_hub, _ask_hub_cache)
     try:
         found = pins.ask_hub(

@@ -12,12 +12,11 @@ from stages.pipeline.records import Counts, Provenance, TokenFacts
 from stages.pipeline.runtime import Runtime
 from stages.pipeline.token_source import TokenSource, open_tokens
 from stages.ragged import Ragged, RaggedWriter
-from stages.scoring.metrics import glm_totals
 from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows import chunkers, protocols
 from stages.windows.budget import within_budget
-from stages.windows.pieces import Pieces, around_replies
+from stages.windows.pieces import Pieces, around_replies, glm_totals
 from stages.windows.plan import Plan
 from stages.windows.samplers import Rng, from_documents
 

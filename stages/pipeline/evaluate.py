@@ -12,10 +12,10 @@ from stages.pipeline.records import DERIVED, Counts, Provenance, ScoreFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
 from stages.reporting.passages import worst
-from stages.scoring.metrics import glm_totals, mean_over_domains, size_metrics, summarize, window_sums
+from stages.scoring.metrics import mean_over_domains, size_metrics, summarize, window_sums
 from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
-from stages.windows.pieces import Pieces
+from stages.windows.pieces import Pieces, glm_totals
 from stages.windows.plan import NO_PREFIX, Plan
 
 LIBRARIES = ("numpy", "tokenizers", "torch", "transformers")

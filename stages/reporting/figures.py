@@ -69,8 +69,13 @@ class Figure:
     @cached_property
     def definition(self) -> Definition:
         if self.is_format1:
-            return format1.upgraded_definition(self._manifest, self.command)
-        return Definition.from_flat(self._manifest["counts"]["definition"])
+            definition = format1.upgraded_definition(self._manifest, self.command)
+        else:
+            definition = Definition.from_flat(self._manifest["counts"]["definition"])
+        if definition.model.logits is None:  # a release without that key took the logits as the model rounded them
+            logits = "float32" if definition.model.dtype == "float32" else "model"
+            definition = replace(definition, model=replace(definition.model, logits=logits))
+        return definition
 
     @property
     def is_format1(self) -> bool:

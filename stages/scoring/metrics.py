@@ -195,11 +195,6 @@ def mean_over_domains(domains: list[dict[str, Any]]) -> dict[str, float]:
     return means
 
 
-def glm_totals(plan: Plan, text: np.ndarray) -> dict[str, int]:
-    """What GLM's metrics divide by for a part of the text, as if it were the whole."""
-    return {"tokens": int(plan.scored.sum()) + 1, "words": round(text[:, 1].sum())}
-
-
 def size_metrics(size_bytes: int | None, parameters: int | None) -> dict[str, float | None]:
     """Each is None where it is not known, as for a function."""
     bits = 8 * size_bytes / parameters if size_bytes and parameters else None

@@ -52,6 +52,11 @@ def around_replies(plan: Plan, spans: Spans) -> Plan:
     )
 
 
+def glm_totals(plan: Plan, text: np.ndarray) -> dict[str, int]:
+    """What GLM's metrics divide by for a part of the text, as if it were the whole."""
+    return {"tokens": int(plan.scored.sum()) + 1, "words": round(text[:, 1].sum())}
+
+
 def _overlaps(first: np.ndarray, end: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Every overlap of a `[first, end)` with one of the ordered ranges: which one it was, and its own bounds."""
     lowest = np.searchsorted(ranges[:, 1], first, "right")

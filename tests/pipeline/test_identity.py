@@ -202,7 +202,7 @@ def test_two_references_with_one_name_are_told_apart(settings):
         shutil.copytree(name, f"runs/{name}/best")
         build("evaluate", **settings, reference=f"runs/{name}/best")
     lines = [line.split() for line in (report() / "table.txt").read_text().splitlines()]
-    assert len({line[2] for line in lines if line[:2] == ["model", "best"]}) == 2
+    assert len({line[1] for line in lines if line[:1] == ["best"] and line[2] == "(reference)"}) == 2
 
 
 @pytest.mark.filterwarnings("ignore:The hub did not answer")

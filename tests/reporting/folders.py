@@ -20,6 +20,7 @@ DEFINITION = {
     "stride": None,
     "limit": None,
     "dtype": "float32",
+    "logits": "float32",
     "tokenizer": "aaaa",
     "canonical": True,
     "reference": None,

@@ -30,14 +30,16 @@ REQUESTS = [
     (list(declarations()), {"dataset": "wikitext2", "reference": "sibling"}),
     *((EVAL, {"dataset": "wikitext2", "protocol": name}) for name in ("sliding", "lm_eval", "llama_cpp", "glm")),
     *((EVAL, {"dataset": ROWS, "protocol": name}) for name in ("lambada", "lambada_strict", "lambada_last_token")),
+    (EVAL, {"dataset": ROWS | {"domain": "file"}, "protocol": "documents", "budget": 300}),
+    (EVAL[2:], {"dataset": {"name": "mixture", "sources": {"wikitext2": 1, "ptb_new": 1}}}),
     (EVAL, {"dataset": "ptb_new", "bos": "window", "limit": 5}),
     (TRAIN + EVAL, {"dataset": ROWS | {"sampler": "documents", "defer": True, "eval_draws": 4}}),
     (TRAIN, {"dataset": ROWS | {"sampler": "chunks"}, "eos_between": True, "stride": 24}),
     *((["chunk@train"], {"dataset": ROWS, "chunker": name}) for name in ("documents", "mistral_indexed", "glm")),
     (["sample"], {"dataset": {"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}}),
 ]
-# These hold versions of libraries, or are drawn by one.
-NOT_COMPARED = ("manifest.json", "samples.pt", "report.html")
+# These hold versions of libraries or stages, or are drawn by one.
+NOT_COMPARED = ("manifest.json", "samples.pt", "report.html", "results.csv")
 
 
 def stage_outputs(folder):
@@ -66,6 +68,8 @@ def stage_outputs(folder):
                 out = build(stage, model="model", nsamples=4, role=role or None, device="cpu", **settings)
                 floats = []
                 for path in sorted(path for path in out.rglob("*.*") if path.name not in NOT_COMPARED):
+                    if path.parent.name == "figures":
+                        continue
                     exact[stage].update(path.name.encode() + _split_off_floats(path, floats))
                 if floats:
                     sums[stage].append(float(f"{sum(floats):.7g}"))

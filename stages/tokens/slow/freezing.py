@@ -110,18 +110,23 @@ def freeze_slow_object(tokenizer: Any) -> Frozen:
     if is_sentencepiece:
         state = (parts, tokenizer.sp_model.serialized_model_proto(), tokenizer.sp_model.get_piece_size())
         if tokenizer not in _frozen or _frozen[tokenizer][0] != state:
-            _frozen[tokenizer] = copy.deepcopy(state), _sentencepiece(*state)
+            _frozen[tokenizer] = copy.deepcopy(state), _sentencepiece(*state, _adds_space(tokenizer.sp_model))
         return _frozen[tokenizer][1]
     return _byte_level(parts, tokenizer.encoder, sorted(tokenizer.bpe_ranks, key=tokenizer.bpe_ranks.get))
 
 
-def _sentencepiece(parts: _Parts, content: bytes, size: int) -> Frozen:
+def _adds_space(processor: Any) -> bool:
+    return "".join(processor.encode("a", out_type=str)).startswith("▁")
+
+
+def _sentencepiece(parts: _Parts, content: bytes, size: int, adds_space: bool = True) -> Frozen:
+    """Without `adds_space`, transformers has turned the model's own off already, and protobuf need not be imported."""
     if any(token["single_word"] for token in parts.added):
         raise CannotFreeze("An added token of the slow tokenizer matches whole words only.")
     legacy = parts.family != "Llama" or parts.options.get("legacy") in (None, True)
     named = [value for value in parts.named.values() if isinstance(value, str)]
     rules = SlowRules(
-        SentencePieceModel(content if legacy else without_dummy_prefix(content)),
+        SentencePieceModel(content if legacy or not adds_space else without_dummy_prefix(content)),
         [{key: token[key] for key in ("id", "content", "lstrip", "rstrip", "special")} for token in parts.added],
         legacy=legacy,
         add_prefix_space=not legacy and bool(parts.options.get("add_prefix_space")),
