@@ -47,13 +47,34 @@ class ChatTemplate:
 
     def _compiled(self, template: str) -> Callable[..., str]:
         template = _NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), template)
-        return _for_its_kind_of_content(chat_renderer(template, self.chat["tokens"]))
+        return _for_its_kind_of_arguments(_for_its_kind_of_content(chat_renderer(template, self.chat["tokens"])))
 
     @property
     def bos(self) -> bytes:
         if "mistral_common" in self.chat:
             return f"{MARKER}<s>".encode()
         return str(self.chat["tokens"].get("bos_token") or "").encode()
+
+
+def _for_its_kind_of_arguments(render: Callable[..., str]) -> Callable[..., str]:
+    """DeepSeek's templates join a call's arguments to a string, so they take them only as JSON text."""
+
+    def with_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"].get("arguments")
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    def either_way(messages: Messages, **options: Any) -> str:
+        try:
+            return render(messages, **options)
+        except TypeError:
+            calls = [
+                {"tool_calls": list(map(with_text, one["tool_calls"]))} if "tool_calls" in one else {}
+                for one in messages
+            ]
+            return render([one | its for one, its in zip(messages, calls, strict=True)], **options)
+
+    return either_way
 
 
 def _for_its_kind_of_content(render: Callable[..., str]) -> Callable[..., str]:

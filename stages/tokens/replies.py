@@ -5,6 +5,7 @@ same. So a reply's text may recur elsewhere, and a template may render a turn di
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -85,22 +86,20 @@ def _changed(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _closing_length(render: Render, messages: Messages, index: int, following: bytes) -> int:
     """How many of the bytes that follow a reply end its turn. White space after an end token is not among them."""
-    closing = _after(render, messages[: index + 1], index)
-    after_text = closing
-    if messages[index].get("tool_calls"):  # there the closing also holds the end of the call
+    closing = after_text = _after(render, messages[: index + 1], index)
+    if messages[index].get("tool_calls"):  # there the closing starts with the end of the call
         after_text = _after(render, [*messages[:index], {"role": "assistant", "content": "."}], index)
+    call_end = max(len(closing) - len(after_text), 0)
     if after_text.strip():
         closing = closing.rstrip()
     if index == len(messages) - 1:
-        try:
+        with suppress(*RENDER_ERRORS):  # a template may want a tool's answer next
             following = _after(render, [*messages, _ANOTHER_QUESTION], index)
-        except RENDER_ERRORS:  # a tool's answer must come next
-            return len(closing)
     if following.startswith(closing):
         return len(closing)
-    # The last turn ends otherwise than the others: with another token, or with one more for the whole conversation.
+    # The last turn ends otherwise than the others: with another token, or with more for the whole conversation.
     shared = closing[: _common_start(closing, following)]
-    return shared.rfind(b">") + 1 or len(shared) or 1
+    return shared.find(b">", call_end) + 1 or max(len(shared), call_end + 1)
 
 
 def _after(render: Render, messages: Messages, index: int) -> bytes:

@@ -66,6 +66,7 @@ TEMPLATES = {
         "",
         start="{{ bos_token }}",
     ),
+    "a header after the last turn": _turns(_ROLE, "<|end|>{{ off }}", "<|end|>", _ASSISTANT, end=_ASSISTANT),
     "plain text": _turns("{{ m.role }}: ", _N + "{{ off }}", _N, "assistant: "),
 }
 

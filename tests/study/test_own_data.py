@@ -76,6 +76,11 @@ def test_a_template_that_drops_something_is_reported_and_one_that_wants_parts_ge
     assert all(f"leaves out {what}" in said for what in ("the content of system messages", "tool calls", "the tools"))
     parts = with_template("{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}")
     assert parts.decode(tokens_of(CONVERSATIONS[2:3], parts)[0]) == "Be a value.Aof a value"
+    joining = with_template(
+        "{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    assert '={"word": "object", "times": 2}' in joining.decode(tokens_of(CONVERSATIONS[3:], joining)[0])
 
 
 def test_download_says_where_each_file_went_and_lists_the_folder_once(capsys, monkeypatch):
