@@ -43,6 +43,7 @@ test-consumers: .venv-consumers/installed
 	.venv-consumers/bin/python -m pytest -m consumers tests/export tests/compat
 
 test-runtimes: .venv-runtimes/installed  ## llama.cpp's programs, if they are on the PATH, add the test on SmolLM2
+	TRITON_INTERPRET=1 .venv-runtimes/bin/python -m pytest -m runtimes tests/scoring/test_kernels.py
 	.venv-runtimes/bin/python -m pytest -m runtimes tests/models
 
 bench: .venv/peers .venv-runtimes/installed

@@ -1,17 +1,21 @@
-"""The scorer on a GPU, beside the plain loop: python -m benchmarks.gpu [--quick] [--device cuda:1].
+"""The scorer on a GPU, beside a loop that batches: python -m benchmarks.gpu [--quick] [--device cuda:1].
 
-It needs only torch, transformers and NumPy, and no network: weights and ids are random, which the time does not feel.
+It needs no network: weights and ids are random, which the time does not feel.
 """
 
 import argparse
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
+from benchmarks.gpu_command import whole_command
 from benchmarks.measure import Cost, interleaved, row, timed
 from stages.ragged import Ragged
+from stages.scoring.reference import write_reference
 from stages.scoring.scorer import score
 from stages.windows.plan import Plan
 
@@ -24,23 +28,35 @@ LLAMA_1B = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
+LARGER = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False}
+LLAMA_8B, LLAMA_7B = LLAMA_1B | LARGER, LLAMA_1B | LARGER | {"vocab_size": 32000}
 LLAMA_TINY = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+BATCH = 8  # windows, in the batched loop
 
 
 def random_windows(config, count, seqlen):
     return np.random.default_rng(0).integers(config.vocab_size, size=(count, seqlen))
 
 
-def scorer(model, windows):
+def on_windows(function, model, windows, *arguments, **options):
     count, seqlen = windows.shape
     ids, plan = Ragged.of([windows.ravel()]), Plan.of(np.arange(count) * seqlen, seqlen)
-    scores = score(model, ids, plan, seqlen=seqlen, vocab_size=model.config.vocab_size)
-    return scores.arrays["nll"].reshape(count, -1).mean(1, dtype=np.float64)
+    return function(model, ids, plan, *arguments, seqlen=seqlen, vocab_size=model.config.vocab_size, **options)
 
 
-def plain_loop(model, windows):
-    on_device = torch.from_numpy(windows).to(model.device)
-    return torch.stack([model(window, labels=window).loss for window in on_device.split(1)]).cpu().numpy()
+def scorer(model, windows, **options):
+    nll = on_windows(score, model, windows, **options).arrays["nll"]
+    return nll.reshape(len(windows), -1).mean(1, dtype=np.float64)
+
+
+def plain_loop(model, windows, batch=1):
+    batches = torch.from_numpy(windows).to(model.device).split(batch)
+    return torch.stack([model(ids, labels=ids, use_cache=False).loss for ids in batches]).cpu().numpy()
+
+
+def body(model, windows):
+    batches = torch.from_numpy(windows).to(model.device).split(BATCH)
+    return sum(model.base_model(ids, use_cache=False)[0][0, 0, 0] for ids in batches).item()
 
 
 def parity(config, seqlen, device):
@@ -52,25 +68,64 @@ def parity(config, seqlen, device):
         raise SystemExit("That is more than 2e-4.")
 
 
-def speed(name, config, count, seqlen, device, aim):
+def product_rate(device, size, repeats):
+    """The sustained FLOP/s of square products. They run once before, to warm the card up."""
+    left, right, out = torch.randn(3, size, size, device=device, dtype=torch.bfloat16)
+
+    def products():
+        for _ in range(repeats):
+            torch.mm(left, right, out=out)
+        out[0, 0].item()
+
+    products()
+    return repeats * 2 * size**3 / timed(products).seconds
+
+
+def operations(model, windows):
+    """The floating-point operations of the whole model, and of its head: linear layers and causal attention."""
+    config, tables = model.config, [layer for layer in model.modules() if isinstance(layer, torch.nn.Embedding)]
+    matrices = sum(weight.numel() for weight in model.base_model.parameters() if weight.ndim == 2)
+    layers = matrices - sum(table.weight.numel() for table in tables)
+    attention = config.num_hidden_layers * windows.shape[1] * config.hidden_size
+    head = config.vocab_size * config.hidden_size
+    return 2 * windows.size * (layers + attention + head), 2 * windows.size * head
+
+
+def cost(device, work):
+    if device.type != "cuda":
+        return timed(work)
+    torch.cuda.reset_peak_memory_stats(device)
+    weights = torch.cuda.memory_allocated(device)
+    seconds = timed(work).seconds  # every side ends by reading its results, which waits for the GPU
+    return Cost(seconds, (torch.cuda.max_memory_allocated(device) - weights) / 2**20)
+
+
+def speed(name, config, count, seqlen, device, limit, wanted_share):
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     windows = random_windows(config, count, seqlen)
-    ours, plain = (partial(side, model, windows) for side in (scorer, plain_loop))
     # This warms both up. In bfloat16, another batch size means other kernels and other rounding.
-    np.testing.assert_allclose(ours(), plain(), rtol=0, atol=5e-3)
-
-    def cost(work):
-        if device.type != "cuda":
-            return timed(work)
-        torch.cuda.reset_peak_memory_stats(device)
-        weights = torch.cuda.memory_allocated(device)
-        seconds = timed(work).seconds  # both sides end by reading their results, which waits for the GPU
-        return Cost(seconds, (torch.cuda.max_memory_allocated(device) - weights) / 2**20)
-
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
-    costs = interleaved(partial(cost, ours), partial(cost, plain))
-    row(f"{name}, bfloat16, {count} windows of {seqlen}", "the plain transformers loop", *costs, aim, hardware)
+    np.testing.assert_allclose(scorer(model, windows), plain_loop(model, windows), rtol=0, atol=5e-3)
+    with tempfile.TemporaryDirectory() as folder:
+        sides = (
+            partial(scorer, model, windows),
+            partial(plain_loop, model, windows),
+            partial(plain_loop, model, windows, BATCH),
+            partial(body, model, windows),
+            partial(on_windows, write_reference, model, windows, Path(folder)),
+            partial(scorer, model, windows, reference=Path(folder)),
+        )
+        ours, plain, batched, body_alone, writing, with_kl = interleaved(
+            *(partial(cost, device, side) for side in sides)
+        )
+    whole, head = operations(model, windows)
+    work = f"{name}, bfloat16, {count} windows of {seqlen}"
+    share = f"{whole / ours.seconds / limit:.0%} of the limit" + (f" (aim: {wanted_share:.0%})" if wanted_share else "")
+    row(work, "the plain transformers loop", ours, plain, 1, share)
+    row("The same", f"that loop, {BATCH} windows at a time", ours, batched, 1)
+    row("Writing a reference", "the body alone", writing, body_alone, round(1 / 1.15, 2))
+    allowed = Cost(ours.seconds + 1.5 * head / limit)
+    row("Scoring with KL", "scoring, and 1.5 heads at the limit", with_kl, allowed, 1)
 
 
 @torch.no_grad()
@@ -83,11 +138,20 @@ def main():
     if device.type == "cuda" and not torch.cuda.is_available():
         raise SystemExit("There is no CUDA GPU here. To try the script itself: --quick --device cpu")
     torch.manual_seed(0)
-    gpt2 = GPT2Config(n_embd=48, n_layer=2) if quick else GPT2Config()
-    llama = LlamaConfig(**LLAMA_TINY if quick else LLAMA_1B)
-    parity(gpt2, 32 if quick else 1024, device)
-    speed("GPT-2", gpt2, *((2, 32) if quick else (280, 1024)), device, aim=3)
-    speed("Llama, 1B", llama, *((2, 32) if quick else (140, 2048)), device, aim=1.3)
+    limit = product_rate(device, *((256, 5) if quick else (8192, 600)))
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU"
+    print(f"{hardware}: the limit, its sustained rate on matrix products, is {limit / 1e12:.3g} TFLOP/s")
+    if quick:
+        gpt2, llama = GPT2Config(n_embd=48, n_layer=2), LlamaConfig(**LLAMA_TINY)
+        parity(gpt2, 32, device)
+        speed("A tiny Llama", llama, 2, 32, device, limit, None)
+        whole_command(llama, 4, 32, device)
+        return
+    parity(GPT2Config(), 1024, device)
+    speed("GPT-2", GPT2Config(), 280, 1024, device, limit, None)
+    speed("Llama, 1B", LlamaConfig(**LLAMA_1B), 140, 2048, device, limit, 0.75)
+    speed("Llama, 8B", LlamaConfig(**LLAMA_8B), 70, 2048, device, limit, 0.85)
+    whole_command(LlamaConfig(**LLAMA_7B), 160, 2048, device)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ class ModelFacts:
     dtype: str | None = None
     logits: str | None = None  # as they really were: float32, or as the model rounds them
     engine: str | None = None  # only a GGUF file has one
+    reference_dtype: str | None = None
+    reference_logits: str | None = None
     reference_engine: str | None = None
     engine_build: str | None = None  # this and the next two are llama.cpp's
     kv_cache: str | None = None

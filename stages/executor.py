@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from stages.background import in_background
 from stages.cluster import on_ray
 from stages.files import atomic_file
 from stages.messages import say
@@ -26,7 +27,10 @@ class Executor:
     checkpoints: Path | None = None  # a folder for finished parts; it must belong to this work and these inputs alone
 
     def map(self, work: Callable[[Task], Arrays], tasks: Sequence[Task], *, gpu: bool = False) -> Iterator[Arrays]:
-        """`work(task)` for each task, in order. A task's `repr` names its checkpoint, so it must be stable."""
+        """`work(task)` for each task, in order. A task's `repr` names its checkpoint, so it must be stable.
+
+        The caller must not write into the arrays, which may still be being saved.
+        """
         if self.checkpoints is None or len(tasks) == 1:
             yield from self._compute(work, tasks, gpu)
             return
@@ -35,20 +39,25 @@ class Executor:
         if any(finished):
             say(f"Resuming: {sum(finished)} of {len(tasks)} parts are finished already.")
         computed = self._compute(work, [task for task, done in zip(tasks, finished, strict=True) if not done], gpu)
-        for path, done in zip(paths, finished, strict=True):
-            if done:
-                with np.load(path) as saved:
-                    arrays = dict(saved)
-            else:
-                arrays = next(computed)
-                with atomic_file(path) as file:
-                    np.savez(file, **arrays)  # type: ignore[arg-type]
-            yield arrays
+        with in_background() as start:
+            for path, done in zip(paths, finished, strict=True):
+                if done:
+                    with np.load(path) as saved:
+                        arrays = dict(saved)
+                else:
+                    arrays = next(computed)
+                    start(_save, path, dict(arrays))
+                yield arrays
 
     def _compute(self, work: Callable[[Task], Arrays], tasks: Sequence[Task], gpu: bool) -> Iterator[Arrays]:
         if self.kind == "ray":
             return on_ray(work, list(tasks), self.workers, gpu)
         return map(work, tasks)
+
+
+def _save(path: Path, arrays: Arrays) -> None:
+    with atomic_file(path) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
 def _checkpoint_name(task: object) -> str:

@@ -14,7 +14,8 @@ class External:
 
     value: Any
     key: Any  # JSON that identifies the content, with no name or path; None if the content cannot be hashed
-    files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each local file that the stage will read
+    files: dict[str, str] = field(default_factory=dict)  # the hash of each local file that the stage will read
+    algorithm: str = "sha256"  # of those hashes
 
 
 class HubAnswer(NamedTuple):
@@ -28,8 +29,8 @@ class Pins(Protocol):
     def watch(self, paths: Iterable[str | Path]) -> None:
         """Record that the request depends on these files or folders, which need not exist."""
 
-    def digest(self, path: str | Path) -> str:
-        """The file's SHA-256, which is cached while the file is unchanged."""
+    def digest(self, path: str | Path, algorithm: str = "sha256") -> str:
+        """The file's hash, which is cached while the file is unchanged."""
 
     def once(self, name: Hashable, work: Callable[[], Answer]) -> Answer:
         """The result of `work`, which runs once in a request for each `name`."""

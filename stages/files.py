@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from stages.messages import UserError
 
 _HASHED_BLOCK = 1 << 18
+_PARALLEL_BLOCK = 1 << 26  # large, since between blocks the thread waits its turn to run Python
 
 
 def json_bytes(value: Any) -> bytes:
@@ -46,11 +47,22 @@ def md5_of(content: bytes) -> str:
 
 def hash_file(path: str | Path, algorithm: str = "md5", header: bytes = b"") -> str:
     """The hash of `header` followed by the file."""
-    digest = hashlib.new(algorithm, header, usedforsecurity=False)
+    digest, block = _new_hash(algorithm, header), _PARALLEL_BLOCK if algorithm == "blake3" else _HASHED_BLOCK
     with open(path, "rb", buffering=0) as file:
-        while block := file.read(_HASHED_BLOCK):
-            digest.update(block)
+        size = os.fstat(file.fileno()).st_size
+        buffer = memoryview(bytearray(min(block, size + 1)))
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
     return digest.hexdigest()
+
+
+def _new_hash(algorithm: str, start: bytes) -> Any:
+    """One of hashlib's, or BLAKE3, which uses every core and is for weights."""
+    if algorithm != "blake3":
+        return hashlib.new(algorithm, start, usedforsecurity=False)
+    from blake3 import blake3
+
+    return blake3(start, max_threads=blake3.AUTO)
 
 
 def temporary_name(path: Path) -> Path:

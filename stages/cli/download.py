@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from stages.cli.stage import make_each
+from stages.cli.sweep import make_each
 from stages.request.request import Request
 
 FLAGS = {"--weights": {"action": "store_true", "help": "also fetch the model and the reference, to evaluate offline"}}

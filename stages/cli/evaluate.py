@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.cli.comparison import comparison
-from stages.cli.stage import make_each
+from stages.cli.sweep import make_each
 from stages.messages import UserError, say
 from stages.reporting.formatting import printable
 from stages.request.output import Output

@@ -1,11 +1,10 @@
 """The report on the evaluations in the cache."""
 
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stages.cli.stage import make
+from stages.cli.sweep import outcomes
 from stages.messages import UserError, say
 from stages.reporting.write import write_report
 from stages.request.request import Request
@@ -32,9 +31,10 @@ def report_on_cache(requests: list[Request], arguments: Namespace) -> None:
     wanted = conditions(arguments.where)
     if arguments.out and arguments.out.exists() and not arguments.out.is_dir():
         raise UserError(f"--out {arguments.out} is a file. Name a folder.")
-    for request in requests:
-        if request.given:
-            make("evaluate", replace(request, force=arguments.force))
+    if requests[0].given:
+        for _, outcome in outcomes("evaluate", requests, arguments):
+            if isinstance(outcome, UserError):
+                raise outcome
     stores = open_stores(Home.find())
     with locks.running(stores[-1]):
         figures = matching(stored_figures(stores), wanted)

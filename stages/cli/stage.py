@@ -1,25 +1,19 @@
 """The command line that every stage shares."""
 
 import argparse
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from stages import cluster
 from stages.cli import dvc
 from stages.cli.errors import run_command
-from stages.cli.summary import summary
-from stages.config.overrides import from_params, from_words, to_word
+from stages.cli.sweep import make_each
+from stages.config.overrides import from_params, from_words
 from stages.config.schema import GROUPS, KEYS, Kind
-from stages.messages import UserError, say
-from stages.request.output import Output
 from stages.request.request import Request
 from stages.store.home import Home
 
 Action = Callable[[list[Request], argparse.Namespace], None]
-Inspect = Callable[[Output, str], None]  # is given each output before its folder is printed, and its swept settings
 
 
 def main(
@@ -61,41 +55,6 @@ def requests_from(words: Sequence[str], *, sweep: bool = False, defaults: bool =
     home = Home.find()
     params = {} if defaults else from_params(home.params)
     return [Request(home, given, params, package_defaults=defaults) for given in from_words(words, sweep=sweep)]
-
-
-def make(stage: str, request: Request) -> list[Output]:
-    with redirect_stdout(sys.stderr):  # stdout is for folders alone, but Ray and models' own code print there
-        if stage == "download":  # afterwards, everything up to `sample` must run offline
-            request.make("tokenizer")
-        outputs = request.make(stage)
-        cluster.disconnect()
-    return outputs
-
-
-def make_each(
-    stage: str, requests: list[Request], arguments: argparse.Namespace, inspect: Inspect | None = None
-) -> None:
-    """In a sweep, a combination that fails does not stop the others."""
-    failed = 0
-    swept = [key for key in requests[0].given if len({repr(request.given.get(key)) for request in requests}) > 1]
-    for number, request in enumerate(requests, 1):
-        if arguments.multirun:
-            say(f"[{number}/{len(requests)}] {' '.join(to_word(*item) for item in request.given.items())}")
-        try:
-            outputs = make(stage, replace(request, force=arguments.force))
-        except UserError as error:
-            if not arguments.multirun:
-                raise
-            failed += 1
-            say(f"Error: {error}")
-            continue
-        for output in outputs:
-            say(summary(output))
-            if inspect:
-                inspect(output, " ".join(to_word(key, request.given.get(key)) for key in swept))
-            print(output.folder, flush=True)
-    if failed:
-        raise UserError(f"{failed} of {len(requests)} runs failed.")
 
 
 def _keys_help() -> str:

@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 
 from stages.cli.errors import run_command
-from stages.cli.stage import make, requests_from
+from stages.cli.stage import requests_from
+from stages.cli.sweep import make
 from stages.export import megatron, samples
 from stages.messages import UserError
 

@@ -11,7 +11,7 @@ from stages.gguf_file import Gguf, part_names
 from stages.libraries import default_engine
 from stages.messages import UserError
 from stages.models import hub
-from stages.models.source import Loading, ModelSource
+from stages.models.source import WEIGHTS_HASH, Loading, ModelSource, hash_weights
 from stages.scoring.context import context_of
 from stages.scoring.engine import Engine
 from stages.scoring.unpacked import Unpacked
@@ -38,11 +38,12 @@ class GgufModel(ModelSource):
 
     def open(self, loading: Loading) -> Engine:
         self.file.check_is_causal_model()
+        content = self.weights().key
         if loading.engine == "transformers":
-            return Unpacked(self.name, dtype=loading.dtype, device=loading.device, file=self.file)
+            return Unpacked(self.name, dtype=loading.dtype, device=loading.device, content=content, file=self.file)
         from stages.scoring.llama import LlamaCpp
 
-        return LlamaCpp(self.file, loading.device)
+        return LlamaCpp(self.file, loading.device, content)
 
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.file.paths)
@@ -65,9 +66,12 @@ class LocalGguf(GgufModel):
         return self._file
 
     def weights(self) -> External:
+        hashes = hash_weights(self.local_files(), self._pins)
+        return External(self, {"gguf": list(hashes.values())}, hashes, WEIGHTS_HASH)
+
+    def local_files(self) -> list[Path]:
         self.file.check_is_causal_model()  # before a large file is hashed
-        digests = {str(path): self._pins.digest(path) for path in self.file.paths}
-        return External(self, {"gguf": list(digests.values())}, digests)
+        return list(self.file.paths)
 
 
 class HubGguf(GgufModel):

@@ -1,6 +1,8 @@
 """The one interface through which stages use a model, and its kinds for a checkpoint on the hub or in a folder."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ from stages.models import folder, hub
 from stages.scoring.adapter import Adapted, check_peft_is_installed
 from stages.scoring.checkpoint import Checkpoint
 from stages.scoring.engine import Engine
+
+WEIGHTS_HASH = "blake3"
+_FILES_AT_ONCE = 4  # each is read by one thread, and hashed by all
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class ModelSource(ABC):
     @abstractmethod
     def weights(self) -> External:
         """This source as a stage's input, keyed by the content of its weights."""
+
+    def local_files(self) -> list[Path]:
+        """The files that `weights` hashes."""
+        return []
 
     def digest(self) -> str:
         """A short name for the weights, by which a report tells models apart."""
@@ -75,7 +84,8 @@ class SavedModel(ModelSource):
         """The source that holds its tokenizer, keyed by that tokenizer's files."""
 
     def open(self, loading: Loading) -> Checkpoint:
-        return Checkpoint(self.name, self.commit, loading.trust_remote_code, loading.dtype, loading.device)
+        content = self.weights().key
+        return Checkpoint(self.name, self.commit, loading.trust_remote_code, loading.dtype, loading.device, content)
 
 
 class HubModel(SavedModel):
@@ -104,12 +114,19 @@ class FolderModel(SavedModel):
 
     def weights(self) -> External:
         if self._weights is None:
-            self._weights = self._keyed_by(folder.weights_files(self._path))
+            names = folder.weights_files(self._path)
+            hashes = hash_weights([self._path / name for name in names], self._pins)
+            key = {"files": dict(zip(names, hashes.values(), strict=True))}
+            self._weights = External(self, key, hashes, WEIGHTS_HASH)
         return self._weights
+
+    def local_files(self) -> list[Path]:
+        return [self._path / name for name in folder.weights_files(self._path)]
 
     def tokenizer_files(self) -> External:
         self._pins.watch([self._path / folder.TEMPLATES])
-        return self._keyed_by(folder.tokenizer_files(self._path))
+        digests = {name: self._pins.digest(self._path / name) for name in folder.tokenizer_files(self._path)}
+        return External(self, {"files": digests}, {str(self._path / name): digests[name] for name in digests})
 
     def open(self, loading: Loading) -> Checkpoint:
         if (self._path / folder.ADAPTER_CONFIG).exists():  # without peft, transformers would pass over the adapter
@@ -118,10 +135,6 @@ class FolderModel(SavedModel):
 
     def stored_bytes(self) -> int | None:
         return folder.weights_bytes(self._path)
-
-    def _keyed_by(self, names: list[str]) -> External:
-        digests = {name: self._pins.digest(self._path / name) for name in names}
-        return External(self, {"files": digests}, {str(self._path / name): digests[name] for name in names})
 
 
 class AdapterModel(SavedModel):
@@ -133,14 +146,23 @@ class AdapterModel(SavedModel):
 
     def weights(self) -> External:
         own, base = self._own.weights(), self._base.weights()
-        return External(self, {"adapter": own.key, "base": base.key}, own.files | base.files)
+        return External(self, {"adapter": own.key, "base": base.key}, own.files | base.files, WEIGHTS_HASH)
+
+    def local_files(self) -> list[Path]:
+        return self._own.local_files() + self._base.local_files()
 
     def tokenizer_files(self) -> External:
         return (self._own if self._has_tokenizer else self._base).tokenizer_files()
 
     def open(self, loading: Loading) -> Checkpoint:
-        base = self._base.open(loading)
-        return Adapted(self.name, self.commit, device=loading.device, base=base, virtual_tokens=self._virtual_tokens)
+        return Adapted(
+            self.name,
+            self.commit,
+            device=loading.device,
+            content=self.weights().key,
+            base=self._base.open(loading),
+            virtual_tokens=self._virtual_tokens,
+        )
 
     def stored_bytes(self) -> int | None:
         own, base = self._own.stored_bytes(), self._base.stored_bytes()
@@ -149,6 +171,12 @@ class AdapterModel(SavedModel):
     def fetch(self) -> None:
         self._own.fetch()
         self._base.fetch()
+
+
+def hash_weights(paths: Sequence[Path], pins: Pins) -> dict[str, str]:
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        hashes = pool.map(lambda path: pins.digest(path, WEIGHTS_HASH), paths)
+        return dict(zip(map(str, paths), hashes, strict=True))
 
 
 def weights_digest(key: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from stages.windows.pieces import Pieces, glm_totals
 from stages.windows.plan import NO_PREFIX, Plan
 
 LIBRARIES = ("numpy", "tokenizers", "torch", "transformers")
-_HOW_IT_RAN = ("dtype", "logits", "engine_build", "kv_cache", "flash_attention")
+_HOW_IT_RAN = ("dtype", "logits", "engine_build", "kv_cache", "flash_attention", "reference_dtype", "reference_logits")
 
 
 @dataclass(frozen=True)

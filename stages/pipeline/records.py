@@ -58,6 +58,8 @@ class ScoreFacts(JsonRecord):
     notes: list[str]
     size_bytes: int | None
     reference_size: dict[str, int | None] | None = None  # the fields of its `ModelSize`
+    reference_dtype: str | None = None
+    reference_logits: str | None = None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from stages.windows.plan import Plan
 
 # The same weights, run in another way, get a row of their own.
 VARIANTS = ("tokenizer", "bos_id", "dtype", "logits", "engine", "trust_remote_code")
+REFERENCE_VARIANTS = ("reference_dtype", "reference_logits", "reference_engine")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Figure:
     is_named: bool = False  # by the user, so that the name is its row whatever its weights are
     superseded: bool = False
     place: int | None = None  # in the order that the caller gave
+    current_weights: str | None = None  # for a figure of format 1, the digest that its weights have now
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -69,7 +71,7 @@ class Figure:
     @cached_property
     def definition(self) -> Definition:
         if self.is_format1:
-            definition = format1.upgraded_definition(self._manifest, self.command)
+            definition = format1.upgraded_definition(self._manifest, self.command, self.current_weights)
         else:
             definition = Definition.from_flat(self._manifest["counts"]["definition"])
         if definition.model.logits is None:  # a release without that key took the logits as the model rounded them
@@ -113,6 +115,16 @@ class Figure:
         return read_json(self.folder / "manifest.json")
 
 
+def with_current_digests(figures: list[Figure]) -> list[Figure]:
+    """Format 1 took another hash of a folder's files. Where a model was scored again, its losses link the two."""
+    digests = {}
+    for old in (figure for figure in figures if figure.is_format1):
+        for new in (figure for figure in figures if not figure.is_format1 and figure.model == old.model):
+            if new.scored_digest == old.scored_digest and np.allclose(new.array("nll"), old.array("nll"), 0, 1e-3):
+                digests[old.weights] = new.weights
+    return [replace(one, current_weights=digests[one.weights]) if one.weights in digests else one for one in figures]
+
+
 def with_superseded_marked(figures: list[Figure]) -> list[Figure]:
     """Of the results for one name and definition, the newest stands.
 
@@ -124,7 +136,7 @@ def with_superseded_marked(figures: list[Figure]) -> list[Figure]:
         if figure.recency is None:
             continue
         facts, slot = figure.definition.model, (figure.model, settings_key(figure))
-        way = (*slot, facts.reference_weights, facts.reference_engine, *(getattr(facts, key) for key in VARIANTS))
+        way = (*slot, facts.reference_weights, *(getattr(facts, key) for key in VARIANTS + REFERENCE_VARIANTS))
         if newest.setdefault(slot, figure).weights != figure.weights or way in ways:
             superseded.add(figure)
         ways.add(way)

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+import numpy as np
+
 from stages.messages import in_units
 from stages.scoring.metrics import METRICS
 
@@ -30,6 +32,13 @@ def number(metric: str, value: float | None) -> str:
     if metric in _COUNTS:
         return format(value, ",.0f" if metric == "tokens_scored" else ".2f")
     return format(value, METRICS[metric].digits if value < 1e6 else ".3g")
+
+
+def spread(metric: str, deviation: float) -> str:
+    """A standard deviation. Where its metric has significant digits and not decimals, two are enough."""
+    if METRICS[metric].digits.endswith("g") and deviation < 10:
+        return np.format_float_positional(deviation, 2, fractional=False, trim="-")
+    return number(metric, deviation)
 
 
 def setting(key: str, value: Any) -> str:

@@ -4,12 +4,12 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
-from stages.reporting.figures import VARIANTS, Figure
+from stages.reporting.figures import REFERENCE_VARIANTS, VARIANTS, Figure
 from stages.reporting.formatting import printable, setting
-from stages.scoring.engine import ENGINES
 
 
 def differing_facts(figures: list[Figure], keys: tuple[str, ...]) -> list[str]:
@@ -60,20 +60,21 @@ def row_labels(everything: list[Figure], columns: list[list[Figure]]) -> dict[Fi
 
 
 def reference_labels(figures: list[Figure]) -> dict[Figure, str]:
-    """Each reference's name, with the digest of its weights if that name has stood for several."""
-    weights = defaultdict(set)
-    for figure in figures:
-        weights[figure.reference].add(figure.definition.model.reference_weights)
-    labels, short = {}, short_names(filter(None, weights))
-    engines = {(figure.reference, figure.definition.model.reference_engine) for figure in figures}
+    """Each reference's name, and whatever tells apart the weights and the ways of running that it has stood for."""
+    by_name = defaultdict(list)
     for figure in figures:
         if figure.reference:
-            labels[figure] = printable(short[figure.reference])
-            if all((figure.reference, engine) in engines for engine in ENGINES):
-                labels[figure] += f" ({setting('engine', figure.definition.model.reference_engine)})"
-            digest = figure.definition.model.reference_weights
-            if digest and len(weights[figure.reference] - {None}) > 1:
-                labels[figure] += f" ({digest[:8]})"
+            by_name[figure.reference].append(figure)
+    labels, short = {}, short_names(by_name)
+    for name, members in by_name.items():
+        variants = differing_facts(members, REFERENCE_VARIANTS)
+        has_several_weights = differing_facts(members, ("reference_weights",))
+        for figure in members:
+            facts = asdict(figure.definition.model)
+            marks = [setting(key.removeprefix("reference_"), facts[key]) for key in variants if facts[key]]
+            if has_several_weights and facts["reference_weights"]:
+                marks.append(facts["reference_weights"][:8])
+            labels[figure] = printable(short[name]) + (f" ({', '.join(marks)})" if marks else "")
     return labels
 
 

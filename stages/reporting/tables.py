@@ -7,7 +7,7 @@ from typing import Any
 
 from stages.reporting.columns import Column, differing, known_facts, row_order
 from stages.reporting.figures import Figure
-from stages.reporting.formatting import HEAD_ONLY, heading, is_count, number, printable, setting
+from stages.reporting.formatting import HEAD_ONLY, heading, is_count, number, printable, setting, spread
 from stages.scoring.metrics import METRICS
 
 NOT_CANONICAL = "canonical: false"
@@ -45,7 +45,7 @@ class Cell:
     def spread(self) -> str:
         """Of a mean over a tag."""
         deviation = self.metrics.get(f"{self.metric}_sd")
-        return "" if deviation is None or is_count(self.metric) else number(self.metric, deviation)
+        return "" if deviation is None or is_count(self.metric) else spread(self.metric, deviation)
 
     @property
     def interval(self) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from stages.background import in_background
 from stages.config.compose import Conf, combine, conf_folders
 from stages.config.graph import Step, declarations
 from stages.config.objects import Objects
@@ -16,6 +18,7 @@ from stages.config.overrides import Overrides
 from stages.config.resolve import Resolver
 from stages.files import TemporaryFolder
 from stages.messages import NoSuchRole, UserError
+from stages.models.source import WEIGHTS_HASH, hash_weights
 from stages.request import checks
 from stages.request.file_use import file_summary, held_out_warnings
 from stages.request.output import Output
@@ -28,6 +31,9 @@ from stages.store.home import Home
 from stages.store.model_names import ModelName, record_name
 from stages.store.remote import Remote
 from stages.store.results import StoredResult, check_out, copy_into
+
+LARGE_WEIGHTS = 1 << 28  # bytes; fewer are hashed in a moment
+_STAGES_WITH_MODELS = ("reference", "score", "evaluate", "report")
 
 
 class Build:
@@ -66,6 +72,8 @@ class Build:
 
     def make(self, stage: str, *, force: bool = False) -> list[Output]:
         """The stage's result for each role that was asked for and is possible. The train branch's comes last."""
+        if stage in _STAGES_WITH_MODELS:
+            self._hash_while_importing(with_model=stage != "reference")
         steps = [self.resolver.step(name) for name in _step_names(stage, self.resolver.config.role)]
         possible = [step for step in steps if not step.skip_reason]
         if not possible:
@@ -87,6 +95,14 @@ class Build:
             self.runner.compute(step, force=True)
         else:
             self.runner.result(step)
+
+    def run_reference(self) -> None:
+        """Its states are not pulled, since the scores may be cached too."""
+        self._hash_while_importing(with_model=False)
+        step = self.resolver.step("reference")
+        if not step.skip_reason:
+            checks.check_tokenizers(self.resolver, self.runner, step)
+            self.runner.result(step, paths=())
 
     def output(self, step: Step) -> Output:
         folder, result = self.runner.folder(step), self.runner.result(step)
@@ -139,6 +155,19 @@ class Build:
         if conf.reads_environment:
             self.pins.expires = 0
         return conf
+
+    def _hash_while_importing(self, *, with_model: bool) -> None:
+        """Weights that have not been seen before will need torch, which takes seconds to import."""
+        if "torch" in sys.modules:
+            return
+        models = [self.resolver.models.reference, self.resolver.models.model if with_model else None]
+        paths = [path for model in models if model for path in model.local_files()]
+        new = [path for path in paths if not self.stores[-1].digests.is_cached(path, WEIGHTS_HASH)]
+        if sum(path.stat().st_size for path in new) >= LARGE_WEIGHTS:
+            with in_background() as start:
+                start(hash_weights, new, self.pins)
+                import_module("stages.scoring.scorer")
+                import_module("transformers.modeling_utils")
 
     def _overlap_first_steps(self, step: Step) -> None:
         """Freezing a named tokenizer waits for a child process, so the corpus is read meanwhile."""

@@ -36,9 +36,9 @@ class RecordingPins:
                 if not is_settled(self.watched[path]):
                     self.expires = 0
 
-    def digest(self, path: str | Path) -> str:
+    def digest(self, path: str | Path, algorithm: str = "sha256") -> str:
         self.watch([path])
-        return self._stores[-1].digests.of(path, "sha256")
+        return self._stores[-1].digests.of(path, algorithm)
 
     def once(self, name: Hashable, work: Callable[[], Answer]) -> Answer:
         if name not in self._answers:

@@ -123,7 +123,7 @@ class Runner:
         """The checkpoints go too if one has changed, since they may have been made from either content."""
         for external in step.externals.values():
             for path, digest in external.files.items():
-                if not self.stores[-1].digests.matches(path, digest, "sha256"):
+                if not self.stores[-1].digests.matches(path, digest, external.algorithm):
                     shutil.rmtree(work, ignore_errors=True)
                     raise UserError(
                         f"{path} changed while {step.name} was reading it. Nothing was stored; run it again."

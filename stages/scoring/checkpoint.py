@@ -10,6 +10,7 @@ from stages.files import TemporaryFolder
 from stages.libraries import check_torch_is_enabled, dtype_option, multimodal_loader
 from stages.messages import UserError
 from stages.scoring.engine import LOADING, Engine, Job, Session, is_out_of_memory
+from stages.scoring.loaded import load_once
 from stages.scoring.loaded_weights import check_loading
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -22,6 +23,7 @@ class Checkpoint(Engine):
     trust_remote_code: bool = False
     dtype: str = "auto"
     device: str | None = None  # None: CUDA if present; "auto": every GPU, then RAM, then disk
+    content: Any = None  # the key of its weights, since a folder may be written anew during a sweep
 
     @property
     def on_gpu(self) -> bool:
@@ -44,18 +46,15 @@ class Checkpoint(Engine):
         with LOADING:
             from stages.scoring.session import TorchSession
 
-            model = self.load()
+            model = load_once(self, self.load)
             session = TorchSession(model, job)
         session.facts.notes += model.loading_notes
         return session
 
     def load(self) -> Any:
         """The model, with any warnings for the user as its `loading_notes`."""
-        config = self.config()
-        # Quantized layers cannot be moved later, so those load straight to their device.
-        is_quantized = bool(getattr(config, "quantization_config", None))
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        return self._load_with(self._loader(config), self.name, is_quantized, options)
+        return self._load_with(self._loader(self.config()), self.name, options)
 
     def _loader(self, config: Any) -> Any:
         """A multimodal model takes text alone too, but most are not listed among the causal language models."""
@@ -67,15 +66,15 @@ class Checkpoint(Engine):
             return multimodal
         return AutoModelForCausalLM
 
-    def _load_with(self, loader: Any, place: str, needs_device_map: bool, options: dict[str, Any]) -> Any:
+    def _load_with(self, loader: Any, place: str, options: dict[str, Any]) -> Any:
         check_torch_is_enabled()
         device = self.device
         if device is None:
             device = "cuda" if self.on_gpu else "cpu"
         _check_device(device)
         options = options | dtype_option("float32" if self.dtype == "auto" and not self.on_gpu else self.dtype)
-        if device == "auto" or needs_device_map:
-            options["device_map"] = device
+        if device != "cpu" or getattr(self.config(), "quantization_config", None):
+            options["device_map"] = device  # each weight goes straight there, so the model need not fit in RAM
         if device == "auto":
             offload = TemporaryFolder()
             options["offload_folder"] = str(offload.path)
@@ -84,8 +83,6 @@ class Checkpoint(Engine):
             model, report = loader.from_pretrained(
                 place, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
-            if "device_map" not in options:
-                model.to(device)
         if device == "auto":
             weakref.finalize(model, lambda: offload.remove())  # this keeps the folder for as long as the model
         model.loading_notes = check_loading(self.name, model, report)

@@ -59,6 +59,7 @@ class Session(ABC):
     head: "Head"
     facts: RunFacts
     reference_head: "Head | None" = None  # kept on the device from one part to the next
+    softmax: Any = None  # the scorer's `SoftmaxRoute`
 
     @abstractmethod
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, "Tensor"]:

@@ -1,34 +1,42 @@
 """Digests of a model in memory: a strong one that can be a cache key, and a quick one that only names a row."""
 
 import hashlib
+import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_128
 
 from stages.messages import UserError
 from stages.scoring.context import context_of
 from stages.scoring.devices import devices_of, offloaded_weight
 from stages.scoring.network import evaluating, input_size, own_logits, split
-from stages.scoring.plain import hooks
+from stages.scoring.plain import hooks, runs_only_library_code
 from stages.scoring.size import stored_values
 
 _SHORT_PROBE = 8  # tokens
+_NOT_STATE = re.compile(
+    "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map)$|hook|_weights_keys|_initialized"
+)
 _CHECKSUM_BLOCK = 1 << 24  # bytes summed at once
 
 
 def fingerprint(model: nn.Module, seqlen: int) -> str | None:
-    """A cache key from the model's structure, its weights, and its output on one window of `seqlen` random tokens.
+    """A cache key from the model's structure, weights and other state, and its output on random tokens.
 
-    A hook is Python code that may act on any input or change between calls, so a model with one gives None.
+    What a library's code does follows from that state, so one token is enough. Other code may act only late in a
+    window, so it runs on `seqlen`. A hook may act on some inputs alone, or change between calls, so it gives None.
     """
     if hooks(model):
         return None
     context_of(getattr(model, "config", None)).check(seqlen)
-    digest = hashlib.sha256(_structure(model))
-    for tensor in (*_weights(model), *_probe(model, seqlen)):
+    outputs = _probe(model, 1 if runs_only_library_code(model) else seqlen)
+    digest = xxh3_128(_structure(model))  # as fast as memory is read
+    for tensor in chain(_weights(model), _other_state(model), outputs):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(_bytes_of(tensor).cpu().numpy().data)
     return digest.hexdigest()
@@ -73,7 +81,38 @@ def _weights(model: nn.Module) -> Iterator[Tensor]:
             if isinstance(item, Tensor):
                 yield item.dequantize() if item.is_quantized else item
             else:
-                yield torch.tensor(list(repr(item).encode()), dtype=torch.uint8)
+                yield _spelled(item)
+
+
+def _other_state(model: nn.Module) -> Iterator[Tensor]:
+    """What a state dict leaves out, such as rotary frequencies, a sliding window's width and an adapter's scale."""
+    config = getattr(model, "config", None)
+    for layer in model.modules():
+        buffers = {name: layer._buffers.get(name) for name in sorted(layer._non_persistent_buffers_set)}
+        own = {
+            name: value for name, value in vars(layer).items() if not _NOT_STATE.search(name) and value is not config
+        }
+        values = list(_leaves(buffers | own))
+        yield _spelled([value for value in values if isinstance(value, int | float | str | torch.dtype | None)])
+        yield from (value for value in values if isinstance(value, Tensor) and not value.is_meta)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        value = [item for item in value.items() if item[0] != "_name_or_path"]
+    elif isinstance(value, set):
+        value = sorted(value, key=repr)
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    elif hasattr(value, "model_type") and hasattr(value, "to_dict"):  # a config of the layer's own
+        yield from _leaves(value.to_dict())
+    else:
+        yield value
+
+
+def _spelled(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(repr(value).encode()), dtype=torch.uint8)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -82,12 +121,14 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _probe(model: nn.Module, length: int) -> list[Tensor]:
-    """The model's final states on seeded random tokens, and its logits for the last of them."""
+    """The model's final states on seeded random tokens, and its logits for the last. For a few, all its logits."""
     vocab_size = input_size(model) or 2
     ids = torch.from_numpy(np.random.default_rng(0).integers(vocab_size, size=length)).to(devices_of(model)[0])
     try:
-        network = split(model, ids[:_SHORT_PROBE], vocab_size)
         with evaluating(model):
+            if length <= _SHORT_PROBE:
+                return [own_logits(model, ids[None])]
+            network = split(model, ids[:_SHORT_PROBE], vocab_size)
             states = network.states(ids[None])[0]
             return [states, network.head.logits(states[-1:].to(network.head_device, copy=True))]
     except IndexError:

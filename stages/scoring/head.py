@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from stages.libraries import float32_product, without_autocast
+from stages.scoring.softmax import Softmax
 
 # Positions taken at once, and logits in a block. On a CPU a block stays in cache; on a GPU it fills the device.
 CPU_BLOCK = (1024, 2**20)
@@ -62,42 +62,12 @@ class Head:
             return product if bias is None else product.add_(bias)
 
 
-class _Softmax:
-    """A running log-sum-exp in float32, with the target's logit and, if asked, the best id."""
-
-    def __init__(self, targets: Tensor, argmax: bool) -> None:
-        self.targets = targets
-        self.peak = torch.full_like(targets, torch.finfo(torch.float32).min, dtype=torch.float32)
-        self.total = torch.zeros_like(self.peak)
-        self.chosen = torch.zeros_like(self.peak)
-        self.best = torch.zeros_like(targets) if argmax else None
-
-    def add(self, block: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """Consume a block. Returns exp(block - peak), and the factor by which the new peak shrinks earlier sums."""
-        columns = self.targets - start
-        picked = block.gather(1, columns.clamp(0, block.shape[1] - 1)[:, None])[:, 0]
-        self.chosen = torch.where(columns >= 0, picked.float(), self.chosen)
-        if self.best is None:
-            top = block.amax(1)
-        else:
-            top, best = block.max(1)
-            self.best = torch.where(top > self.peak, best + start, self.best)
-        peak = torch.maximum(self.peak, top.float())
-        shrink = (self.peak - peak).exp_()
-        shifted = block.sub_(peak[:, None]) if block.dtype == torch.float32 else (block - peak[:, None]).float()
-        weights = shifted.exp_()
-        self.peak, self.total = peak, torch.addcmul(weights.sum(1), self.total, shrink)
-        return weights, shrink
-
-    @property
-    def nll(self) -> Tensor:
-        return (self.peak - self.chosen) + self.total.log()
-
-
-def losses(head: Head, states: Tensor, targets: Tensor, accuracy: bool) -> Iterator[dict[str, Tensor]]:
+def losses(
+    head: Head, states: Tensor, targets: Tensor, accuracy: bool, route: type[Softmax] = Softmax
+) -> Iterator[dict[str, Tensor]]:
     """`nll`, and `correct` if asked, for successive runs of the positions."""
     for rows, edges in _tiles(states, head):
-        softmax = _Softmax(targets[rows], accuracy)
+        softmax = route(targets[rows], accuracy)
         for start, block in zip(edges, head.blocks(states[rows], edges), strict=False):
             softmax.add(block, start)
         arrays = {"nll": softmax.nll}
@@ -107,7 +77,12 @@ def losses(head: Head, states: Tensor, targets: Tensor, accuracy: bool) -> Itera
 
 
 def compared(
-    head: Head, states: Tensor, reference_head: Head, reference_states: Tensor, targets: Tensor
+    head: Head,
+    states: Tensor,
+    reference_head: Head,
+    reference_states: Tensor,
+    targets: Tensor,
+    route: type[Softmax] = Softmax,
 ) -> Iterator[dict[str, Tensor]]:
     """As `losses`, with KL(reference || model).
 
@@ -115,19 +90,14 @@ def compared(
     """
     shared = min(head.width, reference_head.width)
     for rows, edges in _tiles(states, head, reference_head):
-        model, reference = _Softmax(targets[rows], True), _Softmax(targets[rows], True)
+        model, reference = route(targets[rows], True), route(targets[rows], True)
         blocks, reference_blocks = (
             head.blocks(states[rows], edges),
             reference_head.blocks(reference_states[rows], edges),
         )
-        gaps = torch.zeros_like(model.total)  # the sum of (reference - model) logits, weighted as the reference's total
         for start in edges[: edges.index(shared)]:
-            block, reference_block = next(blocks).float(), next(reference_blocks).float()
-            gap = reference_block - block
-            model.add(block, start)
-            weights, shrink = reference.add(reference_block, start)
-            gaps = torch.addcmul(gap.mul_(weights).nansum(1), gaps, shrink)  # an id that is ruled out gives 0 * inf
-        kl = gaps / reference.total - (reference.peak - model.peak) - (reference.total / model.total).log()
+            reference.add_beside(next(reference_blocks), model, next(blocks), start)
+        kl = reference.kl(model)
         for softmax, rest in ((model, blocks), (reference, reference_blocks)):
             for start, block in zip(edges[edges.index(shared) :], rest, strict=False):
                 softmax.add(block, start)

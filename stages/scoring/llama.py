@@ -20,6 +20,7 @@ from stages.messages import UserError
 from stages.scoring import batches
 from stages.scoring.engine import LOADING, Engine, Job, Reducer, RunFacts, Session, check_vocabulary
 from stages.scoring.head import Head
+from stages.scoring.loaded import load_once
 from stages.windows.plan import Plan
 
 STEP = 512  # tokens decoded at once, as in llama-perplexity. Only their logits exist at a time
@@ -31,6 +32,7 @@ _ALL_LAYERS = 9999
 class LlamaCpp(Engine):
     file: Gguf
     device: str | None = None
+    content: Any = None  # the key of its weights
 
     @property
     def on_gpu(self) -> bool:
@@ -52,22 +54,33 @@ class LlamaCpp(Engine):
         return LlamaSession(self, job)
 
 
+class _Weights:
+    """A file that llama.cpp has loaded. It is freed with this object."""
+
+    def __init__(self, engine: LlamaCpp) -> None:
+        path, on_gpu = engine.file.paths[0], engine.on_gpu
+        with _llama_cpp() as (llama, log):
+            self.model = llama.llama_model_load_from_file(
+                os.fsencode(path), _model_options(llama, engine.device, on_gpu)
+            )
+            if not self.model:
+                raise UserError(
+                    f"llama.cpp cannot load {path}, of the architecture {engine.file.architecture!r}: {_cause(log)}\n"
+                    "A newer llama-cpp-python may know it."
+                )
+        weakref.finalize(self, llama.llama_model_free, self.model)
+
+
 class LlamaSession(Session):
     """Its states are the logits. Windows run one at a time, each from an empty KV cache."""
 
     def __init__(self, engine: LlamaCpp, job: Job) -> None:
         self._ids, on_gpu = job.ids.values, engine.on_gpu
-        resources = ExitStack()
+        weights = load_once(engine, lambda: _Weights(engine))
+        path, model, resources = engine.file.paths[0], weights.model, ExitStack()
+        resources.callback(lambda: weights)  # this keeps them until the context is freed
         weakref.finalize(self, resources.close)
         with _llama_cpp() as (llama, log):
-            path = engine.file.paths[0]
-            model = llama.llama_model_load_from_file(os.fsencode(path), _model_options(llama, engine.device, on_gpu))
-            if not model:
-                raise UserError(
-                    f"llama.cpp cannot load {path}, of the architecture {engine.file.architecture!r}: {_cause(log)}\n"
-                    "A newer llama-cpp-python may know it."
-                )
-            resources.callback(llama.llama_model_free, model)
             self.head = Head(llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)))
             check_vocabulary(self.head.width, job.vocab_size, batches.largest_id(self._ids, job.plan))
             self._context = llama.llama_init_from_model(model, _context_options(llama, job.seqlen, on_gpu))

@@ -4,6 +4,9 @@ Quantizers change a layer by a subclass, a hook, a replaced `forward` or a tenso
 rule those out, since in half precision rounding hides them.
 """
 
+import builtins
+import sys
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -13,6 +16,9 @@ from torch import nn
 # Their hooks move or record tensors, or compile the model, and change no value.
 _TRUSTED_HOOKS = ("accelerate.", "transformers.utils.", "torch._dynamo.")
 _ORDINARY_CODE = ("torch.nn.modules.", "torch.utils.", "transformers.", "kernels.", "peft.")
+_MODEL_LIBRARIES = {"accelerate", "kernels", "peft", "torch", "transformers"}
+_THEIR_IMPORTS = {"huggingface_hub", "requests", "safetensors", "tqdm", "typing_extensions"}
+_LIBRARIES = _MODEL_LIBRARIES | _THEIR_IMPORTS | sys.stdlib_module_names
 _QUANTIZED_LAYERS = ("transformers.integrations.",)
 
 
@@ -43,6 +49,24 @@ def is_plain(model: nn.Module) -> bool:
         if type(layer).__module__.startswith(_QUANTIZED_LAYERS):
             return False
     return all(type(weight) is nn.Parameter for weight in model.parameters()) and not hooks(model)
+
+
+def runs_only_library_code(model: nn.Module) -> bool:
+    """Whether the model is plain, and no method, attention function or function that they call by name is replaced."""
+    from transformers import modeling_utils
+
+    classes = {kind for layer in model.modules() for kind in type(layer).__mro__}
+    files = {sys.modules.get(kind.__module__) for kind in classes} - {None, builtins}
+    namespaces = [vars(holder) for holder in (*model.modules(), *classes, *files, nn.functional, torch)]
+    namespaces.append(getattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS", {}))
+    functions = [value for names in namespaces for value in names.values() if callable(value)]
+    return is_plain(model) and all(_origin(function).partition(".")[0] in _LIBRARIES for function in functions)
+
+
+def _origin(function: Any) -> str:
+    if isinstance(function, partial):
+        return _origin(function.func)
+    return package_of(function) or (function if isinstance(function, type) else type(function)).__module__
 
 
 def is_plain_linear(layer: nn.Module) -> bool:

@@ -1,8 +1,7 @@
 """A reference model, run once: its final hidden states and its head give back its exact distributions.
 
 The folder has `states.npy`, a row for each scored token, `weight.npy` and `bias.npy` where the head has them, and
-`head.json`. NumPy has no bfloat16, so its bits are stored as int16. Unless the head is a plain linear layer, the
-states are the logits.
+`head.json`. Unless the head is a plain linear layer, the states are the logits.
 """
 
 import hashlib
@@ -19,12 +18,13 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from stages.background import in_background
 from stages.executor import Arrays, Executor
 from stages.messages import UserError, in_units, say
 from stages.ragged import Ragged
-from stages.scoring.devices import upload
 from stages.scoring.engine import Job, Session
 from stages.scoring.head import Head
+from stages.scoring.states import StatesReader, StatesWriter, as_array, as_tensor
 from stages.scoring.workload import Workload, check_finite
 from stages.windows.plan import Plan
 
@@ -47,13 +47,13 @@ class Reference:
         weight, bias = self._matrix("weight.npy", device), self._matrix("bias.npy", device)
         return Head(self.facts["width"], weight, bias, None, *(self.facts[key] for key in ("scale", "cap", "exact")))
 
-    def states(self, tokens: np.ndarray, device: torch.device) -> Tensor:
-        return upload(_tensor(np.load(self.folder / "states.npy", mmap_mode="r")[tokens]), device)
+    def reader(self, tokens: np.ndarray) -> StatesReader:
+        return StatesReader(self.folder / "states.npy", tokens)
 
     def _matrix(self, name: str, device: torch.device) -> Tensor | None:
         if not (self.folder / name).exists():
             return None
-        return _tensor(np.load(self.folder / name, mmap_mode="c")).to(device)
+        return as_tensor(np.load(self.folder / name, mmap_mode="c")).to(device)
 
 
 def write_reference(
@@ -79,28 +79,19 @@ def write_reference(
     if not matrices:
         workload.part_tokens = min(workload.part_tokens, LOGITS_PER_PART // head["width"])
 
-    firsts = np.cumsum(plan.scored) - plan.scored
-    # A memory map is avoided here, because on a full disk it kills the process where a write raises an error.
-    with (out / "states.npy").open("wb") as file:
-        origin = 0
-        for windows, part in workload.run(partial(_states, plan, not matrices), executor, "Running the reference"):
-            states = part["states"]
-            if not origin:
-                shape = (int(plan.scored.sum()), states.shape[1])
-                header = {"descr": states.dtype.str, "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(file, header)
-                origin = file.tell()
-            for window, rows in zip(windows, np.split(states, np.cumsum(plan.scored[windows])[:-1]), strict=True):
-                file.seek(origin + int(firsts[window]) * states[0].nbytes)
-                file.write(rows.data)
-    facts = head | {key: workload.facts[key] for key in ("dtype", "notes")} | {"plan": _plan_digest(plan)}
+    parts = workload.run(partial(_states, plan, not matrices), executor, "Running the reference")
+    with (out / "states.npy").open("wb") as file, in_background() as start:
+        writer = StatesWriter(file, plan)
+        for windows, part in parts:
+            start(writer.write, windows, part["states"])
+    facts = head | {key: workload.facts[key] for key in ("dtype", "logits", "notes")} | {"plan": _plan_digest(plan)}
     (out / "head.json").write_text(json.dumps(facts, indent=2) + "\n")
     return workload.facts
 
 
 def _export_head(session: Session) -> Arrays:
     head = session.head if session.head.weight is not None else Head(session.head.width)
-    matrices = {name: _array(m) for name, m in (("weight", head.weight), ("bias", head.bias)) if m is not None}
+    matrices = {name: as_array(m) for name, m in (("weight", head.weight), ("bias", head.bias)) if m is not None}
     facts = {"width": head.width, "scale": head.scale, "cap": head.cap, "exact": head.exact}
     return matrices | {"head": np.array(json.dumps(facts))}
 
@@ -128,17 +119,7 @@ def _states(plan: Plan, as_logits: bool, session: Session, windows: np.ndarray) 
 
     result = session.run(plan[windows], reduce)
     check_finite(result["finite"].numpy(), plan, windows, "The reference's output", session.facts.dtype)
-    return {"states": _array(result["states"])}
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu().contiguous()
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def _tensor(array: np.ndarray) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
+    return {"states": as_array(result["states"])}
 
 
 def _plan_digest(plan: Plan) -> str:

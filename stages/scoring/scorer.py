@@ -1,6 +1,5 @@
 """Per-token losses of any model on any plan."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from stages.scoring.batches import token_indices
 from stages.scoring.engine import Job, Session
 from stages.scoring.head import compared, losses
 from stages.scoring.reference import Reference
+from stages.scoring.softmax_route import SoftmaxRoute
 from stages.scoring.workload import Workload, check_finite
 from stages.windows.plan import Plan
 
@@ -23,7 +23,7 @@ from stages.windows.plan import Plan
 @dataclass(frozen=True)
 class Scores:
     arrays: dict[str, np.ndarray]  # an entry for each scored token, in the plan's order
-    facts: dict[str, Any]  # the fields of `RunFacts`
+    facts: dict[str, Any]  # the fields of `RunFacts`, and how any reference was run
 
 
 def score(
@@ -50,23 +50,29 @@ def score(
         indices = token_indices(plan, windows)
         for name, values in part.items():
             arrays[name][indices] = values
-    notes = [f"About the model: {note}" for note in workload.facts["notes"]]
+    facts = workload.facts | {"notes": [f"About the model: {note}" for note in workload.facts["notes"]]}
     if stored:
-        notes += [f"About the reference: {note}" for note in stored.facts["notes"]]
-    return Scores(arrays, workload.facts | {"notes": notes})
+        facts["notes"] += [f"About the reference: {note}" for note in stored.facts["notes"]]
+        facts |= {f"reference_{key}": stored.facts[key] for key in ("dtype", "logits")}
+    return Scores(arrays, facts)
 
 
 def _score_part(
     plan: Plan, reference: Reference | None, accuracy: bool, session: Session, windows: np.ndarray
 ) -> Arrays:
-    head, indices = session.head, token_indices(plan, windows)
+    head = session.head
+    stored = reference.reader(token_indices(plan, windows)) if reference else None
 
-    def reduce(states: Tensor, targets: Tensor, tokens: slice) -> Iterator[dict[str, Tensor]]:
-        if reference is None:
-            return losses(head, states, targets, accuracy)
+    if session.softmax is None:
+        session.softmax = SoftmaxRoute(int(plan.scored.sum()) * head.width * (2 if reference else 1))
+
+    def reduce(states: Tensor, targets: Tensor, tokens: slice) -> list[dict[str, Tensor]]:
+        if reference is None or stored is None:
+            return session.softmax.run(partial(losses, head, states, targets, accuracy), states.device)
         if session.reference_head is None:
             session.reference_head = reference.head(states.device)
-        return compared(head, states, session.reference_head, reference.states(indices[tokens], states.device), targets)
+        work = partial(compared, head, states, session.reference_head, stored.take(tokens, states.device), targets)
+        return session.softmax.run(work, states.device)
 
     arrays = {name: values.numpy() for name, values in session.run(plan[windows], reduce).items()}
     check_finite(np.isfinite(arrays["nll"]), plan, windows, "The loss", session.facts.dtype)

@@ -34,7 +34,7 @@ class Unpacked(Checkpoint):
                 path = Path(folder, "joined.gguf")
                 self.file.join(path)
             try:
-                model = self._load_with(AutoModelForCausalLM, folder, False, {"gguf_file": str(path)})
+                model = self._load_with(AutoModelForCausalLM, folder, {"gguf_file": str(path)})
             except UserError as error:
                 cause = str(error).partition("\n")[0]
                 raise UserError(f"{cause}\nIts architecture is {self.file.architecture!r}. {_ADVICE}") from error

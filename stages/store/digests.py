@@ -54,6 +54,9 @@ class Digests:
             self.remember(path, digest, algorithm)
         return digest
 
+    def is_cached(self, path: str | Path, algorithm: str) -> bool:
+        return self._entry(stamp(path), algorithm).exists()
+
     def matches(self, path: str | Path, digest: str, algorithm: str = "md5") -> bool:
         return os.path.isfile(path) and self.of(path, algorithm) == digest
 

@@ -54,3 +54,13 @@ def test_more_batches_add_no_synchronization(monkeypatch):
         return len(caught)
 
     assert synchronizations(7) >= synchronizations(1) > 0
+
+
+def test_the_softmax_kernel_is_used_and_gives_torch_s_figures(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("triton")
+    model, reference = tiny(seed=1).cuda(), save_reference(tiny(), tmp_path)
+    expected = run(model, reference=reference).arrays
+    monkeypatch.setattr("stages.scoring.softmax_route.FEWEST_LOGITS", 0)
+    for name, values in run(model, reference=reference).arrays.items():
+        assert_allclose(values, expected[name], atol=1e-4)
+    assert "kernel" not in capsys.readouterr().err

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stages.messages import UserError
 from stages.models.memory import MemoryReference
 from stages.scoring.fingerprint import checksum, fingerprint
-from tests.scoring.tiny import IDS, PLAN, VOCABULARY, Stub, plain_logits, plain_nll, run, save_reference, tiny
+from stages.scoring.plain import runs_only_library_code
+from tests.scoring.tiny import FAMILIES, IDS, PLAN, VOCABULARY, Stub, plain_logits, plain_nll, run, save_reference, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -136,6 +139,40 @@ def test_the_fingerprint_sees_a_class_that_acts_only_late_in_the_window(monkeypa
     before = fingerprint(model, 64)
     monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda self, x: late_rounding(self, x, forward(self, x)))
     assert fingerprint(model, 64) not in (before, None)
+
+
+def late(function):
+    return lambda *inputs, **options: tuple(x.round() if x.shape[2] > 32 else x for x in function(*inputs, **options))
+
+
+def test_the_fingerprint_sees_a_replaced_function_and_state_that_act_only_late(monkeypatch):
+    model, code = tiny(), sys.modules[type(tiny()).__module__]
+    seen = [fingerprint(model, 64)]
+    model.model.layers[0].self_attn.window = 40
+    seen.append(fingerprint(model, 64))
+    model.model.register_buffer("factors", torch.ones(64), persistent=False)
+    seen.append(fingerprint(model, 64))
+    monkeypatch.setattr(code, "apply_rotary_pos_emb", late(code.apply_rotary_pos_emb))
+    assert len({*seen, fingerprint(model, 64)}) == 4 and not runs_only_library_code(model)
+
+
+def test_the_fingerprint_sees_an_adapter_on_the_queries_turned_off_or_scaled():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    seen = [fingerprint(model, 32)]
+    with model.disable_adapter():
+        seen.append(fingerprint(model, 32))
+    assert fingerprint(model, 32) == seen[0]
+    model.base_model.model.model.layers[0].self_attn.q_proj.scale_layer(0.5)
+    assert len({*seen, fingerprint(model, 32)}) == 3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_library_s_model_needs_only_a_short_probe_and_keeps_its_fingerprint_in_use(family):
+    model = tiny(family)
+    before = fingerprint(model, 32)
+    run(model)
+    assert runs_only_library_code(model) and fingerprint(model, 32) == before
 
 
 def test_the_hooks_of_accelerate_and_transformers_leave_a_fingerprint(tmp_path):

@@ -31,7 +31,7 @@ def by_size(name: str, title: str, rows: dict[str, Figure], metric: str) -> Char
     def draw(canvas: Any) -> None:
         axes, x, y, best = canvas.subplots(), sizes / unit, values[:, 0], best_at_each_size(sizes, values[:, 0])
         fit_scale(axes, "x", x)
-        fit_scale(axes, "y", y[y > 0] if (y > 0).all() else [])
+        fit_scale(axes, "y", y)
         low = np.maximum(values[:, 1], y / 3) if axes.get_yscale() == "log" else values[:, 1]
         axes.vlines(x, low, values[:, 2], color=GREY, linewidth=1.2)
         axes.plot(x, y, "o", markerfacecolor="white", markeredgecolor="#5a6572", markersize=5)

@@ -1,0 +1,138 @@
+"""The shortcuts for a GPU, run on a CPU: torch's fused norm, and the softmax kernel in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from stages.scoring import fused_layers, softmax_route
+from stages.scoring.softmax import Softmax
+from tests.projects import ROOT
+from tests.scoring.tiny import Stub, run, save_reference, tiny
+
+pytestmark = pytest.mark.usefixtures("small_blocks")
+
+
+@pytest.fixture
+def norms(monkeypatch):
+    """Turns the fused norm on, and is the shapes that it was given."""
+    if not hasattr(torch.nn.functional, "rms_norm"):
+        pytest.skip("needs a torch that has rms_norm")
+    shapes, norm = [], torch.nn.functional.rms_norm
+
+    def watched(x, *rest, **options):
+        shapes.append(x.shape)
+        return norm(x, *rest, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", watched)
+    monkeypatch.setattr(fused_layers, "NORM_DEVICES", ("cpu",))
+    fused_layers._norm_agrees.cache_clear()
+    yield shapes
+    fused_layers._norm_agrees.cache_clear()
+
+
+def unfused(model):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused_layers, "NORM_DEVICES", ())
+        return run(model).arrays["nll"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family, is_fused", [("llama", True), ("qwen3", True), ("gemma2", False)])
+def test_only_a_copy_of_llama_s_norm_is_fused(family, is_fused, dtype, norms):
+    model = tiny(family).to(dtype)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.copy_(torch.linspace(0.5, 1.5, len(weight)))
+    assert_allclose(run(model).arrays["nll"], unfused(model), atol=1e-5)
+    assert any(len(shape) > 2 for shape in norms) == is_fused
+    assert not any("forward" in vars(layer) for layer in model.modules())
+
+
+def test_a_norm_that_rounds_otherwise_is_not_used(norms, monkeypatch):
+    def in_half_precision(x, _, __, epsilon):
+        return x * (x.pow(2).mean(-1, keepdim=True) + epsilon).rsqrt()
+
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", in_half_precision)
+    model = tiny().bfloat16()
+    assert_allclose(run(model).arrays["nll"], unfused(model), atol=0)
+
+
+@pytest.fixture
+def kernel_allowed(monkeypatch):
+    monkeypatch.setattr(softmax_route, "KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr(softmax_route, "FEWEST_LOGITS", 0)
+
+
+class Wrong(Softmax):
+    def add(self, block, start):
+        super().add(block * 1.01, start)
+
+
+class Broken(Softmax):
+    def add(self, block, start):
+        raise OSError("no compiler")
+
+
+@pytest.mark.parametrize("kernel, message", [(Wrong, "gives other figures"), (Broken, "does not run here")])
+def test_a_faulty_kernel_gives_way_to_torch(kernel, message, kernel_allowed, monkeypatch, capsys):
+    monkeypatch.setattr(softmax_route, "find_spec", lambda _: None)
+    expected = run(tiny()).arrays["nll"]
+    monkeypatch.setattr(softmax_route, "find_spec", lambda _: True)
+    monkeypatch.setitem(sys.modules, "stages.scoring.softmax_kernel", type("module", (), {"KernelSoftmax": kernel}))
+    assert_allclose(run(tiny()).arrays["nll"], expected, atol=0)
+    assert capsys.readouterr().err.count(message) == 1
+
+
+def without_some_ids(model):
+    return Stub(lambda ids: model(ids).logits.index_fill(2, torch.tensor([0, 1, 2]), -torch.inf))
+
+
+MODELS = {
+    "plain": lambda seed: tiny(seed=seed),
+    "capped": lambda seed: tiny("gemma2", seed),
+    "half": lambda seed: tiny(seed=seed).bfloat16(),
+    "padded": lambda seed: tiny(seed=seed, vocab_size=300 + 20 * seed),
+    "ruled out": lambda seed: without_some_ids(tiny(seed=seed)),
+}
+
+
+@pytest.mark.runtimes
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_kernel_gives_torch_s_figures(kind, request, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(pytest.importorskip("stages.scoring.softmax_kernel"), "STEP", 32)
+    logits = "model" if kind == "half" else "float32"
+    model, reference = MODELS[kind](0), save_reference(MODELS[kind](1), tmp_path, logits=logits)
+    calls = [{"accuracy": True}, {}, {"reference": reference}]
+    expected = [run(model, logits=logits, **options).arrays for options in calls]
+    request.getfixturevalue("kernel_allowed")
+    for options, arrays in zip(calls, expected, strict=True):
+        found = run(model, logits=logits, **options).arrays
+        for name, values in arrays.items():
+            assert_allclose(found[name], values, atol=1e-5)
+    assert "kernel" not in capsys.readouterr().err
+
+
+COMPILE = """
+import itertools, triton
+from triton.backends.compiler import GPUTarget
+from stages.scoring.softmax_kernel import STEP, WARPS, add_rows
+
+for kind, paired, capability in itertools.product(("*fp32", "*bf16"), (False, True), (80, 90)):
+    softmax = [kind, "i32", "*fp32", "*fp32", "*fp32", "*i64"]
+    types = [*softmax, *softmax, "*fp32", "*i64", "i32", "i32", "constexpr", "constexpr"]
+    source = triton.compiler.ASTSource(add_rows, dict(zip(add_rows.arg_names, types)), {"PAIRED": paired, "STEP": STEP})
+    assert triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS}).asm["cubin"]
+"""
+
+
+@pytest.mark.runtimes
+def test_the_kernel_compiles_for_an_a100_and_an_h100(tmp_path):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, "-c", COMPILE], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
