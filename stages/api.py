@@ -5,7 +5,7 @@ Wherever `**settings` is taken, any key of the command line may be given. A data
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,30 +14,23 @@ import numpy as np
 from stages import stored
 from stages.config.tags import flat_tags, tags_in
 from stages.files import TemporaryFolder
-from stages.messages import NoSuchRole, UserError, warn
+from stages.loader_data import documents, draw, evaluation_ids, splits, tokens
+from stages.messages import UserError
 from stages.models.memory import MemoryModel
-from stages.pipeline import chunk, sample
-from stages.pipeline.token_source import open_tokens
-from stages.ragged import Ragged
 from stages.reporting.figures import Figure, with_superseded_marked
-from stages.request.arguments import as_python_call, is_name, request_from
-from stages.request.request import Request
+from stages.request.arguments import as_python_call, is_name, request_for_role, request_from
 from stages.result import Result
 from stages.store import locks
 from stages.store.dvc_cache import open_stores
 from stages.store.home import Home
 from stages.store.model_names import ModelName
-from stages.tokens.tokenizer import Tokenizer
 from stages.windows.rows import unpadded
-from stages.windows.samplers import Samples, check_size
 
 if TYPE_CHECKING:
     import torch
 
-    from stages.request.build import Build
-
-# The drop-in loaders must give the originals' tokens, whatever defaults a project's conf/config.yaml has.
-_ORIGINALS = {"chunker": "pack", "eos_between": False, "specials_as_text": None, "stride": None, "pad_to": None}
+__all__ = ["Result", "build", "calibration", "perplexity", "results", "write_report"]
+__all__ += ["documents", "draw", "evaluation_ids", "splits", "tokens"]  # programs may import these from here
 
 
 class _Default(str):
@@ -74,7 +67,7 @@ def calibration(
     given = {"nsamples": nsamples, "seqlen": seqlen, "seed": seed}
     for name in [name for name, value in given.items() if isinstance(value, _DefaultNumber)]:
         given[name] = None if settings.get("recipe") else int(given[name] or 0)
-    request = _request(dataset, tokenizer, "train", given | settings)
+    request = request_for_role(dataset, tokenizer, "train", given | settings)
     (output,) = replace(request, quiet=("chunk@train", "sample")).make("sample")  # these two take no time to speak of
     ids = np.load(output.folder / "input_ids.npy")
     return list(map(torch.from_numpy, unpadded(ids))) if "lengths.npy" in output.files else torch.from_numpy(ids)
@@ -170,75 +163,3 @@ def write_report(
     figures = [replace(figure, place=place) for place, figure in enumerate(figures)]
     write.write_report(figures, [Path(sample) for sample in samples], Path(folder), over)
     return Path(folder) / "report.html"
-
-
-def splits(dataset: Any) -> list[str]:
-    """Which of train, validation and test the dataset has."""
-    from stages.config.splits import existing_splits
-
-    request = request_from({"dataset": dataset})
-    return request.ask("splits", lambda build: existing_splits(build.resolver.config.dataset, build.pins))
-
-
-def documents(dataset: Any, role: str = "train") -> Ragged:
-    """The documents' text, as read-only maps."""
-    return Ragged.open(build("detokenize", dataset=dataset, role=role) / "data")
-
-
-def tokens(dataset: Any, tokenizer: Any, role: str = "train", **settings: Any) -> Ragged:
-    """The documents' ids, as read-only maps."""
-    request = _request(dataset, tokenizer, role, _ORIGINALS | {"dataset.defer": False} | settings)
-    return Ragged.open(request.make("tokenize")[-1].folder / "data")
-
-
-def draw(dataset: Any, tokenizer: Any, nsamples: int, seqlen: int, rng: Any) -> np.ndarray:
-    """`[nsamples, seqlen]` ids as the sample stage draws them, but from the caller's random generator."""
-    return draw_samples(dataset, tokenizer, seqlen, rng, {"nsamples": nsamples})[0]
-
-
-def draw_samples(
-    dataset: Any, tokenizer: Any, seqlen: int, rng: Any, varying: dict[str, Any], **settings: Any
-) -> Samples:
-    """The same with the sampler's counts. `varying` has the settings of the draw, which need no new request."""
-    check_size(varying["nsamples"], seqlen)
-    request = _request(dataset, tokenizer, "train", _ORIGINALS | {"seqlen": seqlen, "nsamples": 1} | settings)
-    (output,) = replace(request, quiet=("chunk@train",)).make("chunk")
-    drawing = sample.Settings(**_settings_of(request, "sample") | varying)
-    ids, counts = sample.draw(drawing, output.folder, lambda: _tokenizer_of(request, "sample"), rng)
-    for message in sample.shortfall(counts, drawing.nsamples):
-        warn(message)
-    return ids, counts
-
-
-def evaluation_ids(dataset: Any, tokenizer: Any, seqlen: int, rng: Any = None, **settings: Any) -> np.ndarray:
-    """The flat int64 ids that the `gptq` protocol cuts into windows."""
-    request = _request(dataset, tokenizer, "eval", _ORIGINALS | {"seqlen": seqlen, "bos": "tokenizer"} | settings)
-    (output,) = request.make("tokenize")
-    chunking = chunk.EvalSettings(**_settings_of(request, "chunk@eval"))
-    ids = chunk.evaluation_ids(chunking, open_tokens(output.folder, lambda: _tokenizer_of(request, "chunk@eval")), rng)
-    return np.array(ids.values[: ids.offsets[-1]], np.int64)
-
-
-def _request(dataset: Any, tokenizer: Any, role: str, settings: dict[str, Any]) -> Request:
-    given = {"dataset": dataset, "role": role}
-    if tokenizer is not None:
-        given["model"] = tokenizer
-    return request_from(given | settings)
-
-
-def _settings_of(request: Request, name: str) -> dict[str, Any]:
-    def resolve(build: "Build") -> dict[str, Any]:
-        step = build.resolver.step(name)
-        if step.skip_reason:
-            raise NoSuchRole(step.skip_reason)
-        return asdict(step.settings)
-
-    return request.ask(["settings", name], resolve)
-
-
-def _tokenizer_of(request: Request, name: str) -> Tokenizer:
-    """The tokenizer that the step of this name is given."""
-    build = request.build()
-    with build.running():
-        *_, source = (source for source in build.resolver.step(name).inputs if source.name == "tokenizer")
-        return build.runner.open_input(source)

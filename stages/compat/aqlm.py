@@ -94,9 +94,13 @@ def get_loaders(
         return _saved(name)[:nsamples]
     if name.lower() not in LOADERS:
         raise UserError(f"{name!r} is neither a file nor a dataset. Use one of {', '.join(LOADERS)} or none.")
-    tokenizer = loaded_with(model_path, trust_remote_code=trust_remote_code)
+    tokenizer = tokenizer_argument(model_path, trust_remote_code)
     data = LOADERS[name.lower()](nsamples, seqlen, tokenizer, eval_mode)
     return getattr(data, "input_ids", data)
+
+
+def tokenizer_argument(model: Any, trust_remote_code: bool) -> Any:
+    return loaded_with(model, trust_remote_code=trust_remote_code)
 
 
 def _saved(path: str) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from stages import api
+from stages import loader_data
 from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
 from stages.request.arguments import is_name
@@ -36,7 +36,7 @@ class Repository:
         self, dataset: Any, tokenizer: Any, nsamples: int, seqlen: int, shuffle_seed: int = 0, **varying: Any
     ) -> Samples:
         varying |= {"nsamples": nsamples, "seed": shuffle_seed}
-        return api.draw_samples(dataset, tokenizer, seqlen, random, varying, **self._settings(tokenizer))
+        return loader_data.draw_samples(dataset, tokenizer, seqlen, random, varying, **self._settings(tokenizer))
 
     def pairs(self, dataset: Any, tokenizer: Any, nsamples: int, seqlen: int) -> Pairs:
         return as_pairs(self.draw(dataset, tokenizer, nsamples, seqlen)[0])
@@ -44,7 +44,7 @@ class Repository:
     def evaluation_ids(self, dataset: str, tokenizer: Any, seqlen: int) -> torch.Tensor:
         """`[1, N]` ids. Where they are random spans, as GPTQ's C4 is, the caller seeds `random` first."""
         return torch.from_numpy(
-            api.evaluation_ids(dataset, tokenizer, seqlen, random, **self._settings(tokenizer))[None]
+            loader_data.evaluation_ids(dataset, tokenizer, seqlen, random, **self._settings(tokenizer))[None]
         )
 
     def encoding(self, dataset: str, tokenizer: Any, seqlen: int) -> Any:

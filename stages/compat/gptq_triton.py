@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stages import api
+from stages import loader_data
 from stages.compat.common import as_rows
 from stages.messages import UserError
 
@@ -31,4 +31,4 @@ def get_c4(nsamples: int, seed: int, seqlen: int, tokenizer: Any) -> list[torch.
 
 
 def _draw(dataset: Any, nsamples: int, seed: int, seqlen: int, tokenizer: Any) -> list[torch.Tensor]:
-    return as_rows(api.draw(dataset, tokenizer, nsamples, seqlen, random.Random(seed)))
+    return as_rows(loader_data.draw(dataset, tokenizer, nsamples, seqlen, random.Random(seed)))

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from stages import api
+from stages import loader_data
 from stages.corpus.catalog import HUB_NAMES
 from stages.corpus.hub import full_id
 from stages.messages import UserError
@@ -40,7 +40,7 @@ def files_of(path: str, text_field: str = "text") -> dict[str, Any]:
 
 def by_split(dataset: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Settings for each split that the dataset has."""
-    return {split: dataset | {"split": split} for split in api.splits(dataset)}
+    return {split: dataset | {"split": split} for split in loader_data.splits(dataset)}
 
 
 def with_validation(dataset: dict[str, Any], share: float) -> dict[str, dict[str, Any]]:
@@ -51,6 +51,6 @@ def with_validation(dataset: dict[str, Any], share: float) -> dict[str, dict[str
     if "validation" in splits:
         return splits
     if share >= 1:  # a number of rows, as in `train_test_split`; the share is rounded up, so aim half a row lower
-        share = (share - 0.5) / len(api.documents(splits["train"]))
+        share = (share - 0.5) / len(loader_data.documents(splits["train"]))
     carved = dataset | {"validation_share": share}
     return {"train": carved | {"split": "train-rest"}, "validation": carved | {"split": "validation"}}

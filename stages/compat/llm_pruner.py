@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stages import api
+from stages import loader_data
 from stages.compat.common import Repository, by_substring
 from stages.compat.losses import token_losses, with_progress
 from stages.messages import UserError
@@ -20,7 +20,7 @@ def get_loaders(name: str, tokenizer: Any, seq_len: int = 2048, batch_size: int 
     from datasets import Dataset
 
     dataset = by_substring(name, _EVALUATED)
-    rows = api.documents({"name": dataset, "documents": "rows"})
+    rows = loader_data.documents({"name": dataset, "documents": "rows"})
     train = Dataset.from_dict({"sentence" if dataset == "ptb" else "text": list(map(rows.text, range(len(rows))))})
     return train, _LLM_PRUNER.window_batches(dataset, tokenizer, seq_len, batch_size)
 

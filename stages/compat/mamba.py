@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from stages import api
+from stages import loader_data
 from stages.compat import hub_ids
 from stages.export.arrow import windows_dataset
 from stages.ragged import Ragged
@@ -48,9 +48,9 @@ def setup_text8_dataset(args: Any, dataset_text_field: str | None = None) -> tup
     dataset = hub_ids.dataset_of(args.dataset, None, _field(args, dataset_text_field)) | {"encoding": "text8"}
     seqlen = args.sequence_length
     train, validation = (
-        _chunks(api.tokens(dataset | {"split": split}, None), seqlen, seqlen + 1, "int8", text8.PAD).with_format(
-            "torch"
-        )
+        _chunks(
+            loader_data.tokens(dataset | {"split": split}, None), seqlen, seqlen + 1, "int8", text8.PAD
+        ).with_format("torch")
         for split in ("train", "validation")
     )
     return train, validation
@@ -62,7 +62,7 @@ def setup_hf_dataset(args: Any, dataset_text_field: str | None = None) -> tuple[
     splits = hub_ids.with_validation(dataset, getattr(args, "validation_split_size", None) or 0.25)
     tokenizer, seqlen = get_tokenizer(args), args.sequence_length
     train, validation = (
-        _chunks(api.tokens(splits[split], tokenizer), seqlen, seqlen, "int32", 0).with_format("np")
+        _chunks(loader_data.tokens(splits[split], tokenizer), seqlen, seqlen, "int32", 0).with_format("np")
         for split in ("train", "validation")
     )
     return train, validation

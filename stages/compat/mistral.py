@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from transformers import BatchEncoding
 from typing_extensions import Self
 
-from stages import api
+from stages import loader_data
 from stages.compat import hub_ids
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.export.arrow import lists, windows_dataset
@@ -75,7 +75,7 @@ def build_indexed_dataset(
     for split, settings in hub_ids.by_split(dataset | _detokenizing(dataset_id)).items():
         if (split == "train" and ignore_train) or (split == "test" and dataset_dir is not None):
             continue
-        tokens = api.tokens(settings, tokenizer)
+        tokens = loader_data.tokens(settings, tokenizer)
         plan, _ = chunk(tokens.offsets, "mistral_indexed", seq_len, stride)
         result[split] = IndexedDataset(tokens, plan, _constants(tokenizer), labelled=stride != seq_len)
     if "train" in result and train_shuffle_buffer_size is not None:
@@ -108,7 +108,7 @@ def get_auto_dataset(
     for split, settings in hub_ids.with_validation(dataset, validation_ratio).items():
         if split == "train" and ignore_train:
             continue
-        tokens = api.tokens(settings, tokenizer)
+        tokens = loader_data.tokens(settings, tokenizer)
         plan, _ = chunk(tokens.offsets, "mistral_auto", seq_len, stride, shards=shards)
         result[split] = windows_dataset(tokens, plan, seq_len, columns, folder=folder)
     return result
@@ -138,7 +138,7 @@ def get_lambada(
     splits = {split: settings for split, settings in hub_ids.by_split(dataset).items() if split != "train"}
     if not splits:  # a lone file is listed as train, whatever its name
         splits = {"test": dataset | {"split": "eval"}}
-    return DatasetDict({split: _passages(api.documents(splits[split]), tokenizer, seq_len) for split in splits})
+    return DatasetDict({split: _passages(loader_data.documents(splits[split]), tokenizer, seq_len) for split in splits})
 
 
 ONLINE_EVAL_DATA_REGISTRY = {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stages import api
+from stages import loader_data
 from stages.compat.common import Repository, as_windows, check_truncates_on_the_right
 from stages.compat.losses import perplexity_of_window_means, with_progress
 from stages.messages import UserError
@@ -58,7 +58,7 @@ class Evaluator:
     def __init__(self, dataset: Mapping[str, Any], tokenizer: Any, device: Any, n_samples: int | None = 40) -> None:
         self.tokenizer, self.device, self.n_samples = tokenizer, device, n_samples
         joined: dict[str, Any] = {"dataset.eval_split": None, "slow_tokenizer": False}
-        ids = api.tokens(list(dataset["text"]), tokenizer, **joined).values
+        ids = loader_data.tokens(list(dataset["text"]), tokenizer, **joined).values
         self.dataset = torch.from_numpy(ids.astype("int64")[None]).to(device)
 
     def evaluate(self, model: Any) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stages import api
+from stages import loader_data
 from stages.compat import quarot
 from stages.compat.quarot import evaluator
 
@@ -29,7 +29,7 @@ class CustomJsonDataset(IterableDataset[dict[str, list[int]]]):
     def __init__(self, dataset: Iterable[Mapping[str, Any]], tokenizer: Any, block_size: int = 1024) -> None:
         self.tokenizer, self.block_size = tokenizer, block_size
         rows: dict[str, Any] = {"dataset.documents": "rows", "dataset.eval_split": None, "slow_tokenizer": False}
-        ids = api.tokens([row["text"] for row in dataset], tokenizer, **rows).values
+        ids = loader_data.tokens([row["text"] for row in dataset], tokenizer, **rows).values
         whole = len(ids) // block_size * block_size
         self.input_ids = ids[:whole].reshape(-1, block_size).tolist() if whole else [ids.tolist()]
         self.labels = list(self.input_ids)

@@ -11,8 +11,9 @@ _SPEAKERS = {
     **dict.fromkeys(("gpt", "assistant", "bot", "model", "chatgpt", "bard", "bing"), "assistant"),
     **dict.fromkeys(("observation", "tool", "function_response", "function-response"), "tool"),
     **dict.fromkeys(("function_call", "function-call"), "function_call"),
-    "system": "system",
+    **{role: role for role in ("system", "developer", "ipython", "function")},
 }
+_CONTENTS = {"content", "tool_calls", "function_call"}
 
 
 class Message(TypedDict, total=False):
@@ -28,6 +29,11 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] = field(default_factory=list)
     parts_left_out: int = 0  # images and other content that is no text
+
+    @property
+    def unknown_roles(self) -> list[str]:
+        """A template may have roles of its own, so these are kept."""
+        return [message["role"] for message in self.messages if message["role"] not in _SPEAKERS]
 
     def to_json(self) -> str:
         """The stored row: the messages alone, unless there are tools."""
@@ -76,21 +82,24 @@ def without_nulls(value: Any) -> Any:
 
 
 def _is_said(key: str, turn: dict[str, Any]) -> bool:
-    return key == "content" and turn.get("role") is not None
+    speaker = {"content": "role", "value": "from"}.get(key)
+    return speaker is not None and turn.get(speaker) is not None
 
 
 def _message(turn: Any, conversation: Conversation) -> Any:
     if not isinstance(turn, dict):
         raise ValueError("a turn is not an object")
     message = {key: value for key, value in turn.items() if value is not None}
-    if "from" in message and "role" not in message:
+    is_sharegpt = "from" in message and "role" not in message
+    if is_sharegpt:
         speaker = str(message.pop("from"))
-        if speaker.lower() not in _SPEAKERS:
+        if speaker.strip().lower() not in _SPEAKERS:
             raise ValueError(f"the speaker {speaker!r} is none of {', '.join(_SPEAKERS)}")
-        message = {"role": speaker.lower(), "content": message.pop("value", "")} | message
-    elif not isinstance(message.get("role"), str) or not {"content", "tool_calls", "function_call"} & turn.keys():
+        message = {"role": speaker, "content": message.pop("value", "")} | message
+    has_content = _CONTENTS & turn.keys() or (is_sharegpt and "value" in turn)
+    if not isinstance(message.get("role"), str) or not has_content:
         raise ValueError("a turn lacks its role or its content")
-    message["role"] = _SPEAKERS.get(message["role"], message["role"])
+    message["role"] = _SPEAKERS.get(message["role"].strip().lower(), message["role"])
     if message["role"] == "function_call":
         message |= {"role": "assistant", "content": "", "tool_calls": message.get("content")}
     calls = _parsed(message.get("tool_calls") or message.pop("function_call", None) or [])

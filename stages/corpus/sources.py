@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stages.corpus import filenames, folders, hub, pydocs, split_names
-from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS, Corpus, Split
+from stages.corpus import filenames, folders, hub, local_copies, pydocs, split_names
+from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS
 from stages.external import Pins
 from stages.files import digest_of
 from stages.messages import UserError
@@ -166,7 +166,7 @@ def _hub(query: SplitQuery, pins: Pins) -> _Source:
     known = HUB_NAMES.get((repo, subset))
     if known and revision is None and query.text_field in (None, "text", "sentence"):
         corpus = CORPORA[known]
-        places = [_find_copy(corpus, split) for split in corpus.splits]
+        places = [local_copies.find(corpus, split) for split in corpus.splits]
         watched = [path for _, seen in places for path in seen]
         if any(paths for paths, _ in places):
             return _published(known, pins)
@@ -189,7 +189,7 @@ def _published(name: str, pins: Pins) -> _Source:
 
     def locate(split_name: str) -> Located:
         split = corpus.splits[split_name]
-        paths, watched = _find_copy(corpus, split_name)
+        paths, watched = local_copies.find(corpus, split_name)
         files = _digests(list(map(str, paths)), pins)
         key: dict[str, Any] = {"text_field": corpus.text_field, "lines": corpus.lines}
         if name == "text8":
@@ -201,42 +201,10 @@ def _published(name: str, pins: Pins) -> _Source:
         else:
             key |= {"origin": corpus.origin, "files": list(map(list, split.files.items()))}
             key |= {"pattern": split.pattern, "caveat": corpus.caveat}
-        local = {"paths": list(map(str, paths)), "copy": _places(corpus, split)[0]}
+        local = {"paths": list(map(str, paths)), "copy": local_copies.places(corpus, split)[0]}
         return Located(key, local, watched, files=files)
 
     return _Source(list(corpus.splits), locate)
-
-
-def _places(corpus: Corpus, split: Split) -> list[list[str]]:
-    """The sets of files in LMSTAGES_DATA that can stand for this split, best first."""
-    own_names = [f"{corpus.folder}/{Path(name).name}" for name in split.files]
-    files = [[copy] for copy in split.copies if not copy.endswith("/")]
-    whole_folders = [[copy] for copy in split.copies if copy.endswith("/")]
-    return [place for place in (*files, own_names, *whole_folders) if place]
-
-
-def _find_copy(corpus: Corpus, split_name: str) -> tuple[list[Path], list[str]]:
-    """The local copy's files, if there is one, and the paths looked at."""
-    if not (data := os.environ.get("LMSTAGES_DATA")):
-        return [], []
-    root = Path(os.path.abspath(os.path.expanduser(data)))
-    if not root.is_dir():
-        raise UserError(f"LMSTAGES_DATA is {data}, which is not a folder. Correct it or unset it.")
-    watched: list[str] = []
-    for place in _places(corpus, corpus.splits[split_name]):
-        paths = [root / name for name in place]
-        watched += map(str, paths)
-        if place[0].endswith("/") and paths[0].is_dir():
-            found = folders.find(str(paths[0]))
-            names = found.data
-            if sum(place[0] in split.copies for split in corpus.splits.values()) > 1:  # the splits share the folder
-                names = [name for name in names if (split_names.split_of(name) or "train") == split_name]
-            elif not names:
-                raise filenames.no_data(str(paths[0]), found.left_out)
-            return list(map(Path, found.paths(names))), watched + found.folders
-        if all(path.is_file() for path in paths):
-            return paths, watched
-    return [], watched
 
 
 def _contents(digests: dict[str, str]) -> Any:

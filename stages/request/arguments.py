@@ -69,3 +69,10 @@ def _check_is_tokenizer(tokenizer: Any) -> None:
             f"Expected a hub id, a folder or a transformers tokenizer, not a {type(tokenizer).__name__}. "
             "A model in memory is scored with stages.perplexity(model, tokenizer)."
         )
+
+
+def request_for_role(dataset: Any, tokenizer: Any, role: str, settings: dict[str, Any]) -> Request:
+    given = {"dataset": dataset, "role": role}
+    if tokenizer is not None:
+        given["model"] = tokenizer
+    return request_from(given | settings)

@@ -14,13 +14,14 @@ from xxhash import xxh3_128
 from stages.messages import UserError
 from stages.scoring.context import context_of
 from stages.scoring.devices import devices_of, offloaded_weight
-from stages.scoring.network import evaluating, input_size, own_logits, split
+from stages.scoring.forward import evaluating, input_size, own_logits
+from stages.scoring.network import split
 from stages.scoring.plain import hooks, runs_only_library_code
 from stages.scoring.size import stored_values
 
 _SHORT_PROBE = 8  # tokens
-_NOT_STATE = re.compile(
-    "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map)$|hook|_weights_keys|_initialized"
+_NOT_STATE = re.compile(  # the weights, and what only loading, placing or training sets
+    "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map)$|hook|forward$|_weights_keys|_initialized"
 )
 _CHECKSUM_BLOCK = 1 << 24  # bytes summed at once
 

@@ -11,7 +11,7 @@ from stages.messages import UserError
 from stages.scoring.context import Context
 from stages.scoring.devices import devices_of
 from stages.scoring.engine import Engine, Job, Session
-from stages.scoring.network import logits_in, virtual_tokens
+from stages.scoring.forward import logits_in, virtual_tokens
 from stages.scoring.session import TorchSession
 
 

@@ -11,8 +11,9 @@ from stages.scoring import batches
 from stages.scoring.context import rope_setting
 from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
 from stages.scoring.engine import Job, Reducer, RunFacts, Session, check_vocabulary, is_out_of_memory
+from stages.scoring.forward import dtype_of, evaluating, input_size
 from stages.scoring.head import CPU_BLOCK
-from stages.scoring.network import dtype_of, evaluating, input_size, split
+from stages.scoring.network import split
 from stages.scoring.plain import is_plain
 from stages.scoring.size import count_parameters
 from stages.scoring.tail import find_tail, only_at

@@ -88,8 +88,8 @@ class PythonEncoder(Encoder):
         return {"ids": tokens.values, "ends": tokens.offsets[1:], "specials": np.empty(0, self.dtype)}
 
 
-class BackendEncoder(Encoder):
-    """Runs a `tokenizers` backend, cutting long documents wherever that leaves their ids unchanged."""
+class FrozenEncoder(Encoder):
+    """Encodes from the text of a frozen tokenizer's backend.json, so it can be pickled."""
 
     def __init__(
         self, backend_json: str, vocab_size: int, add_special_tokens: bool, specials_as_text: bool, workers: int | None
@@ -99,6 +99,10 @@ class BackendEncoder(Encoder):
         self._add_special_tokens = add_special_tokens
         self._specials_as_text = specials_as_text
         self._workers = workers
+
+
+class BackendEncoder(FrozenEncoder):
+    """Runs a `tokenizers` backend, cutting long documents wherever that leaves their ids unchanged."""
 
     @property
     def engine(self) -> Engine:

@@ -7,17 +7,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from stages.libraries import library_version
 from stages.messages import UserError, warn
 from stages.tokens.frozen import Frozen, freeze
 from stages.tokens.mistral import is_mistral_common
 
 _UNSET = ("", "<unk>")
 _WITHOUT_TORCH = """
-import gc, json, os, pathlib, sys
+import gc, importlib.util, json, os, pathlib, sys
 gc.disable()
 folder, name, revision, *sys.path = sys.argv[1:]
-sys.modules.update(dict.fromkeys(["torch", "torchvision", "PIL", "trio"]))
+sys.modules.update(dict.fromkeys(["torch", "torchvision", "trio"]))
+if not importlib.util.find_spec("mistral_common"):  # which needs PIL
+    sys.modules["PIL"] = None
 from stages.tokens import frozen, loading
 frozen.freeze(loading.load_tokenizer(name, revision or None)).save(pathlib.Path(folder))
 sys.stderr.flush()
@@ -82,8 +83,7 @@ def freeze_named(name: str | os.PathLike[str], revision: str | None = None, trus
     transformers imports torch if it can, which doubles the wait. Hiding torch would disable it for the whole process,
     so that is done in a child process. If the child fails, the same two functions run here and raise the error.
     """
-    # Without the packages that the child hides, transformers would pass over mistral-common and choose another class.
-    if "torch" not in sys.modules and not trust_remote_code and not library_version("mistral-common"):
+    if "torch" not in sys.modules and not trust_remote_code:
         with tempfile.TemporaryDirectory() as folder:
             child = subprocess.run(
                 [sys.executable, "-c", _WITHOUT_TORCH, folder, name, revision or "", *sys.path],

@@ -88,6 +88,26 @@ def test_images_are_counted_and_an_unknown_speaker_is_named(save):
         rows(save("a.jsonl", json.dumps({"conversations": [{"from": "narrator", "value": "x"}]})))
 
 
+def test_a_role_counts_in_any_case_and_a_strange_one_is_named(save):
+    typed = [turn | {"role": f" {turn['role'].title()}"} for turn in PLAIN]
+    (row,), counts = load(save("a.jsonl", json.dumps({"messages": typed})))
+    assert json.loads(row) == PLAIN and not counts["notes"]
+    _, counts = load(save("a.jsonl", json.dumps({"messages": [{"role": "asistant", "content": "A"}]})))
+    assert "line 1: the role 'asistant'" in counts["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "record, cause",
+    [
+        ({"conversations": [{"from": "human", "text": "Q"}]}, "lacks its role or its content"),
+        ({"input_ids": [5, 6], "attention_mask": [None, 1]}, "only 0 and 1"),
+    ],
+)
+def test_what_would_be_lost_is_refused(save, record, cause):
+    with pytest.raises(UserError, match=cause):
+        rows(save("a.jsonl", json.dumps(record)))
+
+
 @pytest.mark.parametrize("form", WRITERS)
 def test_ids_are_taken_without_their_padding(save, form):
     records = [{"input_ids": [5, 70_000, 0], "attention_mask": [1, 1, 0]}, {"input_ids": [0], "attention_mask": [1]}]

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stages
 from stages.export.samples import to_dataset
 from tests.models.plain import evaluate, own_kl, own_nll
-from tests.projects import ROOT
+from tests.projects import ROOT, command, contents, folder_of
 from tests.scoring.ggufs import write_llama
 
 pytestmark = [pytest.mark.runtimes, pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")]
@@ -144,6 +144,11 @@ def test_a_tekken_tokenizer_gives_its_own_ids(tekken):
     for tokenizer in (None, tekken):
         assert_allclose(evaluate("mistral", tokenizer, seqlen=16, limit=1).loss, own, atol=1e-5)
     assert evaluate("mistral", seqlen=16, limit=1, protocol="llama_cpp").tokens_scored == 7
+
+
+def test_a_tekken_tokenizer_is_the_same_in_a_command_that_has_not_imported_torch(tekken, work):
+    frozen = folder_of(command("tokenizer", "model=mistral", LMSTAGES_HOME=work / "other"))
+    assert contents(frozen) == contents(stages.build("tokenizer", model="mistral"))
 
 
 def test_a_tekken_tokenizer_renders_conversations_itself(tekken):

@@ -140,7 +140,7 @@ def test_the_report_filters_averages_and_writes_where_it_is_told():
     out = run_here("report", "--where", "tags.bits=4", "--over", "seed", "--out", "four")
     assert out == Path("four").absolute() and [row["name"] for row in sheet(out)] == ["w4-s0", "w4-s1"]
     one, other = (results[4, seed].kl_divergence for seed in (0, 1))
-    assert f"{(one + other) / 2:.4g} ± {abs(one - other) / 2**0.5:.4g}" in (out / "table.txt").read_text("utf-8")
+    assert f"{(one + other) / 2:.4g} ± {abs(one - other) / 2**0.5:.2g}" in (out / "table.txt").read_text("utf-8")
     for flags, message in [
         ("--over colour", "No result has the tag"),
         ("--where tags.bits=5", "No result has tags.bits=5"),

@@ -93,6 +93,10 @@ class Reading:
         if isinstance(row, Conversation):
             self.record_kind(where, "chat")
             self.parts_left_out += row.parts_left_out
+            for role in row.unknown_roles:
+                self.notes.setdefault(
+                    "role", f"{where}: the role {role!r} is kept as it is, and is not scored as a reply."
+                )
             return row.to_json()
         self.record_kind(where, "text" if isinstance(row, str) else "ids")
         return row if isinstance(row, str) else "".join(f"{index} " for index in row)

@@ -87,6 +87,8 @@ def _ids(ids: Any, mask: Any) -> list[int]:
     """Without the padding that an attention mask marks."""
     ids, mask = (json.loads(value) if isinstance(value, str) and value else value for value in (ids, mask))
     if mask:
+        if not set(mask) <= {0, 1}:
+            raise ValueError("an attention mask holds only 0 and 1")
         ids = [index for index, is_token in zip(ids, mask, strict=True) if is_token]
     if not isinstance(ids, list) or not all(type(index) is int and 0 <= index < 2**32 for index in ids):
         raise ValueError("ids are whole numbers from 0 up")

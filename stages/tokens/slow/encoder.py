@@ -7,7 +7,7 @@ import numpy as np
 
 from stages.executor import Arrays
 from stages.ragged import Ragged
-from stages.tokens.encoder import Encoder
+from stages.tokens.encoder import FrozenEncoder
 from stages.tokens.shards import Shard, shards
 from stages.tokens.slow.model import SPACE_MARK
 from stages.tokens.slow.rules import SlowRules, rules_of
@@ -16,16 +16,7 @@ WORTH_CUTTING = 1 << 15  # characters from which finding the distinct words save
 _CANDIDATE = re.compile(rb"[0-9A-Za-z] ")
 
 
-class SlowEncoder(Encoder):
-    def __init__(
-        self, backend_json: str, vocab_size: int, add_special_tokens: bool, specials_as_text: bool, workers: int | None
-    ) -> None:
-        super().__init__(vocab_size)
-        self._backend_json = backend_json
-        self._add_special_tokens = add_special_tokens
-        self._specials_as_text = specials_as_text
-        self._workers = workers
-
+class SlowEncoder(FrozenEncoder):
     @property
     def rules(self) -> SlowRules:
         """Rules are cached by the process and not kept here, so that an encoder can be pickled."""
