@@ -103,7 +103,9 @@ def loaded_with(model: Any, **options: Any) -> Any:
         return model
     from stages.tokens.loading import load_tokenizer
 
-    return load_tokenizer(model, use_fast=not has_slow_tokenizers(), **options)
+    if has_slow_tokenizers():
+        options["use_fast"] = False
+    return load_tokenizer(model, **options)
 
 
 def as_rows(samples: np.ndarray) -> list[torch.Tensor]:

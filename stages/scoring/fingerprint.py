@@ -21,7 +21,7 @@ from stages.scoring.size import stored_values
 
 _SHORT_PROBE = 8  # tokens
 _NOT_STATE = re.compile(  # the weights, and what only loading, placing or training sets
-    "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map)$|hook|forward$|_weights_keys|_initialized"
+    "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map)$|hook|_device$|_weights_keys|_initialized"
 )
 _CHECKSUM_BLOCK = 1 << 24  # bytes summed at once
 
@@ -90,9 +90,8 @@ def _other_state(model: nn.Module) -> Iterator[Tensor]:
     config = getattr(model, "config", None)
     for layer in model.modules():
         buffers = {name: layer._buffers.get(name) for name in sorted(layer._non_persistent_buffers_set)}
-        own = {
-            name: value for name, value in vars(layer).items() if not _NOT_STATE.search(name) and value is not config
-        }
+        attributes = {name: value for name, value in sorted(vars(layer).items()) if not _NOT_STATE.search(name)}
+        own = {name: value for name, value in attributes.items() if value is not config and not callable(value)}
         values = list(_leaves(buffers | own))
         yield _spelled([value for value in values if isinstance(value, int | float | str | torch.dtype | None)])
         yield from (value for value in values if isinstance(value, Tensor) and not value.is_meta)

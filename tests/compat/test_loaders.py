@@ -128,7 +128,7 @@ def test_remote_code_runs_only_on_request(data, gpt2, monkeypatch):
     monkeypatch.setattr(loading, "load_tokenizer", lambda name, **options: asked.append(options) or gpt2)
     assert aqlm.tokenizer_argument("me/mine", False) == "me/mine"
     assert len(aqlm.get_loaders("ptb", 2, seqlen=8, model_path="me/mine", trust_remote_code=True)) == 2
-    assert asked == [{"trust_remote_code": True}]
+    assert [options["trust_remote_code"] for options in asked] == [True]
 
 
 @pytest.mark.parametrize(
