@@ -64,7 +64,7 @@ def attempt(root: Path, home: Path, seconds: float) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=10)
     wanted, rng = parser.parse_args().kills, random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)

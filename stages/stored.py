@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.messages import UserError
-from stages.reporting.figures import Figure, with_current_digests, with_superseded_marked
+from stages.reporting.figures import Figure, with_new_digests, with_superseded_marked
 from stages.store import maintenance
 from stages.store.dvc_cache import Store
 from stages.store.model_names import NOT_RECORDED, ModelName, named_evaluations, record_name
@@ -37,7 +37,7 @@ def stored_figures(stores: list[Store]) -> list[Figure]:
             # It takes the name, but must not make these weights the newest to have it.
             figure = replace(figure, model=proper_names[figure.weights], recency=-len(figures))
         renamed.append(figure)
-    return with_superseded_marked(_mark_stale_commands(with_current_digests(renamed)))
+    return with_superseded_marked(_mark_stale_commands(with_new_digests(renamed)))
 
 
 def matching(figures: list[Figure], conditions: Iterable[tuple[str, Any]]) -> list[Figure]:

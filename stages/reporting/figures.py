@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from stages.windows.plan import Plan
 # The same weights, run in another way, get a row of their own.
 VARIANTS = ("tokenizer", "bos_id", "dtype", "logits", "engine", "trust_remote_code")
 REFERENCE_VARIANTS = ("reference_dtype", "reference_logits", "reference_engine")
+_DIGESTS = {"weights": "nll", "reference_weights": "reference_nll"}  # and the losses that those weights gave
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Figure:
     is_named: bool = False  # by the user, so that the name is its row whatever its weights are
     superseded: bool = False
     place: int | None = None  # in the order that the caller gave
-    current_weights: str | None = None  # for a figure of format 1, the digest that its weights have now
+    new_digests: dict[str, str] = field(default_factory=dict, compare=False)  # of weights that it knew by older ones
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -71,13 +74,15 @@ class Figure:
     @cached_property
     def definition(self) -> Definition:
         if self.is_format1:
-            definition = format1.upgraded_definition(self._manifest, self.command, self.current_weights)
+            definition = format1.upgraded_definition(self._manifest, self.command)
         else:
             definition = Definition.from_flat(self._manifest["counts"]["definition"])
         if definition.model.logits is None:  # a release without that key took the logits as the model rounded them
             logits = "float32" if definition.model.dtype == "float32" else "model"
             definition = replace(definition, model=replace(definition.model, logits=logits))
-        return definition
+        digests = {key: getattr(definition.model, key) for key in _DIGESTS}
+        digests = {key: self.new_digests.get(digest, digest) for key, digest in digests.items()}
+        return replace(definition, model=replace(definition.model, **digests))
 
     @property
     def is_format1(self) -> bool:
@@ -115,14 +120,20 @@ class Figure:
         return read_json(self.folder / "manifest.json")
 
 
-def with_current_digests(figures: list[Figure]) -> list[Figure]:
-    """Format 1 took another hash of a folder's files. Where a model was scored again, its losses link the two."""
-    digests = {}
-    for old in (figure for figure in figures if figure.is_format1):
-        for new in (figure for figure in figures if not figure.is_format1 and figure.model == old.model):
-            if new.scored_digest == old.scored_digest and np.allclose(new.array("nll"), old.array("nll"), 0, 1e-3):
-                digests[old.weights] = new.weights
-    return [replace(one, current_weights=digests[one.weights]) if one.weights in digests else one for one in figures]
+def with_new_digests(figures: list[Figure]) -> list[Figure]:
+    """The first scorer's results know a folder by another hash. Where it was scored again, its losses link the two."""
+    old = {figure for figure in figures if figure.definition.model.scorer in (None, "1")}
+    if not old:
+        return figures
+    rescored, digests = defaultdict(list), {}
+    for figure in (figure for figure in figures if figure not in old):
+        rescored[figure.model, figure.scored_digest].append(figure)
+    for before in (figure for figure in reversed(figures) if figure in old):
+        for after, (key, losses) in product(rescored[before.model, before.scored_digest], _DIGESTS.items()):
+            known_as, now = getattr(before.definition.model, key), getattr(after.definition.model, key)
+            if known_as and now and np.allclose(before.array(losses), after.array(losses), rtol=0, atol=1e-4):
+                digests[known_as] = now
+    return [replace(figure, new_digests=digests) if figure in old else figure for figure in figures]
 
 
 def with_superseded_marked(figures: list[Figure]) -> list[Figure]:

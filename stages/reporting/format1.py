@@ -12,7 +12,7 @@ SHARED_SETTINGS = ("seqlen", "stride", "limit", "bos", "separator", "detokenizer
 _SHARD = re.compile(r".*-\d+-of-\d+\.(safetensors|bin)")
 
 
-def upgraded_definition(manifest: dict[str, Any], command: str, current_weights: str | None) -> Definition:
+def upgraded_definition(manifest: dict[str, Any], command: str) -> Definition:
     values = dict(manifest["counts"]["definition"])
     values["format1_text"] = values.pop("text")
     # These two changed the figure but were recorded only in its command.
@@ -25,7 +25,7 @@ def upgraded_definition(manifest: dict[str, Any], command: str, current_weights:
     elif "commit" in model:
         model = {"id": model.get("id"), "commit": model["commit"]}
     if "in_memory" not in model:
-        values["weights"] = current_weights or weights_digest(model)
+        values["weights"] = weights_digest(model)
     return Definition.from_flat(values | {"format": 1})
 
 
