@@ -27,7 +27,16 @@ LATEX = str.maketrans(
     {character: f"\\{name}{{}}" for character, name in LATEX_NAMES.items()}
     | {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # else read as part of the `\\` before them
+    | {"±": r"$\pm$"}
 )
+LATEX_DEFINITIONS = r"""\providecommand{\toprule}{\hline}
+\providecommand{\midrule}{\hline}
+\providecommand{\bottomrule}{\hline}
+\ifdefined\resizebox
+\providecommand{\fittoline}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}
+\else
+\providecommand{\fittoline}[1]{{#1}}
+\fi"""
 
 
 def terminal(tables: list[Table], warnings: list[str]) -> str:
@@ -90,9 +99,8 @@ def spreadsheet(table: Table) -> str:
 
 
 def latex(tables: list[Table], warnings: list[str], commands: list[str]) -> str:
-    """booktabs tables for `\\input`. Without that package their rules are plain lines. All else is in comments."""
-    blocks = ["\n".join(rf"\providecommand{{\{rule}rule}}{{\hline}}" for rule in ("top", "mid", "bottom"))]
-    blocks.append("\n\n\\bigskip\n".join(map(_tabular, tables)))
+    """Tables for `\\input`. They use booktabs and graphicx where those are loaded. All else is in comments."""
+    blocks = [LATEX_DEFINITIONS, "\n\n\\bigskip\n".join(map(_tabular, tables))]
     comments = [*(f"Warning: {warning}" for warning in warnings), *commands]
     blocks.append("\n".join(f"% {line}" for comment in comments for line in comment.splitlines()))
     return "\n\n".join(blocks) + "\n"
@@ -105,7 +113,9 @@ def _tabular(table: Table) -> str:
     top, *body = (" & ".join(row) + r" \\" for row in [header, *rows])
     columns = "l" * table.labels + "r" * (len(header) - table.labels)
     title = rf"\multicolumn{{{len(header)}}}{{@{{}}l}}{{{_latex(table.title)}}} \\"
-    begin = rf"\noindent{{\footnotesize\setlength{{\tabcolsep}}{{3pt}}\begin{{tabular}}{{@{{}}{columns}@{{}}}}"
+    begin = (
+        rf"\noindent\fittoline{{\footnotesize\setlength{{\tabcolsep}}{{3pt}}\begin{{tabular}}{{@{{}}{columns}@{{}}}}"
+    )
     return "\n".join([begin, r"\toprule", title, top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"])
 
 

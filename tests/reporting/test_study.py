@@ -77,9 +77,9 @@ class TestTables:
         assert (row["name"], row["tags.=t"]) == ("'=a|b", "'@x")
 
     @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
-    @pytest.mark.parametrize("package", ["booktabs", "array"])
-    def test_the_latex_compiles_and_fits_a_page(self, tmp_path, package):
-        write_report([candidate(tmp_path, name, 2.1, 10**8) for name in ("Q4_K_M & 5%", "[w3]")], [], tmp_path)
+    @pytest.mark.parametrize("package, long", [("booktabs,graphicx", "a very long name " * 4), ("array", "")])
+    def test_the_latex_compiles_and_fits_a_page(self, tmp_path, package, long):
+        write_report([candidate(tmp_path, name, 2.1, 10**8) for name in ("Q4_K_M & 5%", f"[w3]{long}")], [], tmp_path)
         source = rf"\documentclass{{article}}\usepackage{{{package}}}\begin{{document}}\input{{table}}\end{{document}}"
         (tmp_path / "paper.tex").write_text(source)
         done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, text=True)

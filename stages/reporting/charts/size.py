@@ -11,6 +11,7 @@ from stages.reporting.figures import Figure
 from stages.reporting.formatting import heading
 
 MOST_LABELS = 40  # the best come first
+_BARS = {True: "standard deviations of several runs", False: "95% intervals of one run"}
 _FONT = 8  # points
 _DISTANCES = (5, 14, 26, 40, 58, 80)  # from a point to its label, in points
 _DIRECTIONS = ((1, 0), (-1, 0), (1, 0.7), (1, -0.7), (-1, 0.7), (-1, -0.7), (0.3, 1), (-0.3, -1))
@@ -26,7 +27,8 @@ def by_size(name: str, title: str, rows: dict[str, Figure], metric: str) -> Char
         return None
     labels, (sizes, values) = list(points), map(np.array, zip(*points.values(), strict=True))
     unit, unit_name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if sizes.max() >= pair[0]), (1e3, "kB"))
-    bars = "standard deviations" if any(len(figure.members) > 1 for figure in rows.values()) else "95% intervals"
+    are_means = {len(figure.members) > 1 for figure in rows.values()}
+    bars = ", or ".join(_BARS[kind] for kind in sorted(are_means, reverse=True))
 
     def draw(canvas: Any) -> None:
         axes, x, y, best = canvas.subplots(), sizes / unit, values[:, 0], best_at_each_size(sizes, values[:, 0])
