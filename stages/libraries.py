@@ -102,7 +102,10 @@ def chat_renderer(template: str, special_tokens: dict[str, Any]) -> Callable[...
     from transformers import PreTrainedTokenizerBase
 
     tokenizer = PreTrainedTokenizerBase(chat_template=template, **special_tokens)
-    return partial(tokenizer.apply_chat_template, tokenize=False)
+    if _is_at_least("transformers", 4, 40):
+        return partial(tokenizer.apply_chat_template, tokenize=False)
+    render = partial(tokenizer._compile_jinja_template(template).render, add_generation_prompt=False, **special_tokens)
+    return lambda messages, **options: render(messages=messages, **options)  # its own method would drop the tools
 
 
 def encode_batch(backend: Any, texts: list[str], add_special_tokens: bool) -> list[Any]:

@@ -38,7 +38,10 @@ def outcome(function, *arguments, **options):
     return plain(function(*arguments, **options)), random.random(), np.random.random(), torch.rand(1).item()
 
 
-@pytest.mark.parametrize("model", [GPT2, "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M", MISTRAL])
+@pytest.mark.parametrize(
+    "model",
+    [GPT2, "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M", pytest.param(MISTRAL, marks=pytest.mark.newest)],
+)
 def test_the_expected_ids_of_the_whole_corpora(shared, corpora, model):
     rows = [row for row in json.loads((shared / "expected/tokens.json").read_text()) if row["model"] == model]
     assert len(rows) == 5

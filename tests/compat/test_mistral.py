@@ -47,6 +47,7 @@ def test_real_wikitext(corpora, gpt2, paths, dataset_id):
     assert pairs(splits["test"]) == plain.mistral_auto(gpt2(list(rows)).input_ids, 256, 192)
 
 
+@pytest.mark.newest
 def test_random_lengths_and_strides_share_one_set_of_paths(folder, mistral_tokenizer, paths):
     (root, texts), rng = folder, random.Random(1)
     documents = {split: mistral_tokenizer(rows).input_ids for split, rows in texts.items()}
@@ -132,7 +133,7 @@ def test_detokenizing_goes_by_the_id(tmp_path, dataset_id, text):
     assert mistral.auto_detokenize(dataset_id, dataset, tmp_path)["train"][0] == {"text": text, "other": 1}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mistral_tokenizer"])
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("mistral_tokenizer", marks=pytest.mark.newest)])
 def test_real_lambada(corpora, paths, request, name):
     tokenizer, generator = request.getfixturevalue(name), mistral.ONLINE_EVAL_DATA_REGISTRY["lambada"]["generator"]
     rows = generator(tokenizer, paths, "EleutherAI/lambada_openai", seq_len=300)["test"]

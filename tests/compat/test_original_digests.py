@@ -70,6 +70,7 @@ def results(model, aqlm_module, triton_module, mamba_module):
     return {name: digest(value) for name, value in found.items()}
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("model", MODELS)
 def test_the_digests_are_those_of_the_originals(shared, free_corpora, model, monkeypatch):
     modules = [originals.load(shared, f"{name}_datautils", free_corpora) for name in ("aqlm", "gptq_triton")]

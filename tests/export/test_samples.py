@@ -52,6 +52,7 @@ def test_text_has_no_broken_characters_at_the_cuts(gpt2, tmp_path):
     assert (tmp_path / "out.txt").read_bytes() == b" a\r\nb<|endoftext|> \n\n a\r\nb<|endoftext|> \n"
 
 
+@pytest.mark.newest
 def test_text_leaves_the_leading_bos_to_llama_cpp(shared, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(shared / "tokenizers/mistral-7b-v0.1")
     write_text(sample_folder(tmp_path, tokenizer, [tokenizer.encode("the <unk>")]), tmp_path / "out.txt")

@@ -57,6 +57,7 @@ def test_ids_are_taken_as_they_are_after_a_check(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:The chat template")
+@pytest.mark.newest
 def test_tools_reach_the_template_and_calibration_can_start_at_a_conversation_s_start():
     tokenizer = with_template(TEMPLATES["chatml"])
     expected = [

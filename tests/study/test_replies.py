@@ -22,7 +22,8 @@ def turns(*texts):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
-CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"word": "object", "times": 2}}}
+# Its keys are in order, since `tojson` sorts them under older versions of transformers.
+CALL = {"function": {"arguments": {"times": 2, "word": "object"}, "name": "look_up"}, "type": "function"}
 CONVERSATIONS = [
     {"messages": turns("Say: the object", "the object", "the object", "the object")},
     {
@@ -38,7 +39,7 @@ CONVERSATIONS = [
             {"role": "tool", "content": "found"},
             {"role": "assistant", "content": "It is found."},
         ],
-        "tools": [{"type": "function", "function": {"name": "look_up"}}],
+        "tools": [{"function": {"name": "look_up"}, "type": "function"}],
     },
 ]
 KINDS = {

@@ -53,7 +53,7 @@ def without_dummy_prefix(content: bytes) -> bytes:
     """The model, set not to put a space before each text."""
     model = _parse(content)
     model.normalizer_spec.add_dummy_prefix = False
-    return model.SerializeToString()
+    return _load(model.SerializeToString()).serialized_model_proto()  # in the order that a tokenizer object has
 
 
 class SentencePieceModel:
