@@ -1,8 +1,6 @@
 """Ends a command with a message, and no traceback, on a user's mistake or a fault of the machine."""
 
-import atexit
 import errno
-import gc
 import sys
 import warnings
 from collections.abc import Callable
@@ -20,7 +18,6 @@ def run_command(work: Callable[[], None]) -> None:
         return usual_format(message, category, *place, **options)
 
     warnings.formatwarning = format_warning  # type: ignore[assignment]
-    atexit.register(gc.freeze)  # otherwise Python's exit spends a second or two collecting torch's objects
     try:
         work()
     except UserError as error:
