@@ -81,7 +81,9 @@ def test_a_template_that_drops_something_is_reported_and_one_that_wants_parts_ge
         "{% for m in messages %}{{ m.content }}"
         "{% for c in m.tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}{% endfor %}"
     )
-    assert '={"word": "object", "times": 2}' in joining.decode(tokens_of(CONVERSATIONS[3:], joining)[0])
+    call = {"function": {"name": "look_up", "arguments": {"word": "object", "times": 2}}}
+    calling = [{"role": "user", "content": "Look"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    assert joining.decode(tokens_of([calling], joining)[0]) == 'Look={"word": "object", "times": 2}'
 
 
 def test_download_says_where_each_file_went_and_lists_the_folder_once(capsys, monkeypatch):
