@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 # dvc.yaml calls `python`, which must be the environment's.
 export PATH := $(BIN):$(PATH)
+# Tests and benchmarks start many processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-oldest test-quick lint versions test-whole test-consumers test-runtimes bench pins
 
