@@ -22,8 +22,9 @@ from stages.windows.plan import Plan
 from stages.windows.rows import ROW_SAMPLERS, Rows, unpadded
 from stages.windows.sampler_names import DOCUMENT_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS
 from stages.windows.samplers import Samples
+from stages.windows.torch_file import write_torch_file
 
-LIBRARIES = ("tokenizers", "torch")
+LIBRARIES = ("tokenizers",)
 PREVIEW_TOKENS = 64
 
 
@@ -47,8 +48,6 @@ class Inputs:
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    import torch
-
     if inputs.sources:
         ids = interleave([np.load(source / "input_ids.npy") for source in inputs.sources], settings.seed)
         provenance = Provenance.combined([Provenance.load(source) for source in inputs.sources])
@@ -68,8 +67,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         np.save(out / "lengths.npy", lengths)
     if len(ids) != settings.nsamples:
         counts["samples"] = len(ids)
-    with (out / "samples.pt").open("wb") as file:
-        torch.save([torch.tensor(row[None]) for row in rows], file)
+    write_torch_file(out / "samples.pt", rows)
     (out / "backend.json").write_bytes(inputs.tokenizer.frozen.backend.encode())
     provenance = replace(provenance, notes=provenance.notes + degeneracy(ids))
     counts["preview"] = inputs.tokenizer.decoder().decode(rows[0][:PREVIEW_TOKENS])

@@ -39,7 +39,7 @@ REQUESTS = [
     (["sample"], {"dataset": {"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}}),
 ]
 # These hold versions of libraries or stages, or are drawn by one.
-NOT_COMPARED = ("manifest.json", "samples.pt", "report.html", "results.csv")
+NOT_COMPARED = ("manifest.json", "report.html", "results.csv")
 
 
 def stage_outputs(folder):
