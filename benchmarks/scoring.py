@@ -83,7 +83,7 @@ def gptq_sides(subject, seqlen, count):
 
 def gptq(quick):
     subject = Subject(GPT2)
-    seqlen, count, rounds = (128, 2, 1) if quick else (1024, 4, 3)
+    seqlen, count, rounds = (128, 2, 1) if quick else (1024, 4, 5)
     ours, plain = race(*gptq_sides(subject, seqlen, count).values(), rounds)
     ours_peak, plain_peak = (
         float(command([sys.executable, "-m", "benchmarks.scoring", "--memory", side, *["--quick"] * quick]).output)
