@@ -78,6 +78,8 @@ def stage_outputs(folder):
 
 def _split_off_floats(path, floats):
     """The file's exact part. Its floats go into the list, weighted by place so that their order counts."""
+    if path.suffix == ".pt":
+        return path.read_bytes()
     if path.suffix == ".npy":
         array = np.load(path)
         if array.dtype.kind != "f":
