@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from stages.messages import UserError
-from stages.scoring.fused_layers import fused_layers
 
 
 @contextmanager
@@ -17,7 +16,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, with each submodule's own mode given back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     # Not inference_mode: a tensor that the model caches under it would break the caller's next backward pass.
-    with torch.no_grad(), fused_layers(model), ExitStack() as stack:
+    with torch.no_grad(), ExitStack() as stack:
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code ignores or keeps our hooks
         try:

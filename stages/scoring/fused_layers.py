@@ -19,6 +19,7 @@ NORM_DEVICES = ("cuda",)  # on a CPU, torch's norm is the same operations as tra
 
 @contextmanager
 def fused_layers(model: nn.Module) -> Iterator[None]:
+    """The model must have run before, since some quantizers wrap each layer's `forward` in the first pass."""
     changed = []
     try:
         for layer in model.modules():

@@ -12,6 +12,7 @@ from stages.scoring.context import rope_setting
 from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
 from stages.scoring.engine import Job, Reducer, RunFacts, Session, check_vocabulary, is_out_of_memory
 from stages.scoring.forward import dtype_of, evaluating, input_size
+from stages.scoring.fused_layers import fused_layers
 from stages.scoring.head import CPU_BLOCK
 from stages.scoring.network import split
 from stages.scoring.plain import is_plain
@@ -91,7 +92,7 @@ class TorchSession(Session):
     def _attempt(self, plans: list[Plan], reduce: Reducer) -> dict[str, Tensor]:
         """Queue every batch, and only then wait for the device."""
         pieces, done = [], 0
-        with evaluating(self.network.model):
+        with evaluating(self.network.model), fused_layers(self.network.model):
             for states, targets in self._states(plans):
                 for piece in reduce(states, targets, slice(done, done + len(targets))):
                     pieces.append({name: download(values) for name, values in piece.items()})

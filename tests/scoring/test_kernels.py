@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import MethodType
 
 import pytest
 import torch
@@ -50,6 +51,24 @@ def test_only_a_copy_of_llama_s_norm_is_fused(family, is_fused, dtype, norms):
     assert_allclose(run(model).arrays["nll"], unfused(model), atol=1e-5)
     assert any(len(shape) > 2 for shape in norms) == is_fused
     assert not any("forward" in vars(layer) for layer in model.modules())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_wrappers_that_a_quantizer_adds_in_the_first_pass_are_used_and_kept(family):
+    """compressed-tensors wraps each layer's own method when it unpacks the weights."""
+
+    def wrap_layers(model, _):
+        hook.remove()
+        for layer in model.modules():
+            if type(layer).__name__ in ("LlamaRMSNorm", "NewGELUActivation"):
+                layer.forward = MethodType(lambda layer, x, own=layer.forward.__func__: 2 * own(layer, x), layer)
+
+    model = tiny(family)
+    before = run(model).arrays["nll"]
+    hook = model.register_forward_pre_hook(wrap_layers)
+    first, second = (run(model).arrays["nll"] for _ in range(2))
+    assert_allclose(first, second, atol=0)
+    assert abs(first - before).max() > 1e-3
 
 
 def test_a_norm_that_rounds_otherwise_is_not_used(norms, monkeypatch):
