@@ -1,10 +1,11 @@
 """Kill the whole pipeline at random points, let it finish, and compare every output with an unbroken run's.
 
-The model is a tiny random one, so that the kills fall in every stage and not nearly all in scoring. Each run is a fork
-of this process, with the imports done, for the same reason.
+Each kill follows the start of a step by a millisecond to a second, so that short steps are hit as well as long ones.
+Each run is a fork of this process, with the imports done.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import random
@@ -29,7 +30,7 @@ from tests.projects import contents, ran, write_model
 def pipeline(root: Path, home: Path) -> None:
     """In a fork: make everything, then copy each step's folder to where it can be compared."""
     os.environ["LMSTAGES_HOME"] = str(home)
-    os.dup2(os.open(root / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    os.dup2(os.open(root / "log", os.O_WRONLY), 2)
     settings = {"model": root / "model", "reference": root / "reference", "limit": 600}
     settings |= {"dataset": {"name": "files", "path": root / "corpus"}}
     stages.build("report", **settings)
@@ -45,10 +46,13 @@ def start(work, *arguments) -> multiprocessing.Process:
     return process
 
 
-def attempt(root: Path, home: Path, seconds: float) -> bool:
-    """Run for at most that long, and say whether it had to be killed."""
-    process, deadline = start(pipeline, root, home), time.monotonic() + seconds
+def attempt(root: Path, home: Path, steps: float = math.inf, seconds: float = 0) -> bool:
+    """Run until `seconds` after that many steps have started, and say whether it had to be killed."""
+    (root / "log").write_text("")
+    process, deadline = start(pipeline, root, home), math.inf
     while process.is_alive() and not (home / "built").exists():
+        if deadline == math.inf and len(ran((root / "log").read_text())) >= steps:
+            deadline = time.monotonic() + seconds
         if time.monotonic() > deadline:
             os.kill(process.pid, signal.SIGKILL)
             process.join()
@@ -64,7 +68,7 @@ def attempt(root: Path, home: Path, seconds: float) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--kills", type=int, default=30)
     wanted, rng = parser.parse_args().kills, random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
@@ -73,16 +77,16 @@ def main() -> None:
         (root / "corpus").mkdir()
         write_jsonl(root / "corpus/train.jsonl", 18)
         write_jsonl(root / "corpus/test.jsonl", 0.2)
-        attempt(root, root / "unbroken", float("inf"))
+        attempt(root, root / "unbroken")
         expected = contents(root / "unbroken/outputs")
-        span = (root / "unbroken/built").stat().st_mtime - (root / "unbroken/.dvc/config").stat().st_mtime
 
         kills, runs = Counter(), 0
         while kills.total() < wanted:
             home = root / "broken"
-            while attempt(root, home, rng.uniform(0, span / 2) if kills.total() < wanted else float("inf")):
-                last = ["start-up", *ran((root / "log").read_text())][-1]
-                kills[re.sub("@.*", "", last)] += 1
+            while kills.total() < wanted and attempt(root, home, rng.randint(1, 3), 10 ** rng.uniform(-3, 0)):
+                kills[re.sub("@.*", "", ran((root / "log").read_text())[-1])] += 1
+            if not (home / "built").exists():
+                attempt(root, home)
             if contents(home / "outputs") != expected:
                 raise RuntimeError(f"the outputs differ after {kills.total()} kills")
             runs += 1
