@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
@@ -70,10 +69,11 @@ def reference_labels(figures: list[Figure]) -> dict[Figure, str]:
         variants = differing_facts(members, REFERENCE_VARIANTS)
         has_several_weights = differing_facts(members, ("reference_weights",))
         for figure in members:
-            facts = asdict(figure.definition.model)
-            marks = [setting(key.removeprefix("reference_"), facts[key]) for key in variants if facts[key]]
-            if has_several_weights and facts["reference_weights"]:
-                marks.append(facts["reference_weights"][:8])
+            facts = figure.definition.model
+            values = {key.removeprefix("reference_"): getattr(facts, key) for key in variants}
+            marks = [setting(key, value) for key, value in values.items() if value]
+            if has_several_weights and facts.reference_weights:
+                marks.append(facts.reference_weights[:8])
             labels[figure] = printable(short[name]) + (f" ({', '.join(marks)})" if marks else "")
     return labels
 

@@ -53,8 +53,10 @@ class Checkpoint(Engine):
 
     def load(self) -> Any:
         """The model, with any warnings for the user as its `loading_notes`."""
+        config = self.config()
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        return self._load_with(self._loader(self.config()), self.name, options)
+        is_quantized = bool(getattr(config, "quantization_config", None))
+        return self._load_with(self._loader(config), self.name, options, is_quantized)
 
     def _loader(self, config: Any) -> Any:
         """A multimodal model takes text alone too, but most are not listed among the causal language models."""
@@ -66,14 +68,14 @@ class Checkpoint(Engine):
             return multimodal
         return AutoModelForCausalLM
 
-    def _load_with(self, loader: Any, place: str, options: dict[str, Any]) -> Any:
+    def _load_with(self, loader: Any, place: str, options: dict[str, Any], is_quantized: bool = False) -> Any:
         check_torch_is_enabled()
         device = self.device
         if device is None:
             device = "cuda" if self.on_gpu else "cpu"
         _check_device(device)
         options = options | dtype_option("float32" if self.dtype == "auto" and not self.on_gpu else self.dtype)
-        if device != "cpu" or getattr(self.config(), "quantization_config", None):
+        if device != "cpu" or is_quantized:
             options["device_map"] = device  # each weight goes straight there, so the model need not fit in RAM
         if device == "auto":
             offload = TemporaryFolder()
