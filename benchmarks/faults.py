@@ -68,7 +68,7 @@ def attempt(root: Path, home: Path, steps: float = math.inf, seconds: float = 0)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--kills", type=int, default=100)
     wanted, rng = parser.parse_args().kills, random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)

@@ -100,7 +100,7 @@ def cost(device, work):
     return Cost(seconds, (torch.cuda.max_memory_allocated(device) - weights) / 2**20)
 
 
-def speed(name, config, count, seqlen, device, limit, wanted_share):
+def speed(name, config, count, seqlen, device, limit, aim, wanted_share=None):
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     windows = random_windows(config, count, seqlen)
@@ -121,7 +121,7 @@ def speed(name, config, count, seqlen, device, limit, wanted_share):
     whole, head = operations(model, windows)
     work = f"{name}, bfloat16, {count} windows of {seqlen}"
     share = f"{whole / ours.seconds / limit:.0%} of the limit" + (f" (aim: {wanted_share:.0%})" if wanted_share else "")
-    row(work, "the plain transformers loop", ours, plain, 1, share)
+    row(work, "the plain transformers loop", ours, plain, aim, share)
     row("The same", f"that loop, {BATCH} windows at a time", ours, batched, 1)
     row("Writing a reference", "the body alone", writing, body_alone, round(1 / 1.15, 2))
     allowed = Cost(ours.seconds + 1.5 * head / limit)
@@ -144,13 +144,13 @@ def main():
     if quick:
         gpt2, llama = GPT2Config(n_embd=48, n_layer=2), LlamaConfig(**LLAMA_TINY)
         parity(gpt2, 32, device)
-        speed("A tiny Llama", llama, 2, 32, device, limit, None)
+        speed("A tiny Llama", llama, 2, 32, device, limit, aim=1.3)
         whole_command(llama, 4, 32, device)
         return
     parity(GPT2Config(), 1024, device)
-    speed("GPT-2", GPT2Config(), 280, 1024, device, limit, None)
-    speed("Llama, 1B", LlamaConfig(**LLAMA_1B), 140, 2048, device, limit, 0.75)
-    speed("Llama, 8B", LlamaConfig(**LLAMA_8B), 70, 2048, device, limit, 0.85)
+    speed("GPT-2", GPT2Config(), 280, 1024, device, limit, aim=3)
+    speed("Llama, 1B", LlamaConfig(**LLAMA_1B), 140, 2048, device, limit, aim=1.3, wanted_share=0.75)
+    speed("Llama, 8B", LlamaConfig(**LLAMA_8B), 70, 2048, device, limit, aim=1, wanted_share=0.85)
     whole_command(LlamaConfig(**LLAMA_7B), 160, 2048, device)
 
 

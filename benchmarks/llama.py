@@ -60,7 +60,7 @@ def comparison(folder):
             programs.perplexity(path, TEXT, CHUNKS, *THREADS, "--kl-divergence-base", logits, "--kl-divergence")
 
     cost, _, sizes = evaluate("-m", f"model={','.join(map(str, paths))}", f"reference={programs.MODEL}")
-    row("A reference and three files, with KL", "llama-perplexity --kl-divergence", cost, timed(theirs), 0.9)
+    row("A reference and three files, with KL", "llama-perplexity --kl-divergence", cost, timed(theirs), 1)
     ours = sizes["states.npy"] * WHOLE_TEXT_CHUNKS / CHUNKS + sizes["weight.npy"]
     stored = logits.stat().st_size * WHOLE_TEXT_CHUNKS / CHUNKS
     verdict = "20×" if stored >= 20 * ours else "20×, missed"

@@ -11,6 +11,7 @@ import torch
 
 import stages
 from stages.compat import aqlm, gptq, gptq_triton
+from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
 from stages.tokens import loading
 from tests.compat import originals
@@ -131,7 +132,7 @@ def test_remote_code_runs_only_on_request(data, gpt2, monkeypatch):
     monkeypatch.setattr(loading, "load_tokenizer", lambda name, **options: asked.append(options) or gpt2)
     assert aqlm.tokenizer_argument("me/mine", False) == "me/mine"
     assert len(aqlm.get_loaders("ptb", 2, seqlen=8, model_path="me/mine", trust_remote_code=True)) == 2
-    assert [options["trust_remote_code"] for options in asked] == [True]
+    assert asked == [{"trust_remote_code": True} | ({"use_fast": False} if has_slow_tokenizers() else {})]
 
 
 @pytest.mark.parametrize(
