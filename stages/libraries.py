@@ -57,15 +57,6 @@ def dtype_option(dtype: str) -> dict[str, Any]:
     return {name: dtype if dtype == "auto" else getattr(torch, dtype)}
 
 
-def float32_product(left: Any, right: Any) -> Any:
-    """The product of two half-precision matrices, not rounded to their type. CUDA can do that from torch 2.8 on."""
-    import torch
-
-    if left.is_cuda and _is_at_least("torch", 2, 8):
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.mm(left.float(), right.float())
-
-
 def without_autocast(device_type: str) -> AbstractContextManager[Any]:
     """Older versions of torch refuse `autocast` on other devices, even to turn it off."""
     import torch

@@ -8,7 +8,8 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stages.libraries import float32_product, without_autocast
+from stages.libraries import without_autocast
+from stages.scoring.product import float32_product
 from stages.scoring.softmax import Softmax
 
 # Positions taken at once, and logits in a block. On a CPU a block stays in cache; on a GPU it fills the device.

@@ -5,6 +5,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from stages.scoring.checkpoint import Checkpoint
+from stages.scoring.head import Head
 from tests.scoring.tiny import FAMILIES, Stub, how_it_ran, plain_nll, run, save_reference, tiny
 
 pytestmark = [
@@ -29,6 +30,13 @@ def test_a_checkpoint_keeps_its_dtype_on_a_gpu(device, tmp_path):
     scores = run(Checkpoint(str(tmp_path), device=device))
     assert (scores.facts["dtype"], scores.facts["device"]) == ("bfloat16", "cuda")
     assert scores.arrays["nll"].mean() == pytest.approx(plain_nll(model.cuda()).mean(), abs=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_half_precision_head_gives_float32_logits(dtype):
+    states, weight = torch.randn(2, 300, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
+    logits = Head(300, weight.cuda(), exact=True).logits(states.cuda())
+    assert_allclose(logits.cpu(), states.double() @ weight.double().T, atol=1e-3)
 
 
 def test_a_reference_from_either_device_serves_the_other(tmp_path):

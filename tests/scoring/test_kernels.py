@@ -1,4 +1,4 @@
-"""The shortcuts for a GPU, run on a CPU: torch's fused norm, and the softmax kernel in Triton's interpreter."""
+"""The shortcuts for a GPU, run on a CPU: the fused norm, the head's product, and the softmax kernel."""
 
 import os
 import subprocess
@@ -9,7 +9,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.scoring import fused_layers, softmax_route
+from stages.scoring import fused_layers, product, softmax_route
+from stages.scoring.head import Head
 from stages.scoring.softmax import Softmax
 from tests.projects import ROOT
 from tests.scoring.tiny import Stub, run, save_reference, tiny
@@ -78,6 +79,28 @@ def test_a_norm_that_rounds_otherwise_is_not_used(norms, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "rms_norm", in_half_precision)
     model = tiny().bfloat16()
     assert_allclose(run(model).arrays["nll"], unfused(model), atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("card", ["multiplies into float32", "refuses the type", "lacks the argument", "rounds"])
+def test_the_head_s_product_is_exact_on_every_card(card, dtype, monkeypatch, request):
+    direct_calls, plain_product = [], torch.mm
+
+    def mm(left, right, out_dtype=None):
+        if out_dtype is None:
+            return plain_product(left, right)
+        direct_calls.append(left.shape)
+        if card in ("refuses the type", "lacks the argument"):
+            raise RuntimeError() if card == "refuses the type" else TypeError()
+        exact = plain_product(left.float(), right.float())
+        return exact.to(dtype).float() if card == "rounds" else exact
+
+    head, states = Head(300, tiny().lm_head.weight.detach().to(dtype), exact=True), torch.ones(5, 32, dtype=dtype)
+    monkeypatch.setattr(torch, "mm", mm)
+    monkeypatch.setattr(product, "DIRECT_DEVICES", ("cpu",))
+    request.addfinalizer(product._multiplies_directly.cache_clear)
+    assert_allclose(head.logits(states), states.double() @ head.weight.double().T, atol=1e-5)
+    assert (states.shape in direct_calls) == (card == "multiplies into float32")
 
 
 @pytest.fixture
