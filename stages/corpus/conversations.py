@@ -1,9 +1,13 @@
 """Conversations in the layouts that people have, made into the one form that chat templates take."""
 
+import ast
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
+
+from stages.corpus.content_parts import are_parts, from_parts
 
 # ShareGPT's speakers. Its `function_call` is the assistant's turn.
 _SPEAKERS = {
@@ -28,7 +32,8 @@ class Message(TypedDict, total=False):
 class Conversation:
     messages: list[Message]
     tools: list[Any] = field(default_factory=list)
-    parts_left_out: int = 0  # images and other content that is no text
+    parts_left_out: list[str] = field(default_factory=list)  # the types of images and other content that is no text
+    ends_with_chosen: bool = False  # whether its last reply is the better of a preference pair
 
     @property
     def unknown_roles(self) -> list[str]:
@@ -45,21 +50,29 @@ Fields = Callable[[str], Any]  # a record's value for a field, or None
 
 
 def from_turns(turns: Any, get: Fields) -> Conversation:
-    """OpenAI's or ShareGPT's list of turns, with the record's `system` and `tools`. Raises ValueError otherwise."""
-    turns = [_parsed(turn) for turn in _as_list(_parsed(turns))]
-    conversation = Conversation([], _as_list(_parsed(get("tools") or [])))
-    if any("from" in turn for turn in turns if isinstance(turn, dict)):  # ShareGPT lists bare functions
+    """OpenAI's or ShareGPT's list of turns, with the record's system prompt and tools. Raises ValueError otherwise."""
+    turns = [_parsed(turn) for turn in _as_list(turns)]
+    conversation = Conversation([], _as_list(get("tools") or get("functions") or []))
+    if not get("tools") or any("from" in turn for turn in turns if isinstance(turn, dict)):  # these are bare functions
         conversation.tools = [_as_function(_parsed(tool)) for tool in conversation.tools]
     for turn in turns:
-        conversation.messages.append(_message(turn, conversation))
-    if turns and get("system") and conversation.messages[0]["role"] != "system":
-        conversation.messages.insert(0, _message({"role": "system", "content": get("system")}, conversation))
+        _add_turn(turn, conversation)
+    if not turns:
+        return conversation
+    if conversation.messages[-1]["role"] != "assistant" and get("chosen"):
+        conversation.ends_with_chosen = True
+        for turn in _chosen_turns(get("chosen"), turns):
+            _add_turn(turn, conversation)
+    system = get("system") or get("system_prompt")
+    if system and conversation.messages[0]["role"] != "system":
+        _add_turn({"role": "system", "content": system}, conversation)
+        conversation.messages.insert(0, conversation.messages.pop())
     return conversation
 
 
 def from_alpaca(get: Fields) -> Conversation:
     asked = "\n".join(_text(part) for part in (get("instruction"), get("input") or get("context")) if part)
-    exchanges = [*_as_list(_parsed(get("history") or [])), (asked, _answer(get, "output"))]
+    exchanges = [*_as_list(get("history") or []), (asked, _answer(get, "output"))]
     turns = []
     for question, answer in exchanges:
         turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
@@ -67,11 +80,18 @@ def from_alpaca(get: Fields) -> Conversation:
 
 
 def from_completion(get: Fields) -> Conversation:
-    """Each of the two is text, or a list of messages."""
+    """Each of the two is text, or a list of messages. Text that spells messages counts as those only in both."""
+    prompt, answer = get("prompt"), _answer(get, "completion")
+    if (asked := _turns_in(prompt)) and (answered := _turns_in(answer)):
+        return from_turns(asked + answered, get)
     turns: list[Any] = []
-    for role, value in (("user", get("prompt")), ("assistant", _answer(get, "completion"))):
+    for role, value in (("user", prompt), ("assistant", answer)):
         turns += value if isinstance(value, list) else [{"role": role, "content": value}]
     return from_turns(turns, get)
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
 
 
 def without_nulls(value: Any) -> Any:
@@ -86,7 +106,45 @@ def _is_said(key: str, turn: dict[str, Any]) -> bool:
     return speaker is not None and turn.get(speaker) is not None
 
 
-def _message(turn: Any, conversation: Conversation) -> Any:
+def _chosen_turns(chosen: Any, earlier: list[Any]) -> list[Any]:
+    """The better reply of a preference pair: its text, its messages, or the whole conversation with it."""
+    turns = _turns_in(chosen) or [{"role": "assistant", "content": chosen}]
+    return turns[len(earlier) :] if turns[: len(earlier)] == earlier else turns
+
+
+def _turns_in(value: Any) -> list[Any]:
+    """The messages, if the value is one or several, or a table's cell that spells them."""
+    with suppress(ValueError, RecursionError):
+        value = _from_cell(value)
+    turns = value if isinstance(value, list) else [value]
+    return turns if turns and is_turn(turns[0]) else []
+
+
+def _add_turn(turn: Any, conversation: Conversation) -> None:
+    message = _with_role_and_content(turn)
+    if message["role"] == "function_call":
+        message |= {"role": "assistant", "content": "", "tool_calls": message["content"]}
+    calls = _parsed(message.get("tool_calls") or message.pop("function_call", None) or [])
+    calls, content = calls if isinstance(calls, list) else [calls], message["content"]
+    if are_parts(content):
+        parts = from_parts(content)
+        conversation.parts_left_out += parts.left_out
+        conversation.messages += parts.results  # type: ignore[arg-type]
+        if parts.results and not parts.text:
+            return
+        calls, content = calls + parts.calls, parts.text
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+    elif message["role"] == "tool" and not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False)
+    if calls:
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    else:  # some templates take the key alone for a call
+        message.pop("tool_calls", None)
+    conversation.messages.append(message | {"content": _text(content)})
+
+
+def _with_role_and_content(turn: Any) -> Any:
     if not isinstance(turn, dict):
         raise ValueError("a turn is not an object")
     message = {key: value for key, value in turn.items() if value is not None}
@@ -99,22 +157,8 @@ def _message(turn: Any, conversation: Conversation) -> Any:
     has_content = _CONTENTS & turn.keys() or (is_sharegpt and "value" in turn)
     if not isinstance(message.get("role"), str) or not has_content:
         raise ValueError("a turn lacks its role or its content")
-    message["role"] = _SPEAKERS.get(message["role"].strip().lower(), message["role"])
-    if message["role"] == "function_call":
-        message |= {"role": "assistant", "content": "", "tool_calls": message.get("content")}
-    calls = _parsed(message.get("tool_calls") or message.pop("function_call", None) or [])
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    else:  # some templates take the key alone for a call
-        message.pop("tool_calls", None)
-    content = message.get("content", "")
-    if isinstance(content, list) and all(isinstance(part, str) or "type" in part for part in content):
-        texts = [part if isinstance(part, str) else part.get("text") for part in content]
-        conversation.parts_left_out += texts.count(None)
-        content = "".join(filter(None, texts))
-    elif message["role"] == "tool" and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False)
-    return message | {"content": _text(content)}
+    role = _SPEAKERS.get(message["role"].strip().lower(), message["role"])
+    return message | {"role": role, "content": message.get("content", "")}
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
@@ -142,7 +186,19 @@ def _parsed(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
+def _from_cell(value: Any) -> Any:
+    """A table holds a list as JSON or, if pandas wrote it, as Python prints it."""
+    try:
+        return _parsed(value)
+    except ValueError:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if value.startswith(("[", "{")):
+                return json.loads(json.dumps(ast.literal_eval(value)))
+        raise
+
+
 def _as_list(value: Any) -> list[Any]:
+    value = _from_cell(value)
     if not isinstance(value, list):
         raise ValueError("it is not a list")
     return value

@@ -63,7 +63,8 @@ def _notes(reading: Reading) -> list[str]:
     if reading.null_rows:
         notes.append(f"Rows left out because their text is null or missing: {reading.null_rows:,}.")
     if reading.parts_left_out:
-        notes.append(f"Parts of messages left out because they are images or other media: {reading.parts_left_out:,}.")
+        types = ", ".join(f"{name[:40]!r} ({count:,})" for name, count in reading.parts_left_out.most_common(10))
+        notes.append(f"Parts of messages left out because they hold no text, by type: {types}.")
     return notes
 
 

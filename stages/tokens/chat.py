@@ -20,6 +20,7 @@ from stages.tokens.replies import RENDER_ERRORS, Messages, Render, TurnNotFound,
 # Some templates write today's date, which would make each day's text another.
 TODAY = datetime(2025, 1, 1)
 _TEMPLATES = ("template", "tool_use")  # a tokenizer may have a second one for conversations with tools
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # a template reads one of them at most
 _PROBE = "Is this shown?"
 _NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
@@ -143,6 +144,8 @@ def _note_what_is_dropped(
             dropped += [] if is_shown(render, messages, index) else [kind]
         if any(str(call["function"].get("name")).encode() not in text for call in message.get("tool_calls", [])):
             dropped.append("tool calls")
+        if any(str(message.get(key, "")).strip().encode() not in text for key in _REASONING_KEYS):
+            dropped.append("the reasoning of a reply")
     if tools and "the tools" not in notes and render(messages, tools=None) == text:
         dropped.append("the tools")
     for kind in dropped:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import pandas
 import pytest
 
 from stages.messages import UserError
@@ -14,6 +15,14 @@ PLAIN = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q\nI"}
 LAYOUTS = {
     "OpenAI": {"messages": PLAIN},
     "parts": {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in PLAIN]},
+    "LlamaFactory's parts": {
+        "messages": [turn | {"content": [{"type": "text", "value": turn["content"]}]} for turn in PLAIN]
+    },
+    "system_prompt": {"instruction": "Q", "input": "I", "response": "A", "system_prompt": "S"},
+    "chosen text": {"messages": PLAIN[:2], "chosen": "A", "rejected": "B"},
+    "chosen turn": {"messages": PLAIN[:2], "chosen": {"from": "gpt", "value": "A"}},
+    "chosen conversation": {"messages": PLAIN[:2], "chosen": PLAIN},
+    "chosen beside a reply": {"messages": PLAIN, "chosen": PLAIN},
     "ShareGPT": {"conversations": [{"from": "human", "value": "Q\nI"}, {"from": "gpt", "value": "A"}], "system": "S"},
     "Alpaca": {"instruction": "Q", "input": "I", "output": "A", "system": "S"},
     "completion": {"prompt": "Q\nI", "completion": "A", "system": "S"},
@@ -44,6 +53,8 @@ WRITERS = {
     "parquet": lambda records: parquet(**{key: [one[key] for one in records] for key in records[0]}),
     "arrow": as_arrow,
     "csv": as_csv,
+    "pandas.csv": lambda records: pandas.DataFrame(records).to_csv(),
+    "pandas.json": lambda records: pandas.DataFrame(records).to_json(),
 }
 
 
@@ -54,8 +65,19 @@ def conversations(path):
 @pytest.mark.parametrize("form", WRITERS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_in_every_format_is_one_conversation(save, layout, form):
-    if (layout, form) != ("completion of messages", "csv"):  # a cell of JSON may well be the text of a prompt
-        assert conversations(save(f"a.{form}", WRITERS[form]([LAYOUTS[layout]] * 2))) == [PLAIN] * 2
+    assert conversations(save(f"a.{form}", WRITERS[form]([LAYOUTS[layout]] * 2))) == [PLAIN] * 2
+
+
+def test_a_prompt_that_only_looks_like_messages_stays_text(save):
+    for prompt in (json.dumps(PLAIN), "[" * 100_000, "{'a': b}"):
+        ((asked, _),) = conversations(save("a.jsonl", json.dumps({"prompt": prompt, "completion": "A"})))
+        assert asked == {"role": "user", "content": prompt}
+
+
+def test_a_line_may_be_a_bare_list_of_messages_or_of_ids(save):
+    assert conversations(save("a.jsonl", f"{json.dumps(PLAIN)}\r\n" * 2)) == [PLAIN] * 2
+    assert rows(save("a.jsonl", "[1, 2]\n[3]\n")) == ["1 2 ", "3 "]
+    assert rows(save("a.jsonl", '[{"role": "a", "content": "b", "text": "c"}]\n' * 2)) == ["c", "c"]
 
 
 def calling(arguments):
@@ -76,14 +98,47 @@ def test_calls_as_openai_and_sharegpt_write_them(save):
     as_string = {"type": "function", "function": function | {"arguments": '{"city": "Oslo"}'}}
     openai = expected | {"messages": [PLAIN[1], {"role": "assistant", "content": None, "tool_calls": [as_string]}]}
     turns = [{"from": "human", "value": "Q\nI"}, {"from": "function_call", "value": json.dumps(function)}]
-    for record in (openai, {"conversations": turns, "tools": json.dumps([tool])}):
+    called = {"role": "assistant", "function_call": as_string["function"]}
+    in_a_part = {"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(function)}]}
+    for record in (
+        openai,
+        {"messages": [PLAIN[1], called], "functions": [tool]},
+        {"conversations": turns, "tools": json.dumps([tool])},
+        expected | {"messages": [PLAIN[1], in_a_part]},
+    ):
         assert conversations(save("a.jsonl", json.dumps(record))) == [expected]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "pandas.csv"])
+def test_reasoning_calls_and_results_among_the_parts_are_kept(save, form):
+    thinking = {"type": "thinking", "thinking": "R", "signature": "x"}
+    call = {"type": "tool_use", "id": "1", "name": "f", "input": {"city": "Oslo"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Rain"}]}
+    turns = [
+        {"role": "assistant", "content": [thinking, {"type": "text", "text": "A"}, call]},
+        {"role": "user", "content": [result]},
+        {"role": "assistant", "content": [{"type": "reasoning", "text": "R"}, {"type": "refusal", "refusal": "No"}]},
+    ]
+    (row,), counts = load(save(f"a.{form}", WRITERS[form]([{"messages": turns}])))
+    calls = [{"type": "function", "function": {"name": "f", "arguments": {"city": "Oslo"}}, "id": "1"}]
+    assert not counts["notes"] and json.loads(row) == [
+        {"role": "assistant", "content": "A", "reasoning_content": "R", "tool_calls": calls},
+        {"role": "tool", "content": "Rain", "tool_call_id": "1"},
+        {"role": "assistant", "content": "No", "reasoning_content": "R"},
+    ]
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_what_belongs_to_a_conversation_and_is_not_read_is_named(save, form):
+    record = LAYOUTS["chosen text"] | {"images": ["a.png"], "chat_template_kwargs": {"enable_thinking": False}}
+    unread, chosen = load(save(f"a.{form}", WRITERS[form]([record] * 2)))[1]["notes"]
+    assert "without their images and chat_template_kwargs" in unread and "only the one in 'chosen'" in chosen
 
 
 def test_images_are_counted_and_an_unknown_speaker_is_named(save):
     parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "Q"}]
     (row,), counts = load(save("a.jsonl", json.dumps({"messages": [{"role": "user", "content": parts}]})))
-    assert json.loads(row) == [{"role": "user", "content": "Q"}] and "images or other media: 1" in counts["notes"][0]
+    assert json.loads(row) == [{"role": "user", "content": "Q"}] and "'image_url' (1)" in counts["notes"][0]
     with pytest.raises(UserError, match="line 1.*'narrator'"):
         rows(save("a.jsonl", json.dumps({"conversations": [{"from": "narrator", "value": "x"}]})))
 

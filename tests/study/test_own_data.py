@@ -75,6 +75,8 @@ def test_a_template_that_drops_something_is_reported_and_one_that_wants_parts_ge
         tokens_of(CONVERSATIONS, dropping)
     said = " ".join(str(warning.message) for warning in caught)
     assert all(f"leaves out {what}" in said for what in ("the content of system messages", "tool calls", "the tools"))
+    with pytest.warns(DataWarning, match="leaves out the reasoning"):
+        tokens_of([[{"role": "assistant", "content": "Yes", "reasoning_content": "It must be"}]], dropping)
     parts = with_template("{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}")
     assert parts.decode(tokens_of(CONVERSATIONS[2:3], parts)[0]) == "Be a value.Aof a value"
     joining = with_template(

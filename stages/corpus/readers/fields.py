@@ -1,5 +1,6 @@
 """From records to rows, and what was met on the way."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stages.corpus.conversations import Conversation
-from stages.corpus.readers.layouts import Layout, Row, spelling
+from stages.corpus.readers.layouts import NOT_READ, Layout, Row, spelling
 from stages.corpus.readers.opening import check_row
 from stages.corpus.streams import Piece, piece
 from stages.messages import UserError
@@ -26,7 +27,7 @@ class Reading:
     domain_field: str | None = None  # dots lead into nested objects
     kind: str | None = None  # of the rows; None until a file has shown it
     null_rows: int = 0
-    parts_left_out: int = 0
+    parts_left_out: Counter[str] = field(default_factory=Counter)  # by their types
     domains: list[str] = field(default_factory=list)  # of each row, if there is a `domain_field`
     notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
 
@@ -37,10 +38,15 @@ class Reading:
         layout, listed = self.find(fields), ", ".join(repr(name[:60]) for name in fields[:50]) or "none"
         if layout is None:
             wanted = self.text_field or "text"
-            raise UserError(f"{path} has no field {wanted!r}. Its fields are: {listed}. Set dataset.text_field.{hint}")
+            advice = "" if self.text_field else ", or name a question and its answer prompt and completion"
+            raise UserError(
+                f"{path} has no field {wanted!r}. Its fields are: {listed}. Set dataset.text_field{advice}.{hint}"
+            )
         for name in (layout.spellings[mark] for mark in layout.marks):
             if fields.count(name) > 1:
                 raise UserError(f"{path} has {fields.count(name)} fields named {name!r}. Rename all but one.")
+        if layout.is_chat and (unread := [name for name in fields if name in NOT_READ]):
+            self.notes.setdefault("fields", f"{path}: conversations are read without their {' and '.join(unread)}.")
         return layout
 
     def columns(self, layout: Layout, fields: list[str]) -> list[str]:
@@ -92,14 +98,17 @@ class Reading:
         """A conversation is stored as JSON, and ids as decimal numbers that each end in a space."""
         if isinstance(row, Conversation):
             self.record_kind(where, "chat")
-            self.parts_left_out += row.parts_left_out
-            for role in row.unknown_roles:
-                self.notes.setdefault(
-                    "role", f"{where}: the role {role!r} is kept as it is, and is not scored as a reply."
-                )
+            self._note_doubts(where, row)
             return row.to_json()
         self.record_kind(where, "text" if isinstance(row, str) else "ids")
         return row if isinstance(row, str) else "".join(f"{index} " for index in row)
+
+    def _note_doubts(self, where: str, row: Conversation) -> None:
+        self.parts_left_out.update(row.parts_left_out)
+        for role in row.unknown_roles:
+            self.notes.setdefault("role", f"{where}: the role {role!r} is kept as it is, and is not scored as a reply.")
+        if row.ends_with_chosen:
+            self.notes.setdefault("chosen", f"{where}: of a pair of replies, only the one in 'chosen' is read.")
 
     def _domain_path(self) -> list[str | None]:
         return list(self.domain_field.split(".")) if self.domain_field else []

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from stages.corpus.conversations import is_turn
 from stages.corpus.readers import opening
 from stages.corpus.readers.fields import Reading
 from stages.corpus.readers.layouts import Layout
@@ -30,7 +31,8 @@ def read(path: Path, reading: Reading) -> Iterator[Piece]:
     with closing(opening.blocks(path)) as blocks:
         start = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
         is_one_line = b"\n" not in start.strip()  # which may hold all the records in a list
-        if _OBJECT_ON_A_LINE.match(start) and not is_one_line and b"\0" not in start:
+        has_lines = _OBJECT_ON_A_LINE.match(start) or _opens_with_a_list_that_is_a_row(start, reading)
+        if has_lines and not is_one_line and b"\0" not in start:
             yield from _read_lines(path, reading, opening.whole_lines(path, chain([start], blocks)))
             return
     layout = None
@@ -40,16 +42,36 @@ def read(path: Path, reading: Reading) -> Iterator[Piece]:
         yield reading.from_records(layout, records)
 
 
+def _opens_with_a_list_that_is_a_row(start: bytes, reading: Reading) -> bool:
+    """A line may be a bare list of messages or of ids. Any other list holds records."""
+    line = start.lstrip().partition(b"\n")[0]
+    with suppress(ValueError, RecursionError, IndexError):
+        if line.startswith(b"[") and not reading.text_field:
+            first = json.loads(line)[0]
+            return type(first) is int or (is_turn(first) and not reading.find(first))
+    return False
+
+
 def _unwrapped(batches: Iterator[Records], reading: Reading) -> Iterator[Records]:
-    """A file that is one object around one list, as in {"data": [...]}, has that list's items as its records."""
     start = list(islice(batches, 2))
     if sum(map(len, start)) == 1:
         where, record = start[0][0]
-        if isinstance(record, dict) and not reading.find(record):
-            lists = [value for value in record.values() if isinstance(value, list)]
-            if len(lists) == 1 and all(isinstance(item, dict | str) for item in lists[0]):
-                start = [[(f"{where}, item {number}", item) for number, item in enumerate(lists[0], 1)]]
+        if isinstance(record, dict) and (items := _records_within(record, reading)) is not None:
+            start = [[(f"{where}, item {number}", item) for number, item in enumerate(items, 1)]]
     return chain(start, batches)
+
+
+def _records_within(whole: dict[str, Any], reading: Reading) -> list[Any] | None:
+    """Those of a file that is one object: around one list, as in {"data": [...]}, or of columns, as pandas writes."""
+    values = list(whole.values())
+    if not reading.find(whole):
+        lists = [value for value in values if isinstance(value, list)]
+        return lists[0] if len(lists) == 1 and all(isinstance(item, dict | str) for item in lists[0]) else None
+    first = values[0]
+    are_columns = all(isinstance(column, dict) and column.keys() == first.keys() for column in values)
+    if are_columns and all(number.isdigit() for number in first):
+        return [{name: column[number] for name, column in whole.items()} for number in first]
+    return None
 
 
 def _read_lines(path: Path, reading: Reading, blocks: Iterator[bytes]) -> Iterator[Piece]:

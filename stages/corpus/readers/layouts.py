@@ -19,7 +19,9 @@ _MARKS = [
     *(("prompt", answer) for answer in ("completion", "response")),
     (IDS,),
 ]
-_OPTIONAL = ("tools", "system", "input", "context", "history", "attention_mask")
+_OPTIONAL = ("tools", "functions", "system", "system_prompt", "input", "context", "history", "chosen", "attention_mask")
+# Trainers give these to the template or the model beside the messages.
+NOT_READ = ("chat_template_kwargs", "documents", "images", "image", "videos", "audios")
 
 Row = str | Conversation | list[int]
 
@@ -46,6 +48,10 @@ class Layout:
     def may_be_text(self) -> bool:
         return len(self.marks) == 1 and self.marks[0].casefold() not in (*_TURNS, IDS)
 
+    @property
+    def is_chat(self) -> bool:
+        return not self.may_be_text and self.marks != (IDS,)
+
     def row(self, where: str, record: Any) -> Row | None:
         """A record that is no object is the first field's value."""
         get = partial(self._value, record if isinstance(record, dict) else {self.field: record})
@@ -65,7 +71,7 @@ class Layout:
             if len(self.marks) == 1:
                 return conversations.from_turns(value, get)
             return conversations.from_alpaca(get) if "instruction" in self.marks else conversations.from_completion(get)
-        except (ValueError, TypeError, KeyError, AttributeError) as cause:
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as cause:
             raise UserError(
                 f"{where}: {self.field!r} holds {repr(value)[:80]}, but must be text, ids, or a list of messages, "
                 f'each like {{"role": "user", "content": "..."}} ({cause}).'
