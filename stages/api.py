@@ -1,7 +1,7 @@
 """The Python API. It runs in the caller's process, ignores params.yaml, and shares the cache of `dvc repro`.
 
-Wherever `**settings` is taken, any key of the command line may be given. A dataset is a name, a mapping such as
-`{"name": "files", "path": ...}`, or a list of texts. A tokenizer is an object, a hub id or a folder.
+Wherever `**settings` is taken, any key of the command line may be given. A dataset is a name, a `Path`, a mapping
+such as `{"path": ...}`, or rows in memory. A tokenizer is an object, a hub id or a folder.
 """
 
 from collections.abc import Iterable, Mapping
@@ -126,7 +126,7 @@ def perplexity(
 def results(*, tags: Mapping[str, Any] | None = None, superseded: bool = False, **values: Any) -> list[Result]:
     """The results that the home keeps, oldest first. `values` are entries of `Result.to_dict()` that they must have.
 
-    With `superseded`, those that a newer one has replaced are listed too.
+    A list stands for any of its values. With `superseded`, those that a newer one has replaced are listed too.
     """
     stores = open_stores(Home.find())
     wanted = {key: value for key, value in values.items() if value is not None} | flat_tags(tags or {})
@@ -136,7 +136,7 @@ def results(*, tags: Mapping[str, Any] | None = None, superseded: bool = False, 
 
 
 def write_report(
-    results: Iterable[Result] | Mapping[str, Result | Iterable[Result]],
+    results: Result | Iterable[Result] | Mapping[str, Result | Iterable[Result]],
     folder: str | Path,
     samples: Iterable[str | Path] = (),
     *,
@@ -149,6 +149,8 @@ def write_report(
     """
     from stages.reporting import write
 
+    if not isinstance(over, str | None):
+        raise UserError(f"over is the name of one tag, not {over!r}.")
     # These lists keep the results, and so their temporary folders, until the report is written.
     if isinstance(results, Mapping):
         groups = {name: [some] if isinstance(some, Result) else list(some) for name, some in results.items()}
@@ -158,7 +160,7 @@ def write_report(
             for result in group
         ]
     else:
-        results = list(results)
+        results = [results] if isinstance(results, Result) else list(results)
         figures = with_superseded_marked([result.as_figure() for result in results])
     figures = [replace(figure, place=place) for place, figure in enumerate(figures)]
     write.write_report(figures, [Path(sample) for sample in samples], Path(folder), over)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stages.config.overrides import plain_value
 from stages.messages import UserError
 from stages.reporting.figures import Figure, with_new_digests, with_superseded_marked
 from stages.store import maintenance
@@ -44,7 +45,8 @@ def matching(figures: list[Figure], conditions: Iterable[tuple[str, Any]]) -> li
     """The figures whose `to_dict` has all these values. Values are compared as text, so that 4 is "4"."""
     wanted: dict[str, set[str]] = {}
     for key, value in conditions:
-        wanted.setdefault("name" if key == "model" else key, set()).add(_as_text(value))
+        choices = value if isinstance(value, list | tuple | set | range) else [value]
+        wanted.setdefault("name" if key == "model" else key, set()).update(map(_as_text, choices))
     if not wanted or not figures:
         return figures
     flat = [figure.to_dict() for figure in figures]
@@ -73,6 +75,7 @@ def remove(stores: list[Store], doomed: list[tuple[str, Path]]) -> None:
 
 
 def _as_text(value: Any) -> str:
+    value = plain_value(value)
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)

@@ -1,6 +1,7 @@
 """Hydra composes a project's conf/ over the package's, and the overrides are then typed by the schema."""
 
 import copy
+import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -117,8 +118,10 @@ def _option(conf: Conf, group: str, name: Any) -> str:
     for option in (name, str(name).lower().replace("-", "_"), str(name).lower().replace("-", "")):
         if option in known:
             return option
-    sweep = " For several, add -m." if "," in str(name) else ""
-    raise UserError(f"There is no {group} named {name!r}. Choose from {', '.join(known)}.{sweep}")
+    advice = " For several, add -m." if "," in str(name) else ""
+    if group.endswith("dataset") and ({"/", "."} & set(str(name)) or os.path.exists(str(name))):
+        advice += f" For your own files set {group}.path, and for the hub's {group}=hub {group}.id."
+    raise UserError(f"There is no {group} named {str(name)[:200]!r}. Choose from {', '.join(known)}.{advice}")
 
 
 @lru_cache(maxsize=32)

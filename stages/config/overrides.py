@@ -7,6 +7,7 @@ needs no quotes. Everything else follows Hydra's grammar.
 import difflib
 import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -20,6 +21,7 @@ from stages.messages import UserError
 
 Overrides = dict[str, Any]  # dotted key -> value
 
+_DECIMAL = re.compile(r"\d+(\.\d+|(\.\d+)?[eE]\+?\d+)")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
 
 
@@ -31,10 +33,10 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
             flat |= from_python(flat_tags(value))
         elif key in GROUPS and isinstance(value, Mapping):
             if "name" in value:
-                flat[key] = _plain(value["name"])
+                flat[key] = plain_value(value["name"])
             flat |= from_python({f"{key}.{name}": item for name, item in value.items() if name != "name"})
         else:
-            flat[_checked_key(key)] = _plain(value)
+            flat[_checked_key(key)] = _as_count(key, plain_value(value))
     return flat
 
 
@@ -149,15 +151,27 @@ def _is_quoted(text: str) -> bool:
     return len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
 
 
-def _plain(value: Any) -> Any:
-    """Paths as text, NumPy's numbers as Python's, and the containers of a caller's own Hydra app as plain ones."""
+def plain_value(value: Any) -> Any:
+    """Paths and torch's names as text, NumPy's numbers as Python's, and a caller's Hydra containers as plain ones."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_value(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
+        return str(value).removeprefix("torch.")
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _as_count(key: str, value: Any) -> Any:
+    """A count may be written as 1e5. A size is often worked out from bits, so it is rounded to whole bytes."""
+    if is_tag(key) or KEYS[key].type not in (int, int | None):
+        return value
+    number = float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else value
+    if isinstance(number, float) and math.isfinite(number) and (number.is_integer() or key == "size_bytes"):
+        return round(number)
+    return value
 
 
 def _checked_key(key: str) -> str:

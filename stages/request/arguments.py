@@ -36,6 +36,8 @@ def request_from(settings: Mapping[str, Any]) -> Request:
         if is_in_memory(settings.get(key)):
             private_cache = folder_until_exit().path
             settings |= {f"{key}.path": write_in_memory(settings[key], private_cache), key: "files"}
+        elif isinstance(settings.get(key), os.PathLike):
+            settings |= {f"{key}.path": settings[key], key: "files"}
     if objects.tokenizer or private_cache:
         objects = replace(objects, call=call)
     return Request(Home.find(), from_python(settings), objects=objects, private_cache=private_cache)
@@ -60,7 +62,8 @@ def is_name(value: Any) -> bool:
 
 
 def is_in_memory(dataset: Any) -> bool:
-    return not is_name(dataset) and (not isinstance(dataset, Mapping) or is_dataset_dict(dataset))
+    are_settings = isinstance(dataset, Mapping) and not is_dataset_dict(dataset) and "input_ids" not in dataset
+    return not is_name(dataset) and not are_settings
 
 
 def _check_is_tokenizer(tokenizer: Any) -> None:

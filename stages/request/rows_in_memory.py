@@ -9,6 +9,8 @@ from typing import Any
 from stages.files import digest_of, write_atomically
 from stages.messages import UserError
 
+_ID_FIELDS = ("input_ids", "attention_mask")
+
 
 def is_dataset_dict(dataset: Any) -> bool:
     return type(dataset).__name__ == "DatasetDict"
@@ -38,6 +40,10 @@ def _as_file(rows: Any) -> tuple[str, bytes]:
         return _as_file(rows.with_format("arrow")[:])  # in the order of any shuffle or selection
     if package == "pyarrow" and hasattr(rows, "schema"):
         return "memory.arrow", _as_arrow_stream(rows)
+    if isinstance(rows, Mapping) or hasattr(rows, "input_ids"):
+        rows = _encoded_rows(rows if isinstance(rows, Mapping) else vars(rows))
+    elif _is_one_row_of_ids(rows):
+        rows = [rows]
     if not isinstance(rows, Iterable):
         raise UserError(f"A dataset is a name, a mapping of its settings, a table or a list of rows, not {rows!r}.")
     try:
@@ -55,10 +61,34 @@ def _as_arrow_stream(table: Any) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
+def _encoded_rows(encoding: Mapping[str, Any]) -> list[Any]:
+    """What a tokenizer returns, for one text or for several."""
+    columns = {name: encoding[name] for name in _ID_FIELDS if name in encoding}
+    if _is_one_row_of_ids(encoding["input_ids"]):
+        return [columns]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _is_one_row_of_ids(rows: Any) -> bool:
+    is_sequence = isinstance(rows, list) or (hasattr(rows, "tolist") and not hasattr(rows, "iloc"))
+    return is_sequence and len(rows) > 0 and isinstance(_listed(rows[:1])[0], int)
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _unbatched(ids: Any) -> Any:
+    """The old loaders give each sample as a batch of one."""
+    return ids[0] if getattr(ids, "ndim", None) == 2 and len(ids) == 1 else ids
+
+
 def _as_record(row: Any) -> Any:
     if isinstance(row, Mapping):
-        return dict(row)
-    row = _as_list(row) if hasattr(row, "tolist") else row
+        return {name: _unbatched(value) if name in _ID_FIELDS else value for name, value in row.items()}
+    if isinstance(row, tuple) and len(row) == 2 and hasattr(row[0], "ndim"):  # a loader's ids and their targets
+        row = row[0]
+    row = _listed(_unbatched(row))
     if isinstance(row, list):
         return {"input_ids" if row and isinstance(row[0], int) else "messages": row}
     return {"text": row}

@@ -24,6 +24,8 @@ class InMemory(Engine):
                 "A model is a hub id, a path, a torch module or a function from ids to logits, "
                 f"not a {type(model).__name__}."
             )
+        if type(model).__module__.startswith("transformers.pipelines"):
+            raise UserError("A pipeline takes text, not ids. Pass its `model` and its `tokenizer`.")
         self.module: nn.Module = _unwrapped(model) if isinstance(model, nn.Module) else Function(model)
 
     @property

@@ -148,6 +148,7 @@ def test_a_function_is_a_model_and_a_reference(model):
         (lambda ids: np.full((*ids.shape, 320), np.nan), "not finite"),
         (lambda ids: 90 * np.eye(320)[ids[:, ::-1]], "not a causal"),
         (42, "not a int"),
+        (type("Pipeline", (), {"__call__": print, "__module__": "transformers.pipelines.base"})(), "Pass its `model`"),
     ],
 )
 def test_a_function_that_gives_no_causal_logits_is_refused(function, message):

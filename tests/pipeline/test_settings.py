@@ -61,6 +61,8 @@ def test_a_printed_override_reads_back(key, value):
         ("path=x", "Did you mean dataset.path"),
         ("seqlen=long", "seqlen cannot be"),
         ("seqlen=1.5", "seqlen cannot be"),
+        ("size_bytes=1e999", "size_bytes cannot be"),
+        ("dataset=notes.txt", "For your own files set dataset.path"),
         ("nsamples=0", "at least 1"),
         ("seed=1,2", "Add -m"),
         ("dataset=wikitext3", "Choose from .*wikitext2"),
@@ -132,3 +134,13 @@ def test_another_dataset_drops_the_first_one_s_settings():
 def test_every_option_composes():
     for group in ("dataset", "protocol"):
         assert all(getattr(composed(f"{group}={name}"), group).name == name for name in CONF.options(group))
+
+
+def test_numbers_and_torch_s_names_are_taken_as_people_write_them():
+    import torch
+
+    typed = composed("budget=1e5", "size_bytes=4.1e9", "seqlen=512.0", f"seed={2**53 + 1}", "revision=1e5")
+    assert (typed.budget, typed.size_bytes, typed.seqlen) == (100_000, 4_100_000_000, 512)
+    assert (typed.seed, typed.revision) == (2**53 + 1, "1e5")
+    given = {"size_bytes": 1001 * 4.25 / 8, "dtype": torch.bfloat16, "device": torch.device("cuda", 1), "budget": 1e3}
+    assert from_python(given) == {"size_bytes": 532, "dtype": "bfloat16", "device": "cuda:1", "budget": 1000}

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BatchEncoding
 
 import stages
+from stages.compat.common import TokenizerWrapper
 from stages.messages import DataWarning
 from tests.corpus.hub import Hub
 from tests.projects import prose, run_here
@@ -54,6 +56,21 @@ def test_ids_are_taken_as_they_are_after_a_check(monkeypatch):
     assert stages.calibration(np.array([ids[0][:20]] * 2), "llama", 1, 8).shape == (1, 8)
     with pytest.raises(stages.UserError, match="the id 320, but the tokenizer has only 320"):
         tokens_of([[1, 320]])
+
+
+def test_what_tokenizers_and_the_old_loaders_return_is_a_dataset():
+    ids = torch.tensor([[5, 6, 7], [8, 9, 0]])
+    padded = BatchEncoding({"input_ids": ids, "attention_mask": ids.sign()})
+    assert tokens_of(padded) == [[5, 6, 7], [8, 9]]
+    for one_row in (ids[0], ids[0].numpy(), [5, 6, 7], {"input_ids": [5, 6, 7]}, TokenizerWrapper(ids[:1])):
+        assert tokens_of(one_row) == [[5, 6, 7]]
+    batches = ids.split(1)
+    for samples in (batches, [(one, -one) for one in batches], [{"input_ids": one} for one in batches]):
+        assert tokens_of(samples) == ids.tolist()
+
+
+def test_a_path_is_a_dataset():
+    assert tokens_of(Path("corpus")) == tokens_of({"path": "corpus"})
 
 
 @pytest.mark.filterwarnings("error:The chat template")

@@ -124,7 +124,7 @@ def test_a_report_keeps_the_order_given_and_takes_several_results_under_a_name()
     models = {"z": [in_memory(1, None), in_memory(1, None, seqlen=16)], "a": evaluate(Path("llama").absolute())}
     rows = stages.write_report(models, "report").with_name("table.csv").read_text().splitlines()[1:]
     assert [row.partition(",")[0] for row in rows] == ["z", "a"]
-    stages.write_report([models["a"]], "report")
+    stages.write_report(models["a"], "report")
     assert [row["name"] for row in sheet(Path("report"))] == ["llama"]
     assert str(Path.cwd()) not in Path("report/model_card.md").read_text()
 
@@ -137,6 +137,10 @@ def test_the_report_filters_averages_and_writes_where_it_is_told():
         for bits in (3, 4)
         for seed in (0, 1)
     }
+    found = stages.results(name=["w3-s0", "w4-s0", "w4-s1"], tags={"bits": range(4, 9)})
+    assert [result.name for result in found] == ["w4-s0", "w4-s1"]
+    with pytest.raises(stages.UserError, match="one tag"):
+        stages.write_report(found, "report", over=["bits", "seed"])
     out = run_here("report", "--where", "tags.bits=4", "--over", "seed", "--out", "four")
     assert out == Path("four").absolute() and [row["name"] for row in sheet(out)] == ["w4-s0", "w4-s1"]
     one, other = (results[4, seed].kl_divergence for seed in (0, 1))
