@@ -36,7 +36,7 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
                 flat[key] = plain_value(value["name"])
             flat |= from_python({f"{key}.{name}": item for name, item in value.items() if name != "name"})
         else:
-            flat[_checked_key(key)] = _as_count(key, plain_value(value))
+            flat[key] = _as_count(_checked_key(key), plain_value(value))
     return flat
 
 
