@@ -9,7 +9,8 @@ from stages.hub_client import patiently, timeout
 from stages.messages import UserError
 from stages.models import folder
 
-_TIMEOUT = 4  # seconds. A download would retry for half a minute where there is no route
+# A download or a listing retries for half a minute where there is no route, so a question with this limit goes first.
+_TIMEOUT = 4  # seconds
 
 
 class HubRefuses(UserError):
@@ -26,27 +27,21 @@ def _asking() -> Iterator[None]:
 
 def small_file(repository: str, name: str, revision: str) -> Path:
     """The file, in a folder that is named after the commit. The cache notes which commit a branch points to."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     with _asking():
-        _commit_of(repository, name, revision)
+        url = hf_hub_url(repository, name, revision=revision)
+        patiently(lambda: get_hf_file_metadata(url, timeout=timeout(_TIMEOUT)))
         return Path(patiently(lambda: hf_hub_download(repository, name, revision=revision)))
 
 
 def listing(repository: str, revision: str) -> tuple[str, list[str]]:
     """The commit, and the names of its files."""
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import list_repo_files, model_info
 
     with _asking():
-        names = patiently(lambda: list_repo_files(repository, revision=revision))
-        return _commit_of(repository, names[0], revision), names
-
-
-def _commit_of(repository: str, name: str, revision: str) -> str:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    url = hf_hub_url(repository, name, revision=revision)
-    return str(patiently(lambda: get_hf_file_metadata(url, timeout=timeout(_TIMEOUT))).commit_hash)
+        commit = str(patiently(lambda: model_info(repository, revision=revision, timeout=timeout(_TIMEOUT))).sha)
+        return commit, patiently(lambda: list_repo_files(repository, revision=commit))
 
 
 def download(repository: str, name: str, commit: str) -> Path:

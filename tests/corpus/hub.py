@@ -100,6 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path in hub.plain:
             return self.send_file(hub.plain[path], {})
         listing = re.fullmatch("/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
+        listing = listing or re.fullmatch("/api/models/([^/]+/[^/]+)/revision/(.+)", path)
         asked = listing or re.fullmatch("(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         tree = re.fullmatch("/api/(?:models|datasets)/([^/]+/[^/]+)/tree/([^/]+)/?", path)
         if tree and tree.groups() in hub.revisions:
@@ -107,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
             start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
             more = {"Link": f'<{hub.url}{path}?cursor={start + PAGE}>; rel="next"'} if entries[start + PAGE :] else {}
             return self.send(200, json.dumps(entries[start : start + PAGE]).encode(), more)
-        if path.startswith("/api/models/"):  # transformers looks for a folder of chat templates
+        if path.startswith("/api/models/") and not listing:  # transformers looks for a folder of chat templates
             return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
         if not asked or (asked[1], "main") not in hub.revisions:
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})

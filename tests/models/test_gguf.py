@@ -197,7 +197,10 @@ def test_a_type_on_the_hub_fetches_only_its_files(engine, tmp_path, monkeypatch)
     assert_losses(result, expected)
     assert f"revision={commit}" in result.command
     monkeypatch.setenv("LMSTAGES_HOME", str(tmp_path / "second"))  # with the hub gone
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
     assert_allclose(evaluate("team/m-GGUF:Q8_0", engine=engine).nll, result.nll)
+    assert waits == []
 
 
 @pytest.mark.parametrize(
