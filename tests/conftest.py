@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"shared", "browser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # releasing a model collects garbage, which would go through all that has been imported each time
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from stages.cli import dvc
 from stages.cli.errors import run_command
+from stages.cli.garbage import collect_less_often
 from stages.cli.sweep import make_each
 from stages.config.overrides import from_params, from_words
 from stages.config.schema import GROUPS, KEYS, Kind
@@ -48,6 +49,7 @@ def main(
         else:
             make_each(stage, requests, arguments)
 
+    collect_less_often()
     run_command(work)
 
 
