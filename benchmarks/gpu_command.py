@@ -1,6 +1,6 @@
 """The whole command on a new checkpoint, beside the script that people paste. `benchmarks.gpu` runs this."""
 
-import re
+import json
 import shutil
 import sys
 import tempfile
@@ -55,6 +55,6 @@ def whole_command(config, count, seqlen, device):
 
         pasted = partial(command, [sys.executable, "-c", PASTED, model, text, seqlen, device])
         ours, theirs = interleaved(from_an_empty_cache, pasted)
-    loss = float(re.search(r'"loss": ([\d.]+)', ours.output)[1])
+    loss = json.loads(ours.output.splitlines()[0])["loss"]
     np.testing.assert_allclose(loss, float(theirs.output), rtol=0, atol=5e-3)
     row(f"`evaluate` on a new checkpoint, {count} windows of {seqlen}, empty cache", "a pasted script", ours, theirs, 1)
