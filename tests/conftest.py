@@ -24,6 +24,10 @@ def pytest_collection_finish():
     gc.freeze()  # releasing a model collects garbage, which would go through all that has been imported each time
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton prints its objects as leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
     """No test sees the user's cache, data or DVC settings."""

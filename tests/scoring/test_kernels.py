@@ -178,3 +178,11 @@ def test_the_kernel_compiles_for_an_a100_and_an_h100(tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, "-c", COMPILE], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.runtimes
+def test_a_command_that_has_imported_triton_ends_without_a_report_of_leaks(tmp_path):
+    pytest.importorskip("triton")
+    script = "import runpy, triton; runpy.run_module('stages.evaluate', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
