@@ -23,13 +23,21 @@ test-quick: .venv/installed  ## under a minute on two cores
 OLD := $(CURDIR)/.venv-oldest/bin
 OLD_PYTEST := OMP_NUM_THREADS=1 "$(OLD)/python" -m pytest --numprocesses 2
 
-test-oldest:  ## the oldest supported versions, and then those that the papers' loaders were run with
+# The tests of code that calls transformers, torch, tokenizers, datasets, pyarrow, the hub's client or DVC.
+VERSIONED := tests/corpus tests/export tests/models tests/scoring tests/tokens tests/formats tests/study/test_replies.py \
+	tests/compat/test_original_digests.py tests/pipeline/test_api.py tests/pipeline/test_sharing.py \
+	tests/pipeline/test_dvc.py::test_repro_and_the_api_reuse_each_other_s_results \
+	tests/versions/test_versions.py::test_the_code_is_as_recorded_for_its_version
+
+test-oldest:  ## the oldest supported versions, those that the papers' loaders were run with, and the last transformers 4
 	tests/environments/install oldest
-	$(OLD_PYTEST) -m 'not whole and not consumers and not runtimes and not newest'
+	$(OLD_PYTEST) -m 'not whole and not consumers and not runtimes and not newest' $(VERSIONED)
 	tests/environments/install papers
 	$(OLD_PYTEST) tests/compat/test_records.py tests/compat/test_scripts.py tests/tokens/test_slow.py
+	tests/environments/install last4
+	$(OLD_PYTEST) --numprocesses 0 tests/scoring/test_windows_alone.py
 
-versions: .venv/installed  ## accept the digests of the stages' code, if their golden outputs allow it
+versions: .venv/installed  ## accept the digests of the stages that load a model, if their golden outputs allow it
 	"$(BIN)/python" -m tests.versions.golden
 
 lint: .venv/installed

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.measure import CORPORA, command, interleaved, row, timed
-from stages.scoring.fingerprint import fingerprint
+from stages.models.pytorch.fingerprint import fingerprint
 
 TOKENIZER, SEQLEN = "openai-community/gpt2", 128
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 12, "num_attention_heads": 16}

@@ -14,9 +14,11 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from benchmarks.gpu_command import whole_command
 from benchmarks.measure import Cost, interleaved, row, timed
+from stages.executor import Executor
+from stages.models.memory import MemoryModel
 from stages.ragged import Ragged
-from stages.scoring.reference import write_reference
-from stages.scoring.scorer import score
+from stages.scoring.scorer import score, write_reference
+from stages.scoring.session import Job
 from stages.windows.plan import Plan
 
 LLAMA_1B = {
@@ -41,7 +43,8 @@ def random_windows(config, count, seqlen):
 def on_windows(function, model, windows, *arguments, **options):
     count, seqlen = windows.shape
     ids, plan = Ragged.of([windows.ravel()]), Plan.of(np.arange(count) * seqlen, seqlen)
-    return function(model, ids, plan, *arguments, seqlen=seqlen, vocab_size=model.config.vocab_size, **options)
+    job = Job(ids, plan, seqlen, model.config.vocab_size, **options)
+    return function(MemoryModel(model), job, Executor(), *arguments)
 
 
 def scorer(model, windows, **options):

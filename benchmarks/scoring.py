@@ -18,9 +18,10 @@ import torch
 import transformers
 
 from benchmarks.measure import CORPORA, Cost, command, interleaved, row, timed
-from stages.scoring.checkpoint import Checkpoint
-from stages.scoring.reference import write_reference
-from stages.scoring.scorer import score
+from stages.executor import Executor
+from stages.models.memory import MemoryModel
+from stages.scoring.scorer import score, write_reference
+from stages.scoring.session import Job
 from stages.tokens.frozen import freeze
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import encode_passages
@@ -35,7 +36,8 @@ class Subject:
     """A loaded model, and the start of WikiText-2's test split in its tokens."""
 
     def __init__(self, name):
-        self.model, self.tokenizer = Checkpoint(name, device="cpu").load(), load_tokenizer(name)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.tokenizer = load_tokenizer(name)
         self.encoder, self.specials = as_tokenizer(self.tokenizer).encoder(), freeze(self.tokenizer).specials
         lines = (CORPORA / "wikitext-2-raw/wiki.test.raw").read_text(encoding="utf-8").splitlines(keepends=True)
         self.ids = self.encoder.encode_all(["\n\n".join(line if line.strip() else "" for line in lines[:300])])
@@ -46,12 +48,13 @@ class Subject:
         options = {"stride": stride, "bos": "tokenizer", "specials": self.specials, "context": context}
         return protocols.plan(ids.offsets, windows, seqlen=seqlen, **options).first_groups(limit)
 
-    def sizes(self, seqlen):
-        return {"seqlen": seqlen, "vocab_size": self.specials["vocab_size"]}
+    def arguments(self, model, ids, plan, seqlen, **settings):
+        """Those of `score` and `write_reference`."""
+        return MemoryModel(model), Job(ids, plan, seqlen, self.specials["vocab_size"], **settings), Executor()
 
     def window_losses(self, windows, seqlen, count, stride=None):
         plan = self.plan(self.ids, windows, seqlen, count, stride)
-        nll = score(self.model, self.ids, plan, **self.sizes(seqlen)).arrays["nll"]
+        nll = score(*self.arguments(self.model, self.ids, plan, seqlen)).arrays["nll"]
         return [part.mean(dtype=np.float64) for part in np.split(nll, np.cumsum(plan.scored)[:-1])]
 
     def loop_losses(self, seqlen, count, stride):
@@ -147,7 +150,7 @@ def lambada(quick):
     def ours():
         ids, context = encode_passages(as_tokenizer(subject.tokenizer), texts, "harness")
         plan = subject.plan(ids, "passages", 2048, None, context=context)
-        arrays = score(subject.model, ids, plan, accuracy=True, **subject.sizes(2048)).arrays
+        arrays = score(*subject.arguments(subject.model, ids, plan, 2048, accuracy=True)).arrays
         firsts = np.cumsum(plan.scored) - plan.scored
         return np.stack([-np.add.reduceat(arrays["nll"], firsts), np.minimum.reduceat(arrays["correct"], firsts)], 1)
 
@@ -171,12 +174,12 @@ def candidates(quick):
     subject = Subject(GPT2)
     seqlen, rounds = (32, 1) if quick else (1024, 2)
     models = [rounded(subject.model, bits) for bits in range(4, 9)]
-    plan, sizes = subject.plan(subject.ids, "disjoint", seqlen, 1), subject.sizes(seqlen)
+    text = (subject.ids, subject.plan(subject.ids, "disjoint", seqlen, 1), seqlen)
 
     def ours():
         with tempfile.TemporaryDirectory() as folder:
-            write_reference(subject.model, subject.ids, plan, Path(folder), **sizes)
-            runs = [score(model, subject.ids, plan, reference=Path(folder), **sizes).arrays for model in models]
+            write_reference(*subject.arguments(subject.model, *text), Path(folder))
+            runs = [score(*subject.arguments(model, *text, reference=Path(folder))).arrays for model in models]
         return [[arrays[name].mean() for name in ("nll", "reference_nll", "kl", "agree")] for arrays in runs]
 
     def both(model):

@@ -93,10 +93,13 @@ def text_row(name: str, aim: float, megabytes: float, folder: Path) -> None:
 def jsonl_row(name: str, aim: float, megabytes: float, folder: Path) -> None:
     from datasets import Dataset
 
-    from stages.tokens.loading import freeze_named
+    from stages.tokens.frozen import freeze
+    from stages.tokens.loading import load_tokenizer
 
     path, model = write_jsonl(folder / "train.jsonl", megabytes), MODELS[name]
-    freeze_named(model).save(folder)  # datatrove reads a backend, and must get the one that AutoTokenizer makes
+    freeze(load_tokenizer(model)).save(
+        folder
+    )  # datatrove reads a backend, and must get the one that AutoTokenizer makes
     settings = ["dataset=files", f"dataset.path={path}", "dataset.documents=rows", "role=train", f"model={model}"]
     words = [sys.executable, "-m", "stages.tokenize", *settings]
     (ours,) = interleaved(lambda: command(words, folder, LMSTAGES_HOME=tempfile.mkdtemp(dir=folder)))

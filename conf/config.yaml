@@ -34,6 +34,7 @@ budget: null
 reference: null
 reference_revision: null
 dtype: auto
+reference_dtype: null
 logits: float32
 engine: null
 

@@ -1,4 +1,4 @@
-"""The Python API. It runs in the caller's process, ignores params.yaml, and shares the cache of `dvc repro`.
+"""The Python API. It ignores params.yaml, and shares the cache of `dvc repro`.
 
 Wherever `**settings` is taken, any key of the command line may be given. A dataset is a name, a `Path`, a mapping
 such as `{"path": ...}`, or rows in memory. A tokenizer is an object, a hub id or a folder.
@@ -16,7 +16,6 @@ from stages.config.tags import flat_tags, tags_in
 from stages.files import TemporaryFolder
 from stages.loader_data import documents, draw, evaluation_ids, splits, tokens
 from stages.messages import UserError
-from stages.models.memory import MemoryModel
 from stages.reporting.figures import Figure, with_superseded_marked
 from stages.request.arguments import as_python_call, is_name, request_for_role, request_from
 from stages.result import Result
@@ -87,9 +86,13 @@ def perplexity(
 
     With `name`, the result of a model in memory is kept like any other. `force` scores a cached one again.
     """
-    if tokenizer is None and not is_name(model):
-        tokenizer = MemoryModel(model).name
-        if not tokenizer:
+    if is_name(model):
+        label = str(model)
+    else:
+        from stages.models.memory import MemoryModel
+
+        label, tokenizer = MemoryModel(model).label, MemoryModel(model).name if tokenizer is None else tokenizer
+        if isinstance(tokenizer, str) and not tokenizer:
             raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
     if dataset is _DEFAULT_DATASET:
         usual = None if settings.get("recipe") else "wikitext2"
@@ -110,14 +113,11 @@ def perplexity(
     if objects.call or objects.reference is not None or objects.model is not None:
         objects = replace(objects, call=call)
     request = replace(request, objects=objects, force=force)
-    label = str(model) if is_name(model) else MemoryModel(model).label
 
-    if settings.get("name") is not None or (is_name(model) and is_name(reference)):
-        (output,) = request.make("evaluate")
-        assert output.evaluation
-        return Result.of(stored.as_figure(output.folder, ModelName(**output.evaluation["name"])), label)
     folder = TemporaryFolder()
-    request.make("evaluate", copy_to=folder.path)
+    (output,) = request.make("evaluate", copy_to=folder.path)
+    if output.evaluation:
+        return Result.of(stored.as_figure(output.folder, ModelName(**output.evaluation["name"])), label)
     size = request.given.get("size_bytes")
     figure = Figure(folder.path, label, call, tags=tags_in(request.given), size_bytes=size and int(size))
     return Result.of(figure, keep=folder)

@@ -46,6 +46,16 @@ def on_ray(work: Callable[[Any], Any], tasks: list[Any], workers: int | None, gp
         ) from None
 
 
+def is_joined() -> bool:
+    """Whether Ray would run on the caller's cluster, and not on a new one on this machine."""
+    is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return is_running or os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def has_gpu() -> bool:
+    return _connect().cluster_resources().get("GPU", 0) > 0
+
+
 def disconnect() -> None:
     """Leave Ray, so that it prints nothing after a command's last line."""
     if "ray" in sys.modules:

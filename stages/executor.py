@@ -26,17 +26,20 @@ class Executor:
     workers: int | None = None  # threads of a local run, or parts in flight on Ray; None for all that there are
     checkpoints: Path | None = None  # a folder for finished parts; it must belong to this work and these inputs alone
 
-    def map(self, work: Callable[[Task], Arrays], tasks: Sequence[Task], *, gpu: bool = False) -> Iterator[Arrays]:
+    def map(
+        self, work: Callable[[Task], Arrays], tasks: Sequence[Task], *, gpu: bool = False, keep_single: bool = False
+    ) -> Iterator[Arrays]:
         """`work(task)` for each task, in order. A task's `repr` names its checkpoint, so it must be stable.
 
-        The caller must not write into the arrays, which may still be being saved.
+        A single task is checkpointed only with `keep_single`. The caller must not write into the arrays, which may
+        still be being saved.
         """
-        if self.checkpoints is None or len(tasks) == 1:
+        if self.checkpoints is None or (len(tasks) == 1 and not keep_single):
             yield from self._compute(work, tasks, gpu)
             return
         paths = [self.checkpoints / _checkpoint_name(task) for task in tasks]
         finished = [_is_intact(path) for path in paths]
-        if any(finished):
+        if any(finished) and len(tasks) > 1:
             say(f"Resuming: {sum(finished)} of {len(tasks)} parts are finished already.")
         computed = self._compute(work, [task for task, done in zip(tasks, finished, strict=True) if not done], gpu)
         with in_background() as start:

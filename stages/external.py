@@ -35,6 +35,15 @@ class Pins(Protocol):
     def once(self, name: Hashable, work: Callable[[], Answer]) -> Answer:
         """The result of `work`, which runs once in a request for each `name`."""
 
+    def forbid_memo(self) -> None:
+        """Record that the request depends on something that cannot be watched."""
+
+    def has_gpu(self) -> bool:
+        """Whether torch finds a GPU on this machine."""
+
+    def model_commit(self, repository: str, revision: str, is_scored: bool) -> str:
+        """The commit of a model's branch or tag. A request that scores the model always asks the hub."""
+
     def ask_hub(
         self, name: str, ask: Callable[[], dict[str, Any]], offline: Callable[[], HubAnswer | None] | None = None
     ) -> dict[str, Any]:

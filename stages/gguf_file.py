@@ -23,6 +23,7 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _NORMAL_TOKEN = 1
 _FLOAT32_TENSOR = 0
+_ROPE_TABLES = ("rope_freqs", "rope_factors")  # a checkpoint has these in its config, so they are no weights
 
 
 class TensorEntry(NamedTuple):
@@ -93,7 +94,17 @@ class Gguf:
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.elements for tensor in self.tensors)
+        return sum(tensor.elements for tensor in self.tensors if not tensor.name.startswith(_ROPE_TABLES))
+
+    @property
+    def weight_bytes(self) -> int:
+        """Without the header, which holds the tokenizer."""
+        from gguf import GGML_QUANT_SIZES
+
+        if all(tensor.kind in GGML_QUANT_SIZES for tensor in self.tensors):
+            return sum(tensor.size for tensor in self.tensors if not tensor.name.startswith(_ROPE_TABLES))
+        parts = zip(self.paths, self.headers, strict=True)
+        return sum(max(path.stat().st_size - header.data_start, 0) for path, header in parts)
 
     def setting(self, key: str) -> Any:
         return self.metadata.get(f"{self.architecture}.{key}")

@@ -54,7 +54,20 @@ def dtype_option(dtype: str) -> dict[str, Any]:
     import torch
 
     name = "dtype" if _is_at_least("transformers", 4, 56) else "torch_dtype"
-    return {name: dtype if dtype == "auto" else getattr(torch, dtype)}
+    return {name: getattr(torch, dtype)}
+
+
+def quantizer_packages(method: str) -> str:
+    """What to install for a checkpoint's `quant_method`. Most methods have a package of their own name."""
+    packages = {
+        "gptq": "optimum gptqmodel",
+        "awq": "gptqmodel" if _is_at_least("transformers", 5) else "autoawq",
+        "quanto": "optimum-quanto",
+        "quark": "amd-quark",
+        "fbgemm_fp8": "fbgemm-gpu",
+        "mxfp4": "kernels triton",
+    }
+    return packages.get(method, method)
 
 
 def without_autocast(device_type: str) -> AbstractContextManager[Any]:

@@ -13,6 +13,10 @@ class NoSuchRole(UserError):
     """The dataset cannot serve this role. `dvc repro` leaves the branch empty; a command that needs it fails."""
 
 
+class LoadError(UserError):
+    """A model or a tokenizer cannot be loaded in this process. One in which a caller has registered classes may."""
+
+
 class DataWarning(UserWarning):
     """The run goes on, but its figures may not mean what the user expects."""
 

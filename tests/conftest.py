@@ -1,10 +1,14 @@
 import gc
 import os
+import pickle
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from stages import worker
+
+CALL_WORKER = worker._call_worker
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read when Ray is imported: it then stays on loopback
@@ -54,6 +58,19 @@ def corpora(shared, monkeypatch):
     """The real corpora, set as LMSTAGES_DATA."""
     monkeypatch.setenv("LMSTAGES_DATA", os.fspath(shared / "corpora"))
     return shared / "corpora"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_worker():
+    """What a worker process would run is run in this one, which has done the imports and has a test's patches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(worker, "_call_worker", lambda _, function, values: function(*pickle.loads(pickle.dumps(values))))
+        yield
+
+
+@pytest.fixture
+def real_worker(monkeypatch):
+    monkeypatch.setattr(worker, "_call_worker", CALL_WORKER)
 
 
 @pytest.fixture

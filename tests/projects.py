@@ -1,5 +1,6 @@
 """Small models, texts and projects, and commands run as a user runs them."""
 
+import atexit
 import csv
 import io
 import json
@@ -7,16 +8,23 @@ import os
 import random
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 import tarfile
 import warnings
 from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
+from stages.files import folder_until_exit
+from tests.forking.client import read_at_import
+
 ROOT = Path(__file__).resolve().parents[1]
 FREE_TEXT = ROOT / "tests/data/lighthouses.txt"
+HUB_VARIABLES = ("HF_ENDPOINT", "HF_HUB_CACHE", "HF_HUB_OFFLINE")  # a test's own hub sets these
+_AT_START = dict(os.environ)
 
 
 def prose(words, seed=0):
@@ -75,9 +83,9 @@ def write_corpus(folder):
     return folder
 
 
-def unpack_format1(folder):
-    """The `project` and `remote` that the release of format 1 wrote, and the `expected.json` of their content."""
-    with tarfile.open(ROOT / "tests/format1/project.tar.xz") as archive:
+def unpack_format(version, folder):
+    """The `project` and `remote` that the release of this format wrote, and the `expected.json` of their content."""
+    with tarfile.open(ROOT / f"tests/formats/format{version}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 
@@ -90,8 +98,31 @@ def environment(**variables):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
+@cache
+def forking_programs():
+    """A folder with a `python` and a `dvc` whose commands are forked from a process that has done the imports."""
+    folder = folder_until_exit().path / "forking"
+    folder.mkdir()
+    usual = {name: value for name, value in environment().items() if name not in HUB_VARIABLES}
+    usual |= {name: value for name, value in _AT_START.items() if name in HUB_VARIABLES}
+    settings = {"python": sys.executable, "address": str(folder / "socket"), "variables": read_at_import(usual)}
+    (folder / "settings.json").write_text(json.dumps(settings))
+    client = shlex.join([sys.executable, "-SE", str(ROOT / "tests/forking/client.py"), str(folder / "settings.json")])
+    for name, words in (("python", ""), ("dvc", "-m dvc")):
+        (folder / name).write_text(f'#!/bin/sh\nexec {client} {words} "$@"\n')
+        (folder / name).chmod(0o755)
+    words = [sys.executable, ROOT / "tests/forking/server.py", settings["address"]]
+    server = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=usual, cwd=folder)
+    atexit.register(server.communicate)
+    assert server.stdout.readline() == b"listening\n"
+    return folder
+
+
 def start(*words, cwd=None, **variables):
+    """`python` and `dvc` are forked, as are the stage commands that `dvc` runs. `sys.executable` is a new process."""
     options = {"cwd": cwd, "env": environment(**variables), "text": True, "start_new_session": True}
+    if words[0] in ("python", "dvc"):
+        options["env"]["PATH"] = os.pathsep.join([str(forking_programs()), options["env"]["PATH"]])
     return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
 
 
@@ -107,7 +138,7 @@ def shell(*words, succeeds=True, **options):
 
 
 def command(module, *words, **options):
-    return shell(sys.executable, "-m", f"stages.{module}", *words, **options)
+    return shell("python", "-m", f"stages.{module}", *words, **options)
 
 
 def run_here(module, *words):
@@ -143,6 +174,10 @@ def ran(stderr):
 
 def folder_of(done):
     return Path(done.stdout.splitlines()[-1])
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
 def contents(folder):

@@ -10,7 +10,8 @@ FLAGS = {"--weights": {"action": "store_true", "help": "also fetch the model and
 
 def download(requests: list[Request], arguments: Namespace) -> None:
     if arguments.weights:
-        for models in (request.build().resolver.models for request in requests):
-            for model in filter(None, [models.model, models.reference]):
+        for build in (request.build() for request in requests):
+            build.pins.will_score = True
+            for model in filter(None, [build.resolver.models.model, build.resolver.models.reference]):
                 model.fetch()
     make_each("download", requests, arguments)

@@ -39,6 +39,7 @@ def run_step(name: str) -> None:
 
     request = _request()
     build = request.build()
+    build.pins.will_score = name in ("reference", "score")
     with build.running():
         step = build.resolver.step(name)
         settings_file = Path(step.declaration.settings_file)
@@ -72,6 +73,7 @@ def _configuration(request: Request) -> dict[str, Any]:
     def resolve_all(build: "Build") -> dict[str, Any]:
         from stages.request.checks import warn_if_one_file_serves_both_roles
 
+        build.pins.will_score = True
         settings = {declared.settings_file: _settings_file(build, name) for name, declared in declarations().items()}
         evaluate = build.resolver.step("evaluate")
         warn_if_one_file_serves_both_roles(build.resolver, build.runner, evaluate, both=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stages.messages import DataWarning, UserError, say
+from stages.worker import clean_process
 
 
 def run_command(work: Callable[[], None]) -> None:
@@ -19,7 +20,8 @@ def run_command(work: Callable[[], None]) -> None:
 
     warnings.formatwarning = format_warning  # type: ignore[assignment]
     try:
-        work()
+        with clean_process():
+            work()
     except UserError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:

@@ -7,12 +7,13 @@ from typing import Any
 
 from stages.cli import dvc
 from stages.cli.errors import run_command
-from stages.cli.garbage import collect_less_often
 from stages.cli.sweep import make_each
 from stages.config.overrides import from_params, from_words
-from stages.config.schema import GROUPS, KEYS, Kind
+from stages.config.schema import GROUPS, KEYS
+from stages.keys import Kind
 from stages.request.request import Request
 from stages.store.home import Home
+from stages.worker import collect_less_often
 
 Action = Callable[[list[Request], argparse.Namespace], None]
 

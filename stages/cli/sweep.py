@@ -11,18 +11,19 @@ from stages import cluster
 from stages.cli.summary import summary
 from stages.config.overrides import to_word
 from stages.messages import UserError, say
+from stages.models.last_loaded import keeping_last_model
 from stages.request.output import Output
 from stages.request.request import Request
-from stages.scoring.loaded import keeping_last_model
+from stages.run_options import OPTION_KEYS
 
 if TYPE_CHECKING:
     from stages.request.build import Build
 
 Inspect = Callable[[Output, str], None]  # is given each output before its folder is printed, and its swept settings
 _SCORING_STAGES = ("score", "evaluate", "report")
-_HOW_IT_LOADS = ("dtype", "engine", "device", "trust_remote_code")
+_HOW_IT_LOADS = (*OPTION_KEYS, "device")
 _MODEL_KEYS = ("model", "revision", *_HOW_IT_LOADS)
-_REFERENCE_KEYS = ("reference", "reference_revision", *_HOW_IT_LOADS)
+_REFERENCE_KEYS = ("reference", "reference_revision", *_HOW_IT_LOADS, "reference_dtype")
 
 
 def make_each(stage: str, requests: list[Request], arguments: Namespace, inspect: Inspect | None = None) -> None:
@@ -53,6 +54,8 @@ def outcomes(
     stage: str, requests: list[Request], arguments: Namespace
 ) -> Iterator[tuple[int, list[Output] | UserError]]:
     """Each request's index, and its outputs or its error. All the references run first, and then each model's runs."""
+    forced: set[str] = set()
+    requests = [replace(request, force=arguments.force, forced=forced) for request in requests]
     order, errors = list(range(len(requests))), {}
     with keeping_last_model():
         if stage == "reference":
@@ -62,10 +65,10 @@ def outcomes(
             errors = {index: _or_error(_run_reference, requests[index]) for index in with_reference}
             order = _grouped(requests, _MODEL_KEYS)
             if with_reference:  # the last is still loaded, and may be one of the models
-                loaded = _values(requests[with_reference[-1]], _REFERENCE_KEYS)
+                loaded = _values(requests[with_reference[-1]], _REFERENCE_KEYS)[: len(_MODEL_KEYS)]
                 order.sort(key=lambda index: _values(requests[index], _MODEL_KEYS) != loaded)
         for number, index in enumerate(order, 1):
-            request = replace(requests[index], force=arguments.force)
+            request = requests[index]
             if arguments.multirun:
                 say(f"[{number}/{len(requests)}] {' '.join(to_word(*item) for item in request.given.items())}")
             yield index, errors.get(index) or _or_error(make, stage, request)
@@ -87,7 +90,7 @@ def _or_error(work: Callable[..., Any], *arguments: Any) -> Any:
 
 def _run_reference(request: Request) -> None:
     def run(build: "Build") -> bool:
-        build.run_reference()
+        build.run_reference(request.forced if request.force else None)
         return True
 
     with _running():

@@ -8,23 +8,23 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-_MESSAGE_CALLS = ("UserError", "NoSuchRole", "say", "warn", "progress")
+_MESSAGE_CALLS = ("UserError", "LoadError", "HubError", "NoSuchRole", "say", "warn", "progress")
 _IGNORED_FIELDS = ("ctx", "kind", "type_comment", "type_ignores")
 
 
-def code_digest(package: Path, module: str) -> str:
+def code_digest(package: Path, *modules: str) -> str:
     digest = hashlib.sha256()
-    for path in imported_files(package, module):
+    for path in imported_files(package, *modules):
         digest.update(_parse(path)[0].encode())
         if (template := path.with_suffix(".html")).exists():
             digest.update(template.read_text("utf-8").encode())  # read as text, since a checkout may have CRLF
     return digest.hexdigest()[:16]
 
 
-def imported_files(package: Path, module: str) -> list[Path]:
-    """The module's file, and those that it imports at any depth, inside functions too."""
+def imported_files(package: Path, *modules: str) -> list[Path]:
+    """The modules' files, and those that they import at any depth, inside functions too."""
     found: dict[str, Path] = {}
-    pending = [module]
+    pending = list(modules)
     while pending:
         name = pending.pop()
         top, *inner = name.split(".")

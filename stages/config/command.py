@@ -2,8 +2,9 @@
 
 from stages.config.compose import Conf, compose
 from stages.config.overrides import Overrides, to_word
-from stages.config.schema import GROUPS, KEYS, Config, Kind
+from stages.config.schema import GROUPS, KEYS, Config
 from stages.config.tags import flat_tags
+from stages.keys import Kind
 
 
 def evaluate_command(config: Config, pinned: Overrides) -> str:

@@ -49,7 +49,7 @@ class Step:
     stage: str
     module: ModuleType
     declaration: Declaration
-    code: str  # the stage's version, and the digest of its code if that was edited
+    code: str  # the digest of the stage's code, or the version of a stage that loads a model
     settings: Any
     inputs: tuple[Input, ...]
     externals: dict[str, External] = field(default_factory=dict)
@@ -63,10 +63,6 @@ class Step:
         """This step and all that it depends on, each after its own inputs."""
         steps = [step for source in self.inputs for step in source.step.upstream()]
         return list(dict.fromkeys([*steps, self]))
-
-    @property
-    def is_cacheable(self) -> bool:
-        return all(external.key is not None for step in self.upstream() for external in step.externals.values())
 
 
 def read_declarations(dvc_yaml: Path) -> dict[str, Declaration]:

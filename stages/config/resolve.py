@@ -1,8 +1,8 @@
-"""Resolves a request into steps: each stage with its settings and its inputs. Nothing is run here."""
+"""Resolves a request into steps: each stage with its settings and its inputs. The runner runs them."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,7 @@ from stages.config.graph import Input, Step, declarations
 from stages.config.models import Models
 from stages.config.objects import Objects
 from stages.config.overrides import Overrides
+from stages.config.schema import KEYS, Config
 from stages.config.splits import RoleData, dataset_of, find_data, label_of
 from stages.config.stage_settings import defining_values, fill
 from stages.config.versions import stage_version
@@ -20,9 +21,12 @@ from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.definition import Definition, Labels
 from stages.external import External, Pins
 from stages.messages import NoSuchRole, UserError
-from stages.models.source import ModelSource
+from stages.models.gguf import GgufModel
+from stages.models.model import Model
 from stages.pipeline import evaluate, reference, report, sample, score, tokenizer
+from stages.run_options import OPTION_KEYS
 from stages.tokens.chat import ChatTemplate
+from stages.tokens.from_gguf import GgufTokenizer
 from stages.tokens.source import MemoryTokenizer, NamedTokenizer
 from stages.tokens.tokenizer import Text8Tokenizer
 from stages.windows.samplers import check_size
@@ -31,9 +35,12 @@ from stages.windows.samplers import check_size
 class Resolver:
     """Steps are resolved on demand, so that evaluating never looks at the train split, nor sampling at weights."""
 
-    def __init__(self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins) -> None:
+    def __init__(
+        self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins, specials_of: Callable[[Step], Any]
+    ) -> None:
+        """`specials_of` runs a tokenizer step and gives its specials.json, which one protocol needs to know."""
         self.conf, self.overrides, self.objects, self.pins = conf, overrides, objects, pins
-        self.config = compose(conf, overrides)
+        self.config, self._specials_of = compose(conf, overrides), specials_of
         self.warnings: list[str] = []
         self.models = Models(self.config, objects, pins, "model" in overrides, self.warnings)
         self._steps: dict[str, Step] = {}
@@ -56,7 +63,7 @@ class Resolver:
             self.warnings += self._data[role].warnings
         return self._data[role]
 
-    def own_tokenizer(self, model: ModelSource) -> Step | None:
+    def own_tokenizer(self, model: Model) -> Step | None:
         """The tokenizer step for the tokenizer that a model comes with, if it can be found."""
         saved, settings = self.models.with_tokenizer(model), tokenizer.Settings()
         if saved is None:
@@ -79,15 +86,18 @@ class Resolver:
     def command(self) -> str:
         if self.objects.call:
             return self.objects.call
-        model, reference, engine = self.models.model, self.models.reference, self.config.engine
-        pinned: Overrides = {"revision": model.commit, "seqlen": self.models.seqlen("eval")}
-        pinned["engine"] = model.engine_name(engine)
-        if reference:
-            pinned["reference_revision"] = reference.commit
-            pinned["engine"] = pinned["engine"] or reference.engine_name(engine)
+        models = self.models
+        pinned: Overrides = {"revision": models.model.commit, "seqlen": models.seqlen("eval")}
+        pinned["reference_revision"] = models.reference and models.reference.commit
+        for name in OPTION_KEYS:  # as they were resolved, so that another machine runs both models in the same way
+            own, references = getattr(models.options, name), getattr(models.reference_options, name, None)
+            if (own or references) not in (None, False, KEYS[name].default):
+                pinned[name] = own or references
+            if f"reference_{name}" in KEYS and references not in (None, pinned.get(name)):
+                pinned[f"reference_{name}"] = references
         if not self._evaluates_a_mixture:
             pinned["eval_dataset.revision"] = self.data("eval").located.commit
-        return evaluate_command(self.config, pinned)
+        return evaluate_command(self._eval_config, pinned)
 
     # One method for each stage of dvc.yaml.
 
@@ -102,7 +112,7 @@ class Resolver:
 
     def _detokenize(self, role: str) -> Step:
         dataset = self.data(role).dataset
-        step = self._new_step(f"detokenize@{role}", stage_settings.for_detokenize(self.config, role))
+        step = self._new_step(f"detokenize@{role}", stage_settings.for_detokenize(self._config_of(role), role))
         if dataset.source in MAY_HOLD_CONVERSATIONS and dataset.encoding == "tokenizer":
             frozen = self.tokenizer_step(role)
             open_template = partial(ChatTemplate.open, source=frozen.externals["source"].value)
@@ -114,7 +124,7 @@ class Resolver:
         if role == "eval" and self._evaluates_a_mixture:
             return self._joined_sources()
         self._require(f"detokenize@{role}")
-        return self._new_step(f"tokenize@{role}", stage_settings.for_tokenize(self.config, role))
+        return self._new_step(f"tokenize@{role}", stage_settings.for_tokenize(self._config_of(role), role))
 
     def _joined_sources(self) -> Step:
         all_overrides = mixture.evaluated_sources(self.config, self.overrides, self.models.seqlen("eval"))
@@ -127,14 +137,16 @@ class Resolver:
             for dataset in datasets
             if dataset.eval_draws or dataset.eval_windows
         ]
-        settings = replace(stage_settings.for_tokenize(self.config, "eval"), sources=mixture.domain_names(datasets))
+        settings = replace(
+            stage_settings.for_tokenize(self._eval_config, "eval"), sources=mixture.domain_names(datasets)
+        )
         step = self._new_step("tokenize@eval", settings)
         tokens = (Input("sources", one, ("data", "provenance.json"), listed=False, repeated=True) for one in steps)
         return replace(step, inputs=(*step.inputs, *tokens))
 
     def _chunk(self, role: str) -> Step:
         self._require(f"tokenize@{role}")
-        config = self.config
+        config = self._config_of(role)
         if role == "train":
             return self._new_step("chunk@train", stage_settings.for_train_chunk(config, self.models.seqlen(role)))
         if config.stride and config.protocol.stride is None:
@@ -173,31 +185,33 @@ class Resolver:
 
     def _reference(self) -> Step:
         self._require("chunk@eval")
-        if self.models.reference is None:
-            return self._new_step("reference", reference.Settings())
-        settings = fill(reference.Settings, self.config, "eval", **self._engine_settings(self.models.reference))
-        return self._new_step("reference", settings, model=self.models.reference.weights())
+        model, settings = self.models.reference, reference.Settings(self.models.reference_options)
+        return self._new_step("reference", settings, **{"model": model.weights(self.pins)} if model else {})
 
     def _score(self) -> Step:
         self._require("chunk@eval")
+        models = self.models
         # With a reference the first choices are kept anyway, so asking for accuracy must not change the key.
-        keep_correct = bool(self.config.protocol.accuracy) or self.models.reference is not None
-        settings = fill(
-            score.Settings, self.config, "eval", keep_correct=keep_correct, **self._engine_settings(self.models.model)
-        )
-        return self._new_step("score", settings, model=self.models.model.weights())
+        settings = score.Settings(models.options, bool(self.config.protocol.accuracy) or models.reference is not None)
+        weights = models.model.weights(self.pins)
+        theirs = models.reference.weights(self.pins).key if models.reference else None
+        if weights.key and (weights.key, models.options) == (theirs, models.reference_options):
+            self.warnings.append(
+                f"{models.model.label} is compared with itself, run in the same way, so its KL divergence is 0. For "
+                "a dtype's noise floor, give the reference another, as in dtype=bfloat16 reference_dtype=float32."
+            )
+        return self._new_step("score", settings, model=weights)
 
     def _evaluate(self) -> Step:
         settings = fill(evaluate.Settings, self.config, "eval")
         derived = Definition.from_flat(defining_values([*self._upstream_settings("score"), settings]))
         split, reference = None if self._evaluates_a_mixture else self.data("eval").split, self.models.reference
         labels = Labels(label_of(self.config.eval_dataset), split, self.config.protocol.name, recipe=self.config.recipe)
-        facts = replace(derived.model, weights=self.models.model.digest(), scorer=self.step("score").code)
-        facts = replace(facts, in_memory=self.objects.model is not None)
+        facts = replace(derived.model, weights=self.models.model.digest(self.pins), scorer=self.step("score").code)
+        facts = replace(facts, in_memory=self.models.model.in_memory)
         if reference:
             labels = replace(labels, reference=reference.label)
-            engine = reference.engine_name(self.config.engine)
-            facts = replace(facts, reference_weights=reference.digest(), reference_engine=engine)
+            facts = replace(facts, reference_weights=reference.digest(self.pins))
         definition = Definition(labels, facts, derived.settings)
         return self._new_step("evaluate", replace(settings, definition=definition.flat()))
 
@@ -236,7 +250,7 @@ class Resolver:
         return self.config.eval_dataset.source == "mixture" and self.config.eval_dataset.eval_split is not None
 
     def _of_source(self, overrides: Overrides) -> "Resolver":
-        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins)
+        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins, self._specials_of)
         source.warnings = source.models.warnings = self.warnings
         return source
 
@@ -251,7 +265,23 @@ class Resolver:
         """The settings of a step and of all before it."""
         return [earlier.settings for earlier in self._require(name).upstream() if not earlier.skip_reason]
 
-    def _engine_settings(self, model: ModelSource) -> dict[str, Any]:
-        """Settings that an engine does not read are left out of its cache key."""
-        engine = model.engine_name(self.config.engine)
-        return {"engine": engine, "dtype": "auto"} if engine == "llama_cpp" else {"engine": engine}
+    def _config_of(self, role: str) -> Config:
+        return self._eval_config if role == "eval" else self.config
+
+    @cached_property
+    def _eval_config(self) -> Config:
+        """Under llama.cpp's protocol, a GGUF file says whether there is a BOS, whichever tokenizer is in use."""
+        config = self.config
+        if (config.protocol.windows, config.protocol.bos, config.bos) != ("second_half", "tokenizer", None):
+            return config
+        if not isinstance(model := self.models.model, GgufModel):
+            return config
+        bos, specials = GgufTokenizer(model.file).added_bos, self._specials_of(self.tokenizer_step("eval"))
+        if bos not in (None, ours := specials["eos"] if specials["bos"] is None else specials["bos"]):
+            raise UserError(
+                f"llama.cpp starts each window of {model.label} with the id {bos}, but the tokenizer's BOS is {ours}. "
+                f"Set tokenizer={config.model} for the file's own, or choose with bos=none or bos=window."
+            )
+        if (bos is not None) == specials["adds_bos"]:
+            return config
+        return replace(config, bos="none" if bos is None else "window")

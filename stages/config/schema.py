@@ -4,16 +4,14 @@
 running, it is part of the definition of each result whose stages read it.
 """
 
-from dataclasses import MISSING, dataclass, field, fields
-from enum import Enum
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.corpus.documents import DETOKENIZE_BY, DOCUMENTS, LINE_FORMATS
 from stages.corpus.sources import SOURCES
-from stages.messages import UserError
-from stages.scoring.checkpoint import DTYPES
-from stages.scoring.engine import ENGINES, LOGITS
+from stages.keys import Kind, Rules, key
+from stages.run_options import DTYPES, RunOptions
 from stages.scoring.metrics import RESERVED_NAMES
 from stages.tokens.passages import PASSAGE_RULES
 from stages.windows.chunkers import CHUNKERS
@@ -22,42 +20,6 @@ from stages.windows.sampler_names import SAMPLERS
 from stages.windows.samplers import MOST_SAMPLES
 
 _MOST_LENGTH = 2**31  # tokens in a window
-
-
-class Kind(Enum):
-    DEFINING = "changes a result"
-    LABEL = "names a result"
-    RUNNING = "says how to run"
-
-
-@dataclass(frozen=True)
-class Rules:
-    help: str
-    kind: Kind = Kind.DEFINING
-    role: str | None = None  # the only branch that reads the key, if there is one
-    choices: tuple[str, ...] = ()
-    forbidden: tuple[str, ...] = ()
-    at_least: int | None = None
-    at_most: int | None = None
-    sources: tuple[str, ...] = ()  # the only values of `dataset.source` that read the key, if it is limited to some
-
-    def check(self, key: str, value: Any) -> None:
-        if value is None:
-            return
-        if self.choices and value not in self.choices:
-            raise UserError(f"{key} is {value!r}; choose from {', '.join(self.choices)}.")
-        if value in self.forbidden:
-            raise UserError(f"{key} cannot be {value!r}, which already names something else. Choose another name.")
-        if self.at_least is not None and not value >= self.at_least:
-            raise UserError(f"{key} must be at least {self.at_least}, not {value}.")
-        if self.at_most is not None and value > self.at_most:
-            raise UserError(f"{key} must be at most {self.at_most:,}, not {value}.")
-
-
-def key(default: Any, help: str, **rules: Any) -> Any:
-    return field(default=default, metadata={"rules": Rules(help, **rules)})
-
-
 _OWN_DATA = ("files", "hub")
 
 
@@ -136,14 +98,13 @@ class Protocol:
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(RunOptions):
     dataset: Dataset = key(MISSING, "A file in conf/dataset/")
     eval_dataset: Dataset = key(MISSING, "Another dataset for evaluation; null is the same", role="eval")
     protocol: Protocol = key(MISSING, "A file in conf/protocol/; null is the dataset's", role="eval")
     recipe: str | None = key(None, "A file in conf/recipe/: one repository's calibration and evaluation")
     model: str = key("openai-community/gpt2", "A hub id, a folder, a GGUF file or org/repo:Q4_K_M")
     revision: str | None = key(None, "A branch, tag or commit of the model; null is main")
-    trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
     tokenizer: str | None = key(None, "Another tokenizer; null is the model's, but for GGUF the reference's")
     slow_tokenizer: bool | None = key(
         None, "The ids that use_fast=False gave under transformers 4; null is the recipe's choice, else false"
@@ -185,14 +146,8 @@ class Config:
     )
     reference: str | None = key(None, "A second model to compare with", role="eval")
     reference_revision: str | None = key(None, "A branch, tag or commit of the reference; null is main", role="eval")
-    dtype: str = key(
-        "auto", "The type of the weights; auto is float32 on a CPU, else the checkpoint's", choices=DTYPES, role="eval"
-    )
-    logits: str = key(
-        "float32", "Keep a plain head's output in float32, or round it as the model does", choices=LOGITS, role="eval"
-    )
-    engine: str | None = key(
-        None, "What runs a GGUF file; null is llama_cpp if it is installed", choices=ENGINES, role="eval"
+    reference_dtype: str | None = key(
+        None, "The reference's own dtype; null is dtype, or that of a model in memory", choices=DTYPES, role="eval"
     )
     name: str | None = key(
         None, "What a report calls the result; null is the model's name", kind=Kind.LABEL, role="eval"

@@ -6,9 +6,10 @@ A field that is not worked out here takes the value of the key of the same name,
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from stages.config.schema import KEYS, Config, Kind
+from stages.config.schema import KEYS, Config
 from stages.config.splits import RoleData, dataset_of
 from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
+from stages.keys import Kind
 from stages.messages import NoSuchRole, UserError
 from stages.pipeline import chunk, detokenize, download, tokenize, tokenizer
 from stages.pipeline.records import DERIVED

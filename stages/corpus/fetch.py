@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.files import hash_file
-from stages.hub_client import patiently, status_of, timeout
+from stages.hub_client import status_of, timeout, with_retries
 from stages.libraries import http_get
 from stages.messages import UserError, progress
 
@@ -19,8 +19,8 @@ def list_repo(repo: str, revision: str | None, advice: str) -> tuple[str, dict[s
 
     api = HfApi()
     with _explain_failure(f"the file list of the dataset {repo}" + (f" at {revision}" if revision else ""), advice):
-        info = patiently(lambda: api.dataset_info(repo, revision=revision, timeout=timeout(TIMEOUT)))
-        tree: list[Any] = patiently(
+        info = with_retries(lambda: api.dataset_info(repo, revision=revision, timeout=timeout(TIMEOUT)))
+        tree: list[Any] = with_retries(
             lambda: list(api.list_repo_tree(repo, revision=info.sha, repo_type="dataset", recursive=True))
         )
     files = {
@@ -59,8 +59,8 @@ def _from_hub(origin: dict[str, str], name: str) -> Path:
     repo, revision = origin["repo"], origin["revision"]
     # Ask once first: the download itself retries an unreachable hub for minutes.
     url = hf_hub_url(repo, name, repo_type="dataset", revision=revision)
-    patiently(lambda: get_hf_file_metadata(url, timeout=timeout(TIMEOUT)))
-    return Path(patiently(lambda: hf_hub_download(repo, name, repo_type="dataset", revision=revision)))
+    with_retries(lambda: get_hf_file_metadata(url, timeout=timeout(TIMEOUT)))
+    return Path(with_retries(lambda: hf_hub_download(repo, name, repo_type="dataset", revision=revision)))
 
 
 def _from_url(url: str, path: Path) -> Path:

@@ -1,1 +1,1 @@
-"""Where a model comes from: the hub, a folder or memory. Nothing here loads weights."""
+"""The kinds of model, one class for each, and how a name is resolved to one of them."""

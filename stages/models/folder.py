@@ -1,10 +1,20 @@
-"""Which files of a model's folder transformers reads. Other files, such as logs and results, are no inputs."""
+"""A model's folder: which files transformers reads, and what those files say before any weight is loaded.
+
+Other files, such as logs and results, are no inputs.
+"""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from stages.files import read_json
+from stages.messages import UserError
+from stages.models.context import context_of, text_setting, token_config
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_FILES = (
     "config.json",
@@ -69,9 +79,77 @@ def has_whole_weights(folder: Path) -> bool:
     return any((folder / name).is_file() for name in WEIGHTS_FILES)
 
 
-def weights_bytes(folder: Path) -> int | None:
-    names = [name for name in weights_files(folder) if name.endswith((".safetensors", ".bin"))]
-    return sum((folder / name).stat().st_size for name in names) or None
+def two_forms(path_of: Callable[[str], Path | None], has: Callable[[str], bool]) -> list[str] | None:
+    """A file of whole weights and an index of shards, if both are there. transformers would ignore the shards."""
+    for whole, index in zip(WEIGHTS_FILES[::2], WEIGHTS_FILES[1::2], strict=True):
+        if has(whole):
+            path = path_of(index)
+            shards = set(_read_config(path).get("weight_map", {}).values()) if path else set()
+            return [whole, index] if any(map(has, sorted(shards - {whole})[:1])) else None
+        if has(index):
+            break
+    return None
+
+
+def two_forms_in(folder: Path) -> list[str] | None:
+    return two_forms(lambda name: _existing(folder / name), lambda name: (folder / name).is_file())
+
+
+def check_one_form_of_weights(name: str, forms: list[str] | None) -> None:
+    if forms:
+        raise UserError(
+            f"{name} holds weights twice: in {forms[0]}, and in the shards that {forms[1]} lists. transformers would "
+            "load the first, though one of them is probably left from an earlier save. Delete the old one."
+        )
+
+
+def describe_folder(folder: Path) -> dict[str, Any]:
+    config, adapter = _existing(folder / "config.json"), _existing(folder / ADAPTER_CONFIG)
+    return describe(config, adapter, lambda name: (folder / name).exists())
+
+
+def describe(config_file: Path | None, adapter_file: Path | None, has: Callable[[str], bool]) -> dict[str, Any]:
+    """What a request needs to know of a model, as JSON. `has` says whether the model has a file of some name."""
+    config = _read_config(config_file) if config_file else {}
+    dtypes = [config.get(key) or text_setting(config, key) for key in ("dtype", "torch_dtype")]
+    quantization = config.get("quantization_config") or text_setting(config, "quantization_config") or None
+    found = {
+        "context": _context(config),
+        "dtype": next(filter(None, dtypes), None),
+        "quantizer": quantization and str(quantization.get("quant_method") or "an unnamed method"),
+        "tokens": token_config(config),
+    }
+    if adapter_file:
+        adapter = _read_config(adapter_file)
+        found["adapter"] = {
+            "base": adapter.get("base_model_name_or_path"),
+            "revision": adapter.get("revision"),
+            "virtual_tokens": adapter.get("num_virtual_tokens") or 0,
+            "has_tokenizer": has(TOKENIZER_CONFIG) or has("tokenizer.json"),
+        }
+    return found
+
+
+def _context(config: dict[str, Any]) -> int | None:
+    """Where the file states no context, its model's class may, as it will when the model is loaded."""
+    if (tokens := context_of(config).tokens) or "model_type" not in config:
+        return tokens
+    with suppress(Exception):  # a config that transformers refuses is explained when the model is loaded
+        from transformers import AutoConfig
+
+        return context_of(AutoConfig.for_model(**config)).tokens
+    return None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(read_json(path))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def _existing(path: Path) -> Path | None:
+    return path if path.is_file() else None
 
 
 def is_tokenizer_file(name: str) -> bool:

@@ -1,62 +1,52 @@
 """What is asked of the hub about a model, and of the hub's local cache when there is no network."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from stages.external import HubAnswer
 from stages.files import read_json, write_atomically
-from stages.hub_client import patiently, timeout
-from stages.messages import UserError
+from stages.hub_client import HubError, as_hub_error, download, file_commit, model_timeout, optional_file, with_retries
 from stages.models import folder
 
-# A download or a listing retries for half a minute where there is no route, so a question with this limit goes first.
-_TIMEOUT = 4  # seconds
+
+def commit_of(repository: str, revision: str) -> str:
+    """The commit that the revision points to now. Requests for a file have the higher rate limit, so one goes first."""
+    from huggingface_hub import model_info
+
+    commit = file_commit(repository, "config.json", revision)
+    if commit is None:
+        with as_hub_error():
+            commit = str(with_retries(lambda: model_info(repository, revision=revision, timeout=model_timeout())).sha)
+    return commit
 
 
-class HubRefuses(UserError):
-    """Its message is the first line of the client's."""
+def file_names(repository: str, commit: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    commit_of(repository, commit)  # a listing has no timeout of its own
+    with as_hub_error():
+        return with_retries(lambda: list_repo_files(repository, revision=commit))
 
 
-@contextmanager
-def _asking() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise HubRefuses(str(error).strip().partition("\n")[0]) from error
+def describe(repository: str, commit: str) -> dict[str, Any]:
+    """As `folder.describe`. A repository may hold a model, an adapter, or only a tokenizer."""
 
+    def has(name: str) -> bool:
+        return file_commit(repository, name, commit) is not None
 
-def small_file(repository: str, name: str, revision: str) -> Path:
-    """The file, in a folder that is named after the commit. The cache notes which commit a branch points to."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    def path_of(name: str) -> Path | None:
+        return optional_file(repository, name, commit)
 
-    with _asking():
-        url = hf_hub_url(repository, name, revision=revision)
-        patiently(lambda: get_hf_file_metadata(url, timeout=timeout(_TIMEOUT)))
-        return Path(patiently(lambda: hf_hub_download(repository, name, revision=revision)))
-
-
-def listing(repository: str, revision: str) -> tuple[str, list[str]]:
-    """The commit, and the names of its files."""
-    from huggingface_hub import list_repo_files, model_info
-
-    with _asking():
-        commit = str(patiently(lambda: model_info(repository, revision=revision, timeout=timeout(_TIMEOUT))).sha)
-        return commit, patiently(lambda: list_repo_files(repository, revision=commit))
-
-
-def download(repository: str, name: str, commit: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        with _asking():
-            return Path(patiently(lambda: hf_hub_download(repository, name, revision=commit)))
-    except HubRefuses as error:
-        raise UserError(f"Cannot download {name} of {repository}: {error}") from None
+    config, adapter = path_of("config.json"), path_of(folder.ADAPTER_CONFIG)
+    if not (config or adapter or has(folder.TOKENIZER_CONFIG)):
+        raise HubError("It has no config.json there.")
+    return folder.describe(config, adapter, has) | {"two_forms": folder.two_forms(path_of, has)}
 
 
 def fetch_checkpoint(repository: str, commit: str) -> None:
     """Download what loading reads: one form of the weights, the configs, the tokenizer and any code."""
-    _, names = listing(repository, commit)
+    names = file_names(repository, commit)
     others = [name for name in names if name.endswith((".py", "config.json")) and "/" not in name]
     for name in {*folder.main_weights_files(names), *filter(folder.is_tokenizer_file, names), *others}:
         path = download(repository, name, commit)
@@ -72,17 +62,40 @@ def cached_folder(repository: str, revision: str) -> Path | None:
     return path if path.is_dir() else None
 
 
+def cached_commit(repository: str, revision: str) -> HubAnswer | None:
+    """The commit that the hub's cache has for a branch, and when it recorded that."""
+    snapshot, branch = cached_folder(repository, revision), _cache_of(repository) / "refs" / revision
+    if snapshot is None:
+        return None
+    return HubAnswer({"commit": snapshot.name}, branch.stat().st_mtime if branch.exists() else 0)
+
+
+def cached_description(repository: str, commit: str) -> HubAnswer | None:
+    """What the cache says of a model that was used before. A config.json alone may be left from a failed request.
+
+    A config.json that is not in the cache may still exist, so what it would say is left out.
+    """
+    snapshot = cached_folder(repository, commit)
+    if snapshot is None or {path.name for path in snapshot.iterdir()} <= {"config.json"}:
+        return None
+    found = folder.describe_folder(snapshot)
+    if not (snapshot / "config.json").exists():
+        found = {"adapter": found["adapter"]} if "adapter" in found else {}
+    return HubAnswer(found, 0)
+
+
+def cached_ggufs(repository: str, commit: str) -> HubAnswer | None:
+    snapshot = cached_folder(repository, commit)
+    if snapshot is None:
+        return None
+    return HubAnswer({"files": sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf"))}, 0)
+
+
 def note_branch(repository: str, revision: str, commit: str) -> None:
     """Record the branch's commit in the hub's cache, as a download by the branch's name does."""
     with suppress(OSError):  # a shared cache may be read-only
         if revision != commit:
             write_atomically(_cache_of(repository) / "refs" / revision, commit.encode())
-
-
-def cached_at(repository: str, revision: str) -> float:
-    """When the hub's cache recorded the branch's commit."""
-    branch = _cache_of(repository) / "refs" / revision
-    return branch.stat().st_mtime if branch.exists() else 0
 
 
 def _cache_of(repository: str) -> Path:

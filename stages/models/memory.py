@@ -1,62 +1,131 @@
-"""A model in the caller's memory: a torch module, or a function from ids to logits."""
+"""A model in the caller's memory: a torch module, or any function from ids to logits."""
 
+import os
+from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from stages.external import External
-from stages.models.source import Loading, ModelSource
-from stages.scoring.engine import Engine
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stages.external import External, Pins
+from stages.messages import UserError
+from stages.models import hub
+from stages.models.context import Context, context_of, token_config
+from stages.models.model import Hardware, Model
+from stages.models.pytorch.fingerprint import checksum, fingerprint, function_checksum
+from stages.models.pytorch.forward import dtype_of, logits_in, running_dtype, virtual_tokens
+from stages.models.pytorch.session import TorchSession
+from stages.models.pytorch.size import weight_bytes
+from stages.models.stored_tensors import float_width, stored_tensors
+from stages.run_options import ResolvedOptions, RunOptions
+from stages.scoring.session import Job, Session
 
 
-class MemoryModel(ModelSource):
-    """It can change between any two calls, so its scores are never cached."""
+class MemoryModel(Model):
+    """It can change between any two calls, so its scores are never cached.
 
-    def __init__(self, model: Any) -> None:
-        from stages.scoring.in_memory import Function, InMemory
+    A reference serves many candidates, so hashing its weights pays. It is given the `seqlen` to be fingerprinted at.
+    """
 
-        self._engine = InMemory(model)
-        self._module = self._engine.module
-        self.is_function = isinstance(self._module, Function)
-        self.name = getattr(self._module, "name_or_path", None) or ""
-        self.label = self.name or type(self._module).__name__
-        if self.is_function:
-            self.label = getattr(model, "__name__", type(model).__name__).strip("<>")
+    in_memory = True
+
+    def __init__(self, model: Any, fingerprint_seqlen: int | None = None) -> None:
+        if not callable(model):
+            raise UserError(
+                "A model is a hub id, a path, a torch module or a function from ids to logits, "
+                f"not a {type(model).__name__}."
+            )
+        if type(model).__module__.startswith("transformers.pipelines"):
+            raise UserError("A pipeline takes text, not ids. Pass its `model` and its `tokenizer`.")
+        self.is_function = not isinstance(model, nn.Module)
+        self._module: nn.Module = _Function(model) if self.is_function else _unwrapped(model)
+        self._config, self._fingerprint_seqlen = getattr(self._module, "config", None), fingerprint_seqlen
+        self.name = os.fspath(getattr(self._module, "name_or_path", None) or "")
+
+    @property
+    def label(self) -> str:
+        if isinstance(self._module, _Function):
+            function = self._module.function
+            return getattr(function, "__name__", type(function).__name__).strip("<>")
+        return self.name or type(self._module).__name__
 
     @property
     def context(self) -> int | None:
-        return self._engine.context().tokens
+        return self._limits.tokens
 
-    def weights(self) -> External:
-        return External(self, None)
+    @property
+    def dtype(self) -> str | None:
+        """That of its weights. A function has none."""
+        return dtype_of(self._module)
 
-    def digest(self) -> str:
-        from stages.scoring.fingerprint import checksum, function_checksum
+    def token_config(self) -> dict[str, Any]:
+        return token_config(self._config)
 
+    def weights(self, pins: Pins) -> External:
+        return External(self, self._fingerprint and {"in_memory": self._fingerprint})
+
+    def digest(self, pins: Pins) -> str:
         return (function_checksum if self.is_function else checksum)(self._module)[:12]
 
-    def open(self, loading: Loading) -> Engine:
-        return self._engine
+    def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
+        return ResolvedOptions(dtype=running_dtype(self._module), logits=asked.logits)
 
-    def stored_bytes(self) -> int | None:
-        from stages.scoring.size import weight_bytes
+    def start(self, job: Job) -> Session:
+        self._limits.check(job.seqlen)
+        if isinstance(self._module, _Function):
+            self._module.most_windows = job.batch_size
+        return TorchSession(self._module, job, weight_bytes(self._module, self._stored_float_width()))
 
-        return weight_bytes(self._module)
-
-
-class MemoryReference(MemoryModel):
-    """A reference serves many candidates, so hashing its weights pays. A function or a hook cannot be hashed."""
-
-    def __init__(self, model: Any, seqlen: int) -> None:
-        super().__init__(model)
-        self._seqlen = seqlen
+    @property
+    def _limits(self) -> Context:
+        return context_of(self._config).less(virtual_tokens(self._module))
 
     @cached_property
     def _fingerprint(self) -> str | None:
-        from stages.scoring.fingerprint import fingerprint
+        if self.is_function or self._fingerprint_seqlen is None:
+            return None
+        return fingerprint(self._module, self._fingerprint_seqlen)
 
-        return None if self.is_function else fingerprint(self._module, self._seqlen)
+    def _stored_float_width(self) -> int | None:
+        """The bytes of a weight in the checkpoint that it was loaded from, if that is on this machine."""
+        if not self.name:
+            return None
+        revision = getattr(self._config, "_commit_hash", None) or "main"
+        origin = Path(self.name) if os.path.isdir(self.name) else hub.cached_folder(self.name, revision)
+        return float_width(stored_tensors(origin)) if origin else None
 
-    def weights(self) -> External:
-        if self._fingerprint is None:
-            return External(self, None)
-        return External(self, {"in_memory": self._fingerprint})
+
+class _Function(nn.Module):
+    """A function from int64 NumPy ids to logits, as a module with no weights."""
+
+    def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.most_windows: int | None = None  # in one call; an exported model may take no more than one
+
+    def forward(self, ids: Tensor) -> Any:
+        pieces = [self._call(some) for some in ids.split(self.most_windows or len(ids))]
+        return pieces[0] if len(pieces) == 1 or pieces[0] is None else torch.cat(pieces)
+
+    def _call(self, ids: Tensor) -> Any:
+        """The logits are copied, since a runtime may write its next ones into the same memory."""
+        logits = logits_in(self.function(ids.numpy().copy()))
+        if isinstance(logits, Tensor):
+            return logits.to("cpu", copy=True)
+        array = np.array(logits)
+        return torch.from_numpy(array) if array.dtype.kind == "f" else None
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers that only spread or compile the work, which hide the model's config."""
+    if type(model) in (nn.DataParallel, nn.parallel.DistributedDataParallel):
+        inner = model.module
+    elif type(model).__module__.startswith("torch._dynamo."):
+        inner = model._orig_mod
+    else:
+        return model
+    is_changed = model._forward_hooks or model._forward_pre_hooks
+    return model if is_changed or not isinstance(inner, nn.Module) else _unwrapped(inner)

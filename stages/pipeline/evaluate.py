@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from stages.definition import RUN_FACTS
 from stages.executor import Arrays
 from stages.files import json_bytes, read_json
 from stages.pipeline.records import DERIVED, Counts, Provenance, ScoreFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
 from stages.reporting.passages import worst
+from stages.run_options import of_reference
 from stages.scoring.metrics import mean_over_domains, size_metrics, summarize, window_sums
 from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
@@ -19,7 +21,6 @@ from stages.windows.pieces import Pieces, glm_totals
 from stages.windows.plan import NO_PREFIX, Plan
 
 LIBRARIES = ("numpy", "tokenizers", "torch", "transformers")
-_HOW_IT_RAN = ("dtype", "logits", "engine_build", "kv_cache", "flash_attention", "reference_dtype", "reference_logits")
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     measured = provenance.for_definition()
     bos_id = int(plan.prefix.max())
     measured["bos_id"] = None if bos_id == NO_PREFIX else bos_id
-    measured |= {name: getattr(scoring, name) for name in _HOW_IT_RAN}
+    measured |= {name: scoring.model[name] for name in RUN_FACTS}
+    measured |= of_reference({name: (scoring.reference or {}).get(name) for name in RUN_FACTS})
     return {
         "definition": settings.definition | measured,
         "metrics": metrics,
@@ -112,9 +114,9 @@ def _by_domain(
 
 
 def _sizes(scoring: ScoreFacts) -> dict[str, Any]:
-    sizes = size_metrics(scoring.size_bytes, scoring.parameters)
-    if scoring.reference_size:
-        sizes |= {f"reference_{name}": value for name, value in size_metrics(**scoring.reference_size).items()}
+    sizes = size_metrics(scoring.model["size_bytes"], scoring.model["parameters"])
+    if scoring.reference:
+        sizes |= of_reference(size_metrics(scoring.reference["size_bytes"], scoring.reference["parameters"]))
     return sizes
 
 

@@ -45,27 +45,14 @@ class TokenFacts(JsonRecord):
 
 @dataclass(frozen=True)
 class ScoreFacts(JsonRecord):
-    """The fields of the scorer's `RunFacts`, and the size of the weights."""
+    """The fields of each model's `RunFacts`."""
 
-    dtype: str | None  # the one that was really used
-    device: str
-    fused: bool
-    logits: str
-    parameters: int | None
-    engine_build: str | None
-    kv_cache: str | None
-    flash_attention: bool | None
-    notes: list[str]
-    size_bytes: int | None
-    reference_size: dict[str, int | None] | None = None  # the fields of its `ModelSize`
-    reference_dtype: str | None = None
-    reference_logits: str | None = None
+    model: dict[str, Any]
+    reference: dict[str, Any] | None
 
-
-@dataclass(frozen=True)
-class ModelSize(JsonRecord):
-    size_bytes: int | None
-    parameters: int | None
+    @property
+    def notes(self) -> list[str]:
+        return [f"About the {who}: {note}" for who, facts in vars(self).items() if facts for note in facts["notes"]]
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,32 @@
 """Run the reference model once, and keep what candidates are compared with. Empty when there is none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from stages.models.source import ModelSource
-from stages.pipeline.model_run import MODEL_LIBRARIES, ModelSettings, scorer_arguments, size_of
-from stages.pipeline.records import Counts, JsonRecord
+from stages.models.model import Model
+from stages.pipeline.model_run import MODEL_LIBRARIES, job_for
+from stages.pipeline.records import DERIVED, Counts, JsonRecord
 from stages.pipeline.runtime import Runtime
+from stages.run_options import ResolvedOptions
 
 LIBRARIES = MODEL_LIBRARIES
-Settings = ModelSettings
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: ResolvedOptions | None = field(default=None, metadata=DERIVED)
 
 
 @dataclass(frozen=True)
 class Inputs:
     chunk: Path
-    model: ModelSource | None = None
+    model: Model | None = None
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    JsonRecord().save(out)  # DVC needs `data/` to hold a file even when there is no reference
-    if inputs.model is None:
-        return {}
-    from stages.scoring.reference import write_reference
+    if inputs.model is None or settings.options is None:
+        return JsonRecord().save(out)  # DVC needs `data/` to hold a file even when there is no reference
+    from stages.scoring.scorer import write_reference
 
-    facts = write_reference(out=out / "data", **scorer_arguments(settings, inputs.model, inputs.chunk, runtime))
-    return facts | size_of(inputs.model, facts).save(out)
+    job = job_for(settings.options, inputs.chunk, runtime)
+    return write_reference(inputs.model, job, runtime.executor, out / "data")

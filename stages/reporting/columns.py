@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
+from stages.definition import RUN_FACTS
 from stages.reporting import format1
 from stages.reporting.figures import Figure, settings_key
 from stages.reporting.formatting import printable, setting
 from stages.reporting.rows import differing_facts, distinct_results, newest_first, reference_labels, row_labels
 
 # Facts about the model that are marked where they differ within a column.
-MARKED = ("dtype", "logits", "engine", "engine_build", "scorer", "tokenizer")
+MARKED = (*RUN_FACTS, "scorer", "tokenizer")
 Group = tuple[dict[str, Any], list[Figure]]  # the settings of a column, and its figures
 
 
@@ -68,7 +69,7 @@ class Column:
 
 
 def known_facts(figure: Figure) -> dict[str, Any]:
-    return {key: value for key, value in asdict(figure.definition.model).items() if value is not None}
+    return {key: value for key, value in figure.definition.model.flat().items() if value is not None}
 
 
 def row_order(figure: Figure, label: str) -> tuple[Any, ...]:

@@ -15,12 +15,13 @@ from stages.definition import Definition
 from stages.files import read_json
 from stages.reporting import format1
 from stages.reporting.formatting import is_on
-from stages.scoring.metrics import size_metrics
+from stages.run_options import RESOLVED_OPTIONS, of_reference
+from stages.scoring.metrics import with_size_label
 from stages.windows.plan import Plan
 
 # The same weights, run in another way, get a row of their own.
-VARIANTS = ("tokenizer", "bos_id", "dtype", "logits", "engine", "trust_remote_code")
-REFERENCE_VARIANTS = ("reference_dtype", "reference_logits", "reference_engine")
+VARIANTS = ("tokenizer", "bos_id", *RESOLVED_OPTIONS)
+REFERENCE_VARIANTS = tuple(of_reference(dict.fromkeys(RESOLVED_OPTIONS)))
 _DIGESTS = {"weights": "nll", "reference_weights": "reference_nll"}  # and the losses that those weights gave
 
 
@@ -39,8 +40,7 @@ class Figure:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        metrics = read_json(self.folder / "metrics.json")
-        return metrics | size_metrics(self.size_bytes or metrics.get("size_bytes"), metrics.get("parameters"))
+        return with_size_label(read_json(self.folder / "metrics.json"), self.size_bytes)
 
     @cached_property
     def breakdown(self) -> dict[str, Any]:
@@ -77,9 +77,9 @@ class Figure:
             definition = format1.upgraded_definition(self._manifest, self.command)
         else:
             definition = Definition.from_flat(self._manifest["counts"]["definition"])
-        if definition.model.logits is None:  # a release without that key took the logits as the model rounded them
-            logits = "float32" if definition.model.dtype == "float32" else "model"
-            definition = replace(definition, model=replace(definition.model, logits=logits))
+        run = definition.model.run
+        if run["logits"] is None:  # a release without that key took the logits as the model rounded them
+            run["logits"] = "float32" if run["dtype"] == "float32" else "model"
         digests = {key: getattr(definition.model, key) for key in _DIGESTS}
         digests = {key: self.new_digests.get(digest, digest) for key, digest in digests.items()}
         return replace(definition, model=replace(definition.model, **digests))
@@ -147,11 +147,16 @@ def with_superseded_marked(figures: list[Figure]) -> list[Figure]:
         if figure.recency is None:
             continue
         facts, slot = figure.definition.model, (figure.model, settings_key(figure))
-        way = (*slot, facts.reference_weights, *(getattr(facts, key) for key in VARIANTS + REFERENCE_VARIANTS))
+        way = (*slot, facts.reference_weights, *filter(_is_set, facts.flat().items()))
         if newest.setdefault(slot, figure).weights != figure.weights or way in ways:
             superseded.add(figure)
         ways.add(way)
     return [replace(figure, superseded=True) if figure in superseded else figure for figure in figures]
+
+
+def _is_set(fact: tuple[str, Any]) -> bool:
+    """An option that is off equals one that an earlier release did not record."""
+    return fact[0] in VARIANTS + REFERENCE_VARIANTS and is_on(fact[1])
 
 
 def settings_key(figure: Figure) -> str:

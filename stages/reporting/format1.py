@@ -5,7 +5,7 @@ from typing import Any
 
 from stages.definition import Definition
 from stages.models.folder import main_weights_files
-from stages.models.source import weights_digest
+from stages.models.model import weights_digest
 
 # The settings that both formats record in the same way.
 SHARED_SETTINGS = ("seqlen", "stride", "limit", "bos", "separator", "detokenizer", "specials_as_text", "canonical")

@@ -13,7 +13,7 @@ from stages.reporting.formatting import printable, setting
 
 def differing_facts(figures: list[Figure], keys: tuple[str, ...]) -> list[str]:
     """Those of these facts about the model that have several values. One that was not recorded has none."""
-    return [key for key in keys if len({getattr(figure.definition.model, key) for figure in figures} - {None}) > 1]
+    return [key for key in keys if len({figure.definition.model.get(key) for figure in figures} - {None}) > 1]
 
 
 def newest_first(figures: list[Figure]) -> list[Figure]:
@@ -28,7 +28,7 @@ def distinct_results(column: list[Figure]) -> list[Figure]:
     kept: dict[tuple[Any, ...], list[Figure]] = defaultdict(list)
     for figure in newest_first(column):
         facts = figure.definition.model
-        alike = kept[figure.model, figure.weights, facts.dtype, facts.engine, figure.scored_digest]
+        alike = kept[figure.model, figure.weights, facts.get("dtype"), facts.get("engine"), figure.scored_digest]
         if not any(_have_equal_figures(figure, other) for other in alike):
             alike.append(figure)
     return [figure for alike in kept.values() for figure in alike]
@@ -48,7 +48,7 @@ def row_labels(everything: list[Figure], columns: list[list[Figure]]) -> dict[Fi
         for figure in newest_first(column):
             label = names[figure.model, figure.identity]
             if keys := variants[figure.model, figure.identity]:
-                label += f" ({', '.join(setting(key, getattr(figure.definition.model, key)) for key in keys)})"
+                label += f" ({', '.join(setting(key, figure.definition.model.get(key)) for key in keys)})"
             # The same model can still give another figure, as after a change to the scorer. None may hide another.
             slot = label, figure.definition.model.reference_weights or figure.reference
             taken[slot] += 1
@@ -70,7 +70,7 @@ def reference_labels(figures: list[Figure]) -> dict[Figure, str]:
         has_several_weights = differing_facts(members, ("reference_weights",))
         for figure in members:
             facts = figure.definition.model
-            values = {key.removeprefix("reference_"): getattr(facts, key) for key in variants}
+            values = {key.removeprefix("reference_"): facts.get(key) for key in variants}
             marks = [setting(key, value) for key, value in values.items() if value]
             if has_several_weights and facts.reference_weights:
                 marks.append(facts.reference_weights[:8])

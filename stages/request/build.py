@@ -1,7 +1,6 @@
 """One request's resolver and runner, and the steps that a stage's name stands for."""
 
 import os
-import sys
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,9 +15,9 @@ from stages.config.graph import Step, declarations
 from stages.config.objects import Objects
 from stages.config.overrides import Overrides
 from stages.config.resolve import Resolver
-from stages.files import TemporaryFolder
+from stages.files import TemporaryFolder, read_json
 from stages.messages import NoSuchRole, UserError
-from stages.models.source import WEIGHTS_HASH, hash_weights
+from stages.models.model import WEIGHTS_HASH, hash_weights
 from stages.request import checks
 from stages.request.file_use import file_summary, held_out_warnings
 from stages.request.output import Output
@@ -31,9 +30,10 @@ from stages.store.home import Home
 from stages.store.model_names import ModelName, record_name
 from stages.store.remote import Remote
 from stages.store.results import StoredResult, check_out, copy_into
+from stages.worker import Process, run_in
 
 LARGE_WEIGHTS = 1 << 28  # bytes; fewer are hashed in a moment
-_STAGES_WITH_MODELS = ("reference", "score", "evaluate", "report")
+STAGES_WITH_MODELS = ("reference", "score", "evaluate", "report")
 
 
 class Build:
@@ -54,7 +54,8 @@ class Build:
         self.pins = RecordingPins(self.stores)
         conf = self._read_conf(None if package_defaults else home)
         self.pins.watch(home.dvc_configs)
-        self.resolver = Resolver(conf, combine(conf, params, given, objects.tokenizer_name), objects, self.pins)
+        overrides = combine(conf, params, given, objects.tokenizer_name)
+        self.resolver = Resolver(conf, overrides, objects, self.pins, self._specials_of)
         config = self.resolver.config
         if store is None and (config.pull or os.environ.get("LMSTAGES_PULL") == "1"):
             self.pins.remote = Remote(home, self.stores[-1])
@@ -70,23 +71,27 @@ class Build:
         finally:
             self._temporary.remove()
 
-    def make(self, stage: str, *, force: bool = False) -> list[Output]:
-        """The stage's result for each role that was asked for and is possible. The train branch's comes last."""
-        if stage in _STAGES_WITH_MODELS:
-            self._hash_while_importing(with_model=stage != "reference")
+    def make(self, stage: str, forced: set[str] | None = None) -> list[Output]:
+        """The stage's result for each role that was asked for and is possible. The train branch's comes last.
+
+        With `forced`, the stage is computed again unless its key is in that set, to which the key is then added.
+        """
+        if stage in STAGES_WITH_MODELS:
+            self._prepare_to_score(with_model=stage != "reference")
         steps = [self.resolver.step(name) for name in _step_names(stage, self.resolver.config.role)]
         possible = [step for step in steps if not step.skip_reason]
         if not possible:
             raise NoSuchRole(steps[-1].skip_reason)
         self._overlap_first_steps(possible[0])
         for step in possible:
-            if force:
-                self._run_again(step)
+            if forced is not None:
+                self._run_again(step, forced)
             self.run(step)
         checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible[0])
         for step in possible:
             self.resolver.warnings += slow_tokenizer_warnings(self.resolver, self.runner, step)
             self.resolver.warnings += held_out_warnings(self.runner, step)
+            self.resolver.warnings += checks.version_warnings(self.runner, step)
         return [self.output(step) for step in possible]
 
     def run(self, step: Step, *, force: bool = False) -> None:
@@ -96,13 +101,19 @@ class Build:
         else:
             self.runner.result(step)
 
-    def run_reference(self) -> None:
+    def run_reference(self, forced: set[str] | None) -> None:
         """Its states are not pulled, since the scores may be cached too."""
-        self._hash_while_importing(with_model=False)
+        self._prepare_to_score(with_model=False)
         step = self.resolver.step("reference")
         if not step.skip_reason:
             checks.check_tokenizers(self.resolver, self.runner, step)
+            if forced is not None:
+                self._run_again(step, forced)
             self.runner.result(step, paths=())
+
+    def is_temporary(self, output: Output) -> bool:
+        """Whether the output's folder ends with `running`."""
+        return output.folder.is_relative_to(self._temporary.path)
 
     def output(self, step: Step) -> Output:
         folder, result = self.runner.folder(step), self.runner.result(step)
@@ -118,15 +129,20 @@ class Build:
         step = self.resolver.step("evaluate")
         models, config = self.resolver.models, self.resolver.config
         is_given = config.name is not None
-        if step.skip_reason or not (step.is_cacheable or is_given):
+        if step.skip_reason or not (self.runner.is_cacheable(step) or is_given):
             return None
         is_fallback, command = models.names_a_commit and not is_given, self.resolver.command()
         return ModelName(models.model_name(), command, is_fallback, is_given, config.tags or {}, config.size_bytes)
 
-    def _run_again(self, step: Step) -> None:
-        """The new result replaces the cached one. An evaluation is only as new as its scores."""
-        for again in [self.resolver.step("score"), step] if step.stage == "evaluate" else [step]:
-            self.run(again, force=True)
+    def _run_again(self, step: Step, forced: set[str]) -> None:
+        """The new result replaces the cached one. An evaluation is only as new as the runs of its models."""
+        model_runs = [earlier for earlier in step.upstream() if "model" in earlier.externals]
+        for again in dict.fromkeys([*model_runs, step] if step.stage in ("score", "evaluate") else [step]):
+            checks.check_tokenizers(self.resolver, self.runner, step)
+            if self.runner.key(again) in forced:
+                continue
+            self.runner.compute(again, force=True)
+            forced.add(self.runner.key(again))
             newest = self.runner.result(again)
             for record in newest.store.records(self.runner.key(again)):
                 if record.path != newest.record.path:
@@ -153,31 +169,37 @@ class Build:
             self.pins.watch([folder, *folder.rglob("*")])
         conf = Conf.read(project)
         if conf.reads_environment:
-            self.pins.expires = 0
+            self.pins.forbid_memo()
         return conf
 
-    def _hash_while_importing(self, *, with_model: bool) -> None:
-        """Weights that have not been seen before will need torch, which takes seconds to import."""
-        if "torch" in sys.modules:
-            return
+    def _specials_of(self, tokenizer: Step) -> dict[str, Any]:
+        return read_json(self.runner.folder(tokenizer, ("specials.json",)) / "specials.json")
+
+    def _prepare_to_score(self, *, with_model: bool) -> None:
+        """Weights that have not been seen before will need torch, so they are hashed while it is being imported."""
+        self.pins.will_score = True
         models = [self.resolver.models.reference, self.resolver.models.model if with_model else None]
         paths = [path for model in models if model for path in model.local_files()]
         new = [path for path in paths if not self.stores[-1].digests.is_cached(path, WEIGHTS_HASH)]
         if sum(path.stat().st_size for path in new) >= LARGE_WEIGHTS:
             with in_background() as start:
                 start(hash_weights, new, self.pins)
-                import_module("stages.scoring.scorer")
-                import_module("transformers.modeling_utils")
+                run_in(Process.WITH_TORCH, _import_torch)
 
     def _overlap_first_steps(self, step: Step) -> None:
-        """Freezing a named tokenizer waits for a child process, so the corpus is read meanwhile."""
+        """Freezing a named tokenizer waits for a worker process, so the corpus is read meanwhile."""
         first = {earlier.stage: earlier for earlier in step.upstream() if not earlier.skip_reason}
-        if "torch" in sys.modules or not {"tokenizer", "download"} <= first.keys():
+        if not {"tokenizer", "download"} <= first.keys() or self.runner.find(first["tokenizer"], paths=()):
             return
         with ThreadPoolExecutor(1) as pool:
             frozen = pool.submit(self.runner.result, first["tokenizer"], paths=())
             self.runner.result(first["download"], paths=())
             frozen.result()
+
+
+def _import_torch() -> None:
+    import_module("stages.models.pytorch.session")
+    import_module("transformers.modeling_utils")
 
 
 def _step_names(stage: str, role: str | None) -> list[str]:

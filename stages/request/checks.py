@@ -1,12 +1,16 @@
 """Checks that span several steps. They can refuse or warn, but change no output, so they are in no cache key."""
 
 from pathlib import Path
+from typing import Any
 
 from stages.config.graph import Step
 from stages.config.resolve import Resolver
 from stages.config.splits import label_of
+from stages.libraries import library_version
 from stages.messages import UserError
+from stages.models.context import token_config
 from stages.models.gguf import GgufModel
+from stages.models.model import Model
 from stages.runner.runner import Runner
 from stages.tokens.frozen import Frozen
 from stages.tokens.source import NamedTokenizer
@@ -16,8 +20,8 @@ from stages.tokens.tokenizer import from_frozen
 def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
     """Refuse a model whose own tokenizer gives its ids other meanings than the tokenizer in use does.
 
-    A vocabulary of the right size can still be the wrong one. Where a model has no tokenizer of its own, only the
-    sizes can be compared, which the scorer does.
+    A vocabulary of the right size can still be the wrong one. Where a model has no tokenizer of its own, only its
+    config's special ids can be compared, and the sizes, which the scorer does.
     """
     _check_files_stand_for_the_object(resolver, runner, step)
     for scoring in step.upstream():
@@ -29,6 +33,8 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
             _compare_with_gguf(model, runner.folder(in_use), is_reference=is_reference)
             continue
         own = resolver.own_tokenizer(model)
+        if own is None:
+            _compare_special_ids(model, runner.folder(in_use), "reference" if is_reference else "model")
         if own is None or own.externals["source"].key == in_use.externals["source"].key:
             continue
         try:
@@ -36,6 +42,18 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
         except UserError:  # it cannot be loaded
             continue
         _compare_frozen(own_folder, runner.folder(in_use), model.name, is_reference=is_reference)
+
+
+def version_warnings(runner: Runner, step: Step) -> list[str]:
+    """A model's run stays cached across versions of transformers, whose arithmetic can change."""
+    warnings, installed = [], library_version("transformers")
+    for run in (earlier for earlier in step.upstream() if "model" in earlier.externals):
+        if (version := runner.result(run, paths=()).counts.get("transformers_version")) not in (None, installed):
+            warnings.append(
+                f"The cached run of {run.externals['model'].value.label} was made under transformers {version}, and "
+                f"{installed} is installed. --force, or force=True, runs it again."
+            )
+    return warnings
 
 
 def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, step: Step, *, both: bool = False) -> None:
@@ -88,6 +106,38 @@ def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) ->
             for vocabulary in (model.file.vocabulary(), from_frozen(frozen).vocabulary())
         )
         _compare_vocabularies(theirs, ours, model.name, is_reference=is_reference)
+
+
+def _compare_special_ids(model: Model, in_use: Path, role: str) -> None:
+    """Refuse a tokenizer in which the config's BOS and EOS are ordinary text."""
+    config, frozen = model.token_config(), Frozen.open(in_use)
+    stated = _special_ids(config)
+    ours = {frozen.specials.get(name) for name in ("bos", "eos", "pad", "unk")} - {None}
+    if not stated or not ours or stated & ours or frozen.specials.get("vocab_digest") is None:
+        return
+    ordinary = from_frozen(frozen).vocabulary()
+    if stated <= ordinary.keys() and not _kept_default_ids(config):
+        raise UserError(
+            f"The tokenizer does not match the {role} {model.label}, which has none of its own: its config has "
+            f"{min(stated)} as a BOS or EOS id, which is {ordinary[min(stated)]!r} here. Use the tokenizer that it was "
+            "trained with, or correct the config's bos_token_id and eos_token_id."
+        )
+
+
+def _special_ids(config: dict[str, Any]) -> set[int]:
+    values = [config.get("bos_token_id"), config.get("eos_token_id")]
+    ids = [index for value in values for index in (value if isinstance(value, list) else [value])]
+    return {index for index in ids if isinstance(index, int)}
+
+
+def _kept_default_ids(config: dict[str, Any]) -> bool:
+    """Whether the model was built for a vocabulary of its own with its class's special ids, which then say nothing."""
+    from transformers import CONFIG_MAPPING
+
+    if config["model_type"] not in CONFIG_MAPPING:
+        return True
+    default = token_config(CONFIG_MAPPING[config["model_type"]]())
+    return _special_ids(default) == _special_ids(config) and default["vocab_size"] != config["vocab_size"]
 
 
 def _compare_frozen(own: Path, in_use: Path, name: str, *, is_reference: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from stages.config.objects import Objects
 from stages.config.overrides import Overrides
+from stages.files import folder_until_exit
 from stages.messages import warn
 from stages.request.output import Output
 from stages.runner.memo import Memo, forget_all
@@ -32,18 +34,22 @@ class Request:
     private_cache: Path | None = None  # a folder that is used in place of the home's cache
     quiet: tuple[str, ...] = ()  # steps that run without a message
     force: bool = False  # compute the stage again, even if it is cached
+    forced: set[str] = field(default_factory=set)  # the keys that were computed again already, as in a sweep
 
     def make(self, stage: str, copy_to: Path | None = None) -> list[Output]:
         """Make the stage, and whatever it lacks upstream. The train branch's output comes last.
 
-        The scores of a model in memory are not cached, so such a request needs `copy_to` for its output.
+        An output that is not cached, such as the scores of a model in memory, is copied to `copy_to`. By default that
+        is a folder that lasts until Python exits.
         """
 
         def make_outputs(build: "Build") -> list[dict[str, Any]]:
-            outputs = build.make(stage, force=self.force)
-            if copy_to:
-                shutil.copytree(outputs[-1].folder, copy_to, dirs_exist_ok=True)
-                outputs[-1] = replace(outputs[-1], path=str(copy_to))
+            outputs = build.make(stage, self.forced if self.force else None)
+            for index, output in enumerate(outputs):
+                if build.is_temporary(output):
+                    folder = copy_to or Path(tempfile.mkdtemp(dir=folder_until_exit().path))
+                    shutil.copytree(output.folder, folder, dirs_exist_ok=True)
+                    outputs[index] = replace(output, path=str(folder))
             return [asdict(output) for output in outputs]
 
         if self.force:
@@ -58,14 +64,14 @@ class Request:
     def ask(self, name: Any, question: Callable[["Build"], Any], holds: Callable[[Any], bool] | None = None) -> Any:
         """The JSON answer to `question`, from the memo of that `name` if there is one and `holds` accepts it."""
         memo = self._memo(name)
-        answer = memo.read() if memo else None
+        answer = memo.read() if memo and not self.force else None
         if answer is not None and (holds is None or holds(answer)):
             return answer
         build = self.build()
         with build.running():
             answer = question(build)
-        if memo:
-            memo.write(answer, build.pins.watched, build.pins.expires)
+        if memo and not build.runner.ran_in_caller:
+            memo.write(answer, build.pins.validity)
         return answer
 
     def build(self) -> "Build":

@@ -10,7 +10,7 @@ from stages.corpus.streams import character_start
 from stages.messages import UserError
 from stages.pipeline.records import TextFacts
 from stages.ragged import Ragged
-from stages.runner.memo import Memo
+from stages.runner.memo import Memo, Validity
 from stages.runner.runner import Runner
 from stages.tokens.backend import Backend
 from stages.tokens.frozen import CannotFreeze
@@ -34,7 +34,7 @@ def slow_tokenizer_warnings(resolver: Resolver, runner: Runner, step: Step) -> l
         differ = verdict.read()
         if differ is None:
             differ = _compare(runner, tokenize, named)
-            verdict.write(differ, {}, float("inf"))
+            verdict.write(differ, Validity())
         if differ:
             warnings.append(
                 f"On this text, the slow tokenizer of {named.name}, which most papers' code loads with use_fast=False, "

@@ -12,12 +12,13 @@ from stages.config.schema import Config
 from stages.executor import Executor
 from stages.files import json_bytes, md5_of, write_atomically
 from stages.libraries import library_version
-from stages.messages import UserError, say
+from stages.messages import LoadError, UserError, say
 from stages.pipeline.runtime import Runtime
 from stages.store import locks
 from stages.store.dvc_cache import Listing, Store, files_under, hash_of, run_key
 from stages.store.remote import Remote
 from stages.store.results import StoredResult, check_out, open_result, write_manifest
+from stages.worker import Process, is_clean, process_for, run_in
 
 ALL_FILES = ("",)
 
@@ -32,6 +33,12 @@ class Runner:
 
     def __post_init__(self) -> None:
         self._results: dict[Step, StoredResult] = {}
+        self.ran_in_caller: set[Step] = set()  # steps whose model or tokenizer only the caller's process could load
+
+    def is_cacheable(self, step: Step) -> bool:
+        steps = step.upstream()
+        have_keys = all(external.key is not None for one in steps for external in one.externals.values())
+        return have_keys and self.ran_in_caller.isdisjoint(steps)
 
     def settings_file(self, step: Step) -> dict[str, Any]:
         """All of the step's cache key that is not a file listed in dvc.yaml."""
@@ -50,7 +57,7 @@ class Runner:
         """The step's result, computed on a cache miss. The files under `paths` are there; others may be in a remote."""
         result = self._results.get(step)
         if result is None or not self._has_files(result, paths):
-            result = self._find(step, paths)
+            result = self.find(step, paths)
         if result is None:
             result = self.compute(step)
         self._results[step] = result
@@ -67,17 +74,34 @@ class Runner:
     def compute(self, step: Step, *, force: bool = False) -> StoredResult:
         """Run the step. Without `force`, a result that another process stores meanwhile is taken instead."""
         inputs = None if step.skip_reason else self._open_inputs(step)
-        store = self.stores[-1] if step.is_cacheable else self.temporary
+        process = self._process_for(step, inputs)
+        try:
+            return self._compute(step, inputs, process, force)
+        except (LoadError, ImportError):
+            if process is Process.CALLER or is_clean():
+                raise
+        # The caller may have registered the model's class. Its process may be patched too, so nothing is cached.
+        self.ran_in_caller.add(step)
+        return self._compute(step, inputs, Process.CALLER, force)
+
+    def _process_for(self, step: Step, inputs: Any) -> Process:
+        """On Ray, the work is done in Ray's own workers, and this process may be connected to the cluster."""
+        if inputs is None or (self.config.executor == "ray" and "model" in step.externals):
+            return Process.CALLER
+        return process_for(*vars(inputs).values())
+
+    def _compute(self, step: Step, inputs: Any, process: Process, force: bool) -> StoredResult:
+        store = self.stores[-1] if self.is_cacheable(step) else self.temporary
         key = self.key(step)
         with locks.locked(store, key, f"Waiting for another process that is making {step.name}"):
-            if not force and (result := self._find(step, ALL_FILES)):
+            if not force and (result := self.find(step, ALL_FILES)):
                 return result
             if store not in (self.stores[0], self.temporary):
                 say(f"The cache {self.stores[0].root} is read-only, so {step.name} is kept in {store.state}")
             work = store.state / "work" / key
             shutil.rmtree(work / "out", ignore_errors=True)  # a killed run's; its checkpoints stay beside it
             try:
-                listing = self._run(step, inputs, store, work)
+                listing = self._run(step, inputs, process, store, work)
                 store.add(work / "out", listing)
                 with locks.clean_lock(store):
                     store.add(work / "out", listing)  # `clean` may just have removed a file shared with an old result
@@ -93,7 +117,7 @@ class Runner:
         self._results[step] = result
         return result
 
-    def _run(self, step: Step, inputs: Any, store: Store, work: Path) -> Listing:
+    def _run(self, step: Step, inputs: Any, process: Process, store: Store, work: Path) -> Listing:
         out = work / "out"
         out.mkdir(parents=True)
         if step.skip_reason:
@@ -101,13 +125,15 @@ class Runner:
             for name in required_files(step.declaration):
                 write_atomically(out / name, json_bytes({}))
         else:
-            if step.name not in self.quiet:
+            if step in self.ran_in_caller:
+                say(f"A clean process could not load what {step.name} needs. Trying in this one, without the cache.")
+            elif step.name not in self.quiet:
                 say(f"Running {step.name}")
             executor = Executor(self.config.executor, self.config.workers, work / "parts")
             md5 = partial(store.digests.of, finished=True)
             runtime = Runtime(executor, self.config.device, self.config.batch_size, store.digests.link, md5)
             try:
-                counts = step.module.run(step.settings, inputs, out, runtime)
+                counts = run_in(process, step.module.run, step.settings, inputs, out, runtime)
             finally:
                 self._check_files_are_unchanged(step, work)
         manifest = {
@@ -151,8 +177,9 @@ class Runner:
         listing, output = self.result(source.step, paths=()).listing, source.step.declaration.output
         return {f"{output}/{path}".rstrip("/"): hash_of(listing, path) for path in source.paths}
 
-    def _find(self, step: Step, paths: tuple[str, ...]) -> StoredResult | None:
-        if not step.is_cacheable:
+    def find(self, step: Step, paths: tuple[str, ...]) -> StoredResult | None:
+        """The step's cached result, if there is one with the files under `paths`."""
+        if not self.is_cacheable(step):
             return None
         key = self.key(step)
         for store in self.stores:

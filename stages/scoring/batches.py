@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,19 +33,19 @@ def token_indices(plan: Plan, windows: np.ndarray) -> np.ndarray:
     return np.repeat(shifts, counts) + np.arange(counts.sum())
 
 
-def spans(lengths: np.ndarray, tokens: int, windows: int | None = None, boundary: int = 0) -> Iterator[slice]:
+def spans(
+    lengths: np.ndarray, tokens: int, windows: int | None = None, groups: np.ndarray | None = None
+) -> Iterator[slice]:
     """Cut descending `lengths` into batches of `windows` each or, by default, of at most `tokens` once padded.
 
-    Windows longer than `boundary` never share a batch with shorter ones.
+    Windows share a batch only if they have the same entry in `groups`.
     """
-    first, beyond = 0, int((lengths > boundary).sum())
-    while first < len(lengths):
-        count = windows
-        if count is None:
-            count = max(1, tokens // int(lengths[first]))
-        stop = min(first + count, beyond if first < beyond else len(lengths))
-        yield slice(first, stop)
-        first = stop
+    changes = [] if groups is None else (np.flatnonzero(groups[1:] != groups[:-1]) + 1).tolist()
+    for first, end in pairwise([0, *changes, len(lengths)]):
+        while first < end:
+            stop = min(first + (windows or max(1, tokens // int(lengths[first]))), end)
+            yield slice(first, stop)
+            first = stop
 
 
 def gather(ids: np.ndarray, plan: Plan) -> Batch:

@@ -121,7 +121,9 @@ def _tiles(states: Tensor, *heads: Head) -> Iterator[tuple[slice, list[int]]]:
         most = min(most, max(1, max(WHOLE_LOGITS, size) // max(widths)))
     runs = math.ceil(len(states) / most)
     step = math.ceil(len(states) / runs)
-    block_width = max(64, size // step // 64 * 64)  # a multiple of 64, which matrix kernels prefer
+    # A block's rows of the head may be copied, to widen or to upload them, so they are bounded as its logits are.
+    hidden = max((head.weight.shape[1] for head in heads if head.weight is not None), default=0)
+    block_width = max(64, size // max(step, hidden) // 64 * 64)  # a multiple of 64, which matrix kernels prefer
     edges = sorted({*range(0, max(widths), block_width), *widths})
     for first in range(0, len(states), step):
         yield slice(first, first + step), edges

@@ -201,6 +201,12 @@ def size_metrics(size_bytes: int | None, parameters: int | None) -> dict[str, fl
     return dict(zip(SIZES, (size_bytes, parameters, bits), strict=True))
 
 
+def with_size_label(metrics: dict[str, Any], size_bytes: int | None) -> dict[str, Any]:
+    """The metrics with a size that the user gave. A model with no count of weights takes its reference's."""
+    parameters = metrics.get("parameters") or (metrics.get("reference_parameters") if size_bytes else None)
+    return metrics | size_metrics(size_bytes or metrics.get("size_bytes"), parameters)
+
+
 def window_sums(values: np.ndarray, plan: Plan) -> np.ndarray:
     """The float64 total, for each window, of an array that has one entry for each scored token."""
     return np.bincount(np.repeat(np.arange(len(plan)), plan.scored), values, len(plan))

@@ -1,34 +1,31 @@
-"""A reference model, run once: its final hidden states and its head give back its exact distributions.
+"""A reference model's folder. Its final hidden states and its head give back its exact distributions.
 
-The folder has `states.npy`, a row for each scored token, `weight.npy` and `bias.npy` where the head has them, and
-`head.json`. Unless the head is a plain linear layer, the states are the logits.
+`states.npy` has a row for each scored token. `weight.npy`, `bias.npy` and `head.json` are the head, and `facts.json`
+says how the reference ran. Unless the head is a plain linear layer, the states are the logits. NumPy has no bfloat16,
+so such values are stored as int16.
 """
 
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from stages.background import in_background
-from stages.executor import Arrays, Executor
+from stages.executor import Arrays
+from stages.files import read_json
 from stages.messages import UserError, in_units, say
-from stages.ragged import Ragged
-from stages.scoring.engine import Job, Session
+from stages.scoring.devices import upload
 from stages.scoring.head import Head
-from stages.scoring.states import StatesReader, StatesWriter, as_array, as_tensor
-from stages.scoring.workload import Workload, check_finite
 from stages.windows.plan import Plan
 
-LOGITS_PER_PART = 2**26
+FIRST_READ = 1 << 26  # bytes
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Reference:
 
     @classmethod
     def open(cls, folder: Path, plan: Plan) -> Self:
-        facts = json.loads((folder / "head.json").read_text())
+        facts = read_json(folder / "facts.json") | read_json(folder / "head.json")
         if facts["plan"] != _plan_digest(plan):
             raise UserError("The reference was run on other windows. Give both models the same text and settings.")
         return cls(folder, facts)
@@ -47,7 +44,7 @@ class Reference:
         weight, bias = self._matrix("weight.npy", device), self._matrix("bias.npy", device)
         return Head(self.facts["width"], weight, bias, None, *(self.facts[key] for key in ("scale", "cap", "exact")))
 
-    def reader(self, tokens: np.ndarray) -> StatesReader:
+    def reader(self, tokens: np.ndarray) -> "StatesReader":
         return StatesReader(self.folder / "states.npy", tokens)
 
     def _matrix(self, name: str, device: torch.device) -> Tensor | None:
@@ -56,44 +53,12 @@ class Reference:
         return as_tensor(np.load(self.folder / name, mmap_mode="c")).to(device)
 
 
-def write_reference(
-    model: Any,
-    ids: Ragged,
-    plan: Plan,
-    out: Path,
-    *,
-    seqlen: int,
-    vocab_size: int,
-    batch_size: int | None = None,
-    logits: str = "float32",
-    executor: Executor = Executor(),  # noqa: B008 (frozen)
-) -> dict[str, Any]:
-    """Write the folder that `score(reference=...)` reads, and return the run's facts."""
-    workload = Workload(model, Job(ids, plan, seqlen, vocab_size, batch_size, logits))
-    matrices = workload.once(_export_head, executor)
-    head = json.loads(matrices.pop("head").item())
+def write_head(out: Path, plan: Plan, head: dict[str, Any], matrices: Arrays) -> None:
     out.mkdir(parents=True, exist_ok=True)
     _announce_size(int(plan.scored.sum()), head["width"], matrices, out)
     for name, matrix in matrices.items():
         np.save(out / f"{name}.npy", matrix)
-    if not matrices:
-        workload.part_tokens = min(workload.part_tokens, LOGITS_PER_PART // head["width"])
-
-    parts = workload.run(partial(_states, plan, not matrices), executor, "Running the reference")
-    with (out / "states.npy").open("wb") as file, in_background() as start:
-        writer = StatesWriter(file, plan)
-        for windows, part in parts:
-            start(writer.write, windows, part["states"])
-    facts = head | {key: workload.facts[key] for key in ("dtype", "logits", "notes")} | {"plan": _plan_digest(plan)}
-    (out / "head.json").write_text(json.dumps(facts, indent=2) + "\n")
-    return workload.facts
-
-
-def _export_head(session: Session) -> Arrays:
-    head = session.head if session.head.weight is not None else Head(session.head.width)
-    matrices = {name: as_array(m) for name, m in (("weight", head.weight), ("bias", head.bias)) if m is not None}
-    facts = {"width": head.width, "scale": head.scale, "cap": head.cap, "exact": head.exact}
-    return matrices | {"head": np.array(json.dumps(facts))}
+    (out / "head.json").write_text(json.dumps(head | {"plan": _plan_digest(plan)}, indent=2) + "\n")
 
 
 def _announce_size(tokens: int, width: int, matrices: Arrays, out: Path) -> None:
@@ -112,15 +77,55 @@ def _announce_size(tokens: int, width: int, matrices: Arrays, out: Path) -> None
     say(f"{message}, and up to twice that until it is finished.")
 
 
-def _states(plan: Plan, as_logits: bool, session: Session, windows: np.ndarray) -> Arrays:
-    def reduce(states: Tensor, targets: Tensor, _: slice) -> Iterator[dict[str, Tensor]]:
-        states = session.head.logits(states) if as_logits else states
-        yield {"states": states, "finite": states.amax(1).isfinite()}  # a logit may be minus infinity
-
-    result = session.run(plan[windows], reduce)
-    check_finite(result["finite"].numpy(), plan, windows, "The reference's output", session.facts.dtype)
-    return {"states": as_array(result["states"])}
-
-
 def _plan_digest(plan: Plan) -> str:
     return hashlib.sha256(np.stack([plan.start, plan.length, plan.score_from, plan.prefix]).tobytes()).hexdigest()[:16]
+
+
+class StatesWriter:
+    """This uses no memory map, because on a full disk that kills the process where a write raises an error."""
+
+    def __init__(self, file: BinaryIO, plan: Plan) -> None:
+        self._file, self._scored, self._firsts = file, plan.scored, np.cumsum(plan.scored) - plan.scored
+        self._origin = 0  # where the header ends
+
+    def write(self, windows: np.ndarray, states: np.ndarray) -> None:
+        if not self._origin:
+            shape = (int(self._scored.sum()), states.shape[1])
+            header = {"descr": states.dtype.str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(self._file, header)
+            self._origin = self._file.tell()
+        for window, rows in zip(windows, np.split(states, np.cumsum(self._scored[windows])[:-1]), strict=True):
+            self._file.seek(self._origin + int(self._firsts[window]) * states[0].nbytes)
+            self._file.write(rows.data)
+
+
+class StatesReader:
+    """Gives the states of `tokens`, a batch at a time, and reads the next batch's while the model runs.
+
+    That batch is taken to be as long as the last. If it is not, its rows are at least in the system's cache.
+    """
+
+    def __init__(self, path: Path, tokens: np.ndarray) -> None:
+        self._states, self._tokens = np.load(path, mmap_mode="r"), tokens
+        self._thread = ThreadPoolExecutor(1)  # it ends with this object
+        self._next = self._start_reading(0, FIRST_READ // self._states[0].nbytes)
+
+    def take(self, span: slice, device: torch.device) -> Tensor:
+        expected, reading = self._next
+        rows = reading.result() if span == expected else self._states[self._tokens[span]]
+        self._next = self._start_reading(span.stop, len(rows))
+        return upload(as_tensor(rows), device)
+
+    def _start_reading(self, first: int, count: int) -> tuple[slice, Future[np.ndarray]]:
+        span = slice(first, min(first + count, len(self._tokens)))
+        return span, self._thread.submit(self._states.__getitem__, self._tokens[span])
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu().contiguous()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor

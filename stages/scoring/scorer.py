@@ -1,87 +1,122 @@
-"""Per-token losses of any model on any plan."""
+"""Runs any model on any plan, in parts that resume after a kill and that Ray can spread over machines."""
 
-from dataclasses import dataclass
+import json
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
+from stages.background import in_background
 from stages.executor import Arrays, Executor
-from stages.messages import UserError
-from stages.ragged import Ragged
-from stages.scoring.batches import token_indices
-from stages.scoring.engine import Job, Session
-from stages.scoring.head import compared, losses
-from stages.scoring.reference import Reference
-from stages.scoring.softmax_route import SoftmaxRoute
-from stages.scoring.workload import Workload, check_finite
-from stages.windows.plan import Plan
+from stages.messages import UserError, progress
+from stages.scoring import batches
+from stages.scoring.reference import StatesWriter, write_head
+from stages.scoring.session import Job, Session
+
+LOGITS_PER_PART = 2**26  # of a reference whose logits are stored
+
+_on_ray_worker: dict[str, Session] = {}  # the session of the workload that this Ray worker ran last
+
+
+class Scorable(Protocol):
+    in_memory: bool  # if not, a Ray worker is sent the model, and loads the weights itself
+
+    def start(self, job: Job) -> Session: ...
 
 
 @dataclass(frozen=True)
 class Scores:
-    arrays: dict[str, np.ndarray]  # an entry for each scored token, in the plan's order
-    facts: dict[str, Any]  # the fields of `RunFacts`, and how any reference was run
+    arrays: Arrays  # an entry for each scored token, in the plan's order
+    facts: dict[str, Any]  # the fields of `RunFacts`
 
 
-def score(
-    model: Any,
-    ids: Ragged,
-    plan: Plan,
-    *,
-    seqlen: int,
-    vocab_size: int,
-    batch_size: int | None = None,
-    logits: str = "float32",
-    executor: Executor = Executor(),  # noqa: B008 (frozen)
-    reference: Path | None = None,
-    accuracy: bool = False,
-) -> Scores:
-    """`nll`; with `accuracy` also `correct`; with a `reference` folder also `reference_nll`, `kl` and `agree`."""
-    workload = Workload(model, Job(ids, plan, seqlen, vocab_size, batch_size, logits))
-    stored = Reference.open(reference, plan) if reference else None
-    work = partial(_score_part, plan, stored, accuracy)
+def score(model: Scorable, job: Job, executor: Executor) -> Scores:
+    workload = _Workload(model, job, executor)
     arrays: Arrays = {}
-    for windows, part in workload.run(work, executor, "Scoring"):
+    for windows, part in workload.run(lambda session, windows: session.score(windows), "Scoring"):
         if not arrays:
-            arrays = {name: np.empty(plan.scored.sum(), values.dtype) for name, values in part.items()}
-        indices = token_indices(plan, windows)
+            arrays = {name: np.empty(job.plan.scored.sum(), values.dtype) for name, values in part.items()}
+        indices = batches.token_indices(job.plan, windows)
         for name, values in part.items():
             arrays[name][indices] = values
-    facts = workload.facts | {"notes": [f"About the model: {note}" for note in workload.facts["notes"]]}
-    if stored:
-        facts["notes"] += [f"About the reference: {note}" for note in stored.facts["notes"]]
-        facts |= {f"reference_{key}": stored.facts[key] for key in ("dtype", "logits")}
-    return Scores(arrays, facts)
+    return Scores(arrays, workload.facts)
 
 
-def _score_part(
-    plan: Plan, reference: Reference | None, accuracy: bool, session: Session, windows: np.ndarray
-) -> Arrays:
-    head = session.head
-    stored = reference.reader(token_indices(plan, windows)) if reference else None
+def write_reference(model: Scorable, job: Job, executor: Executor, out: Path) -> dict[str, Any]:
+    """Write the folder that `Job.reference` names, and return the run's facts."""
+    workload = _Workload(model, job, executor)
+    exported = workload.once(lambda session: session.export_head())
+    head = json.loads(exported.pop("head").item())
+    write_head(out, job.plan, head, exported)
+    max_tokens = None if exported else LOGITS_PER_PART // head["width"]
+    parts = workload.run(
+        lambda session, windows: {"states": session.states(windows)}, "Running the reference", max_tokens
+    )
+    with (out / "states.npy").open("wb") as file, in_background() as start:
+        writer = StatesWriter(file, job.plan)
+        for windows, part in parts:
+            start(writer.write, windows, part["states"])
+    (out / "facts.json").write_text(json.dumps(workload.facts, indent=1) + "\n")
+    return workload.facts
 
-    if session.softmax is None:
-        session.softmax = SoftmaxRoute(int(plan.scored.sum()) * head.width * (2 if reference else 1))
 
-    def reduce(states: Tensor, targets: Tensor, tokens: slice) -> list[dict[str, Tensor]]:
-        if reference is None or stored is None:
-            return session.softmax.run(partial(losses, head, states, targets, accuracy), states.device)
-        if session.reference_head is None:
-            session.reference_head = reference.head(states.device)
-        work = partial(compared, head, states, session.reference_head, stored.take(tokens, states.device), targets)
-        return session.softmax.run(work, states.device)
+class _Workload:
+    """Loads the model once in each process that runs its parts."""
 
-    arrays = {name: values.numpy() for name, values in session.run(plan[windows], reduce).items()}
-    check_finite(np.isfinite(arrays["nll"]), plan, windows, "The loss", session.facts.dtype)
-    if reference:
-        finite = np.isfinite(arrays["reference_nll"])
-        check_finite(finite, plan, windows, "The reference's loss", reference.facts["dtype"])
-        if not np.isfinite(arrays["kl"]).all():
+    def __init__(self, model: Scorable, job: Job, executor: Executor) -> None:
+        self._model, self._job, self._order = model, job, batches.longest_first(job.plan)
+        if not len(self._order):
+            raise UserError("There is no token to score. Use a longer text, or a larger `limit`.")
+        self._executor = replace(executor, kind="local") if model.in_memory else executor
+        self._name = uuid.uuid4().hex
+        self._sessions: dict[str, Session] | None = {}
+        self.facts: dict[str, Any] = {}  # set by `run`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Ray worker unpickles a new workload for each part, so it keeps its session in `_on_ray_worker`."""
+        return vars(self) | {"_sessions": None}
+
+    def once(self, work: Callable[[Session], Arrays], keep_as: str | None = None) -> Arrays:
+        """Run `work` in a process that also runs the parts. With `keep_as`, a resumed run reuses the result."""
+        executor = self._executor if keep_as else replace(self._executor, checkpoints=None)
+        gpu = self._job.device != "cpu"
+        (arrays,) = executor.map(lambda _: work(self._session), [keep_as], gpu=gpu, keep_single=True)
+        return arrays
+
+    def run(
+        self, work: Callable[[Session, np.ndarray], Arrays], description: str, max_tokens: int | None = None
+    ) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Each part's windows, and `work(session, windows)`."""
+        tokens = int(self.once(lambda session: {"tokens": np.array(session.part_tokens)}, "part size")["tokens"])
+        lengths = batches.input_lengths(self._job.plan)[self._order]
+        parts = list(batches.spans(lengths, min(tokens, max_tokens or tokens)))
+        results = self._executor.map(partial(self._run_part, work), parts, gpu=self._job.device != "cpu")
+        with progress(description, int(lengths.sum()), "tokens") as bar:
+            for part, arrays in zip(parts, results, strict=True):
+                self._take_facts(json.loads(arrays.pop("facts").item()))
+                yield self._order[part], arrays
+                bar.update(int(lengths[part].sum()))
+
+    @property
+    def _session(self) -> Session:
+        sessions = _on_ray_worker if self._sessions is None else self._sessions
+        if self._name not in sessions:
+            sessions.clear()
+            sessions[self._name] = self._model.start(self._job)
+        return sessions[self._name]
+
+    def _run_part(self, work: Callable[[Session, np.ndarray], Arrays], part: slice) -> Arrays:
+        arrays = work(self._session, self._order[part])
+        return arrays | {"facts": np.array(json.dumps(asdict(self._session.facts)))}
+
+    def _take_facts(self, facts: dict[str, Any]) -> None:
+        self.facts = self.facts or facts
+        if facts["dtype"] != self.facts["dtype"]:  # a quantizer may choose its own dtype for each device
             raise UserError(
-                "The KL divergence is not finite: the model rules out a token that the reference allows. "
-                "Mask the same ids in both, or score without a reference."
+                f"Some parts ran in {self.facts['dtype']} and others in {facts['dtype']}. "
+                "Set `dtype` and `device`, so that every machine runs the model in the same way."
             )
-    return arrays

@@ -1,128 +1,79 @@
-"""A torch model that turns windows into states, in batches that fit its memory."""
+"""What the scorer needs from a model: a session that turns windows into per-token arrays."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from stages.messages import UserError, say
-from stages.scoring import batches
-from stages.scoring.context import rope_setting
-from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
-from stages.scoring.engine import Job, Reducer, RunFacts, Session, check_vocabulary, is_out_of_memory
-from stages.scoring.forward import dtype_of, evaluating, input_size
-from stages.scoring.fused_layers import fused_layers
-from stages.scoring.head import CPU_BLOCK
-from stages.scoring.network import split
-from stages.scoring.plain import is_plain
-from stages.scoring.size import count_parameters
-from stages.scoring.tail import find_tail, only_at
+from stages.executor import Arrays
+from stages.messages import UserError
+from stages.ragged import Ragged
+from stages.run_options import ResolvedOptions
 from stages.windows.plan import Plan
 
-CPU_TOKENS = 1024  # more only pushes a layer's tensors out of the cache
-GPU_TOKENS = 32768
-OFFLOADED_TOKENS = 8192  # on a CPU; each batch reads all the weights again
-SPARSE = 0.75  # the share of positions scored below which it pays to leave the others out
-MOST_LOGITS = 2**28  # in a batch of a model that has to run whole
-_HALF_PRECISION = ("float16", "bfloat16")
+
+@dataclass(frozen=True)
+class Job:
+    """What a model is asked to score, and how."""
+
+    ids: Ragged
+    plan: Plan
+    seqlen: int
+    vocab_size: int  # the tokenizer's
+    options: ResolvedOptions = field(default_factory=ResolvedOptions)
+    device: str | None = None  # None: CUDA if present; "auto": every GPU, then RAM, then disk
+    batch_size: int | None = None
+    accuracy: bool = False  # whether to record if each token was the model's first choice
+    reference: Path | None = None  # the folder that `write_reference` wrote
 
 
-class TorchSession(Session):
-    def __init__(self, model: nn.Module, job: Job) -> None:
-        keep_freed_memory()
-        self.ids, self.devices, plan = job.ids.values, devices_of(model), job.plan
-        largest = batches.largest_id(self.ids, plan)
-        if inputs := input_size(model):
-            check_vocabulary(inputs, job.vocab_size, largest)
-        probe = torch.from_numpy(batches.first_tokens(self.ids, plan)).to(self.devices[0])
-        self.network = split(model, probe, min(job.vocab_size, largest + 1), exact=job.logits == "float32")
-        self.head = self.network.head
-        check_vocabulary(self.head.width, job.vocab_size, largest)
-        self.facts = self._describe(job.logits)
-        self.batch_size = 1 if self.network.spans_batch else job.batch_size
-        self.batch_tokens = self._usual_batch_tokens()
-        self.tail = []
-        sparse = plan.scored.sum() < SPARSE * batches.input_lengths(plan).sum()
-        in_float32_on_cpu = (self.facts.device, self.facts.dtype) == ("cpu", "float32")
-        if sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
-            with evaluating(model):
-                self.tail = find_tail(self.network, probe)
-        # LongRoPE changes every position's encoding once a batch is longer than this.
-        self.boundary = rope_setting(getattr(model, "config", None), "original_max_position_embeddings") or 0
+@dataclass(kw_only=True)
+class RunFacts(ResolvedOptions):
+    """How a model was really run, and its size."""
 
-    def _describe(self, logits: str) -> RunFacts:
-        model = self.network.model
-        device = next((device.type for device in self.devices if device.type != "cpu"), "cpu")
-        facts = RunFacts(dtype_of(model), device, self.head.weight is not None, logits, count_parameters(model))
-        working_type = facts.dtype or str(self.network.tried.dtype).removeprefix("torch.")
-        if logits == "float32" and not facts.fused and working_type in _HALF_PRECISION:
-            facts.logits = "model"
-            facts.notes.append(
-                f"Its head is no plain linear layer, so its logits are as it rounds them, in {working_type}. "
-                "That adds to any KL divergence. Running it in float32 avoids this."
-            )
-        if self.network.spans_batch:
-            facts.notes.append(
-                "Its output for a token depends on the rest of the batch, as with dynamically quantized activations, "
-                "so it was run on one window at a time."
-            )
-        return facts
+    device: str
+    fused: bool = False
+    transformers_version: str | None = None
+    size_bytes: int | None = None
+    parameters: int | None = None
+    notes: list[str] = field(default_factory=list)  # warnings for the user
 
-    def _usual_batch_tokens(self) -> int:
-        if self.facts.device != "cpu":
-            tokens = GPU_TOKENS
-        elif any(weight.is_meta for weight in self.network.model.parameters()):
-            tokens = OFFLOADED_TOKENS
-        else:
-            tokens = CPU_TOKENS
-        return min(tokens, MOST_LOGITS // self.head.width) if self.network.output_layer is None else tokens
 
-    def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
-        lengths = batches.input_lengths(windows)
-        while True:
-            spans = list(batches.spans(lengths, self.batch_tokens, self.batch_size, self.boundary))
-            try:
-                return self._attempt([windows[span] for span in spans], reduce)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            self._back_off(lengths, spans)  # outside the handler, whose traceback holds the batch's tensors
+class Session(ABC):
+    """A loaded model with its job. `windows` are indices into the job's plan, the longest window first."""
 
-    def _attempt(self, plans: list[Plan], reduce: Reducer) -> dict[str, Tensor]:
-        """Queue every batch, and only then wait for the device."""
-        pieces, done = [], 0
-        with evaluating(self.network.model), fused_layers(self.network.model):
-            for states, targets in self._states(plans):
-                for piece in reduce(states, targets, slice(done, done + len(targets))):
-                    pieces.append({name: download(values) for name, values in piece.items()})
-                done += len(targets)
-        wait(self.devices)
-        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+    job: Job
+    facts: RunFacts
+    part_tokens: int  # how many tokens it should be given at once. Finished parts survive a kill
 
-    def _states(self, plans: list[Plan]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The states at scored positions. Small batches are pooled, since each use of the head reads all of it."""
-        states, targets = [], []
-        for plan in plans:
-            batch = batches.gather(self.ids, plan)
-            positions = torch.from_numpy(batch.positions)
-            with only_at(self.tail, positions):
-                every = self.network.states(upload(torch.from_numpy(batch.inputs), self.devices[0])).flatten(0, 1)
-            states.append(every[upload(positions, every.device)].to(self.network.head_device))
-            targets.append(batch.targets)
-            del every
-            if plan is plans[-1] or self.network.output_layer is None or sum(map(len, targets)) >= CPU_BLOCK[0] // 2:
-                pooled = torch.cat(states) if len(states) > 1 else states[0]
-                yield pooled, upload(torch.from_numpy(np.concatenate(targets)), self.network.head_device)
-                states, targets = [], []
+    @abstractmethod
+    def score(self, windows: np.ndarray) -> Arrays:
+        """An entry for each scored token: `nll`, and `correct` if the job asks for accuracy.
 
-    def _back_off(self, lengths: np.ndarray, spans: list[slice]) -> None:
-        sizes = [len(lengths[span]) * int(lengths[span.start]) for span in spans if len(lengths[span]) > 1]
-        if not sizes:
-            raise UserError(
-                f"Out of memory with a single window of {lengths[0] + 1} tokens. "
-                "Lower seqlen, or set dtype=bfloat16 or device=auto."
-            )
-        self.batch_tokens, self.batch_size = max(sizes) // 2, None
-        torch.cuda.empty_cache()
-        say(f"Out of memory: going on with batches of {self.batch_tokens} tokens.")
+        With a reference there are also `reference_nll`, `reference_correct`, `kl` and `agree`.
+        """
+
+    def export_head(self) -> Arrays:
+        """What turns `states` back into logits, for a model that serves as the reference."""
+        raise UserError("This model does not give its whole distribution, so it cannot be the reference.")
+
+    def states(self, windows: np.ndarray) -> np.ndarray:
+        """A row for each scored token, for a model that serves as the reference."""
+        raise NotImplementedError
+
+
+def check_vocabulary(model_size: int, tokenizer_size: int, largest_id: int) -> None:
+    """The sizes need not be equal: models pad their tables, and tokenizers gain tokens that no text uses."""
+    padding = max(1024, model_size // 5)
+    if largest_id >= model_size or not model_size - padding <= tokenizer_size <= model_size * 1.01 + 8:
+        raise UserError(
+            f"The tokenizer does not match the model: it has {tokenizer_size:,} tokens and gave ids up to "
+            f"{largest_id:,}, but the model's vocabulary has {model_size:,}. Set `tokenizer` to the model's own."
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's allocator has an exception of its own. cuBLAS, the CPU's allocator and MPS raise RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "alloc_failed", "invalid buffer size")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stages.messages import say
-from stages.scoring.engine import is_out_of_memory
+from stages.scoring.session import is_out_of_memory
 from stages.scoring.softmax import Softmax
 
 KERNEL_DEVICES = ("cuda",)

@@ -16,6 +16,7 @@ from stages.ragged import Ragged, RaggedWriter
 from stages.tokens.frozen import Frozen
 from stages.tokens.mistral import MARKER, MistralCommon
 from stages.tokens.replies import RENDER_ERRORS, Messages, Render, TurnNotFound, find_replies, is_shown
+from stages.worker import Process, process_for
 
 # Some templates write today's date, which would make each day's text another.
 TODAY = datetime(2025, 1, 1)
@@ -33,6 +34,11 @@ class ChatTemplate:
     @classmethod
     def open(cls, folder: Path, source: Any) -> "ChatTemplate":
         return cls(Frozen.open(folder).chat, source)
+
+    @property
+    def process(self) -> Process:
+        """transformers renders the template, so a named tokenizer's is rendered where that tokenizer is loaded."""
+        return process_for(self.source) if self.chat else Process.CALLER
 
     def renderer(self) -> Callable[..., str]:
         """A function of the messages, and of the options of `apply_chat_template`."""

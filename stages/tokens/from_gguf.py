@@ -12,6 +12,7 @@ from stages.libraries import check_reads_gguf
 from stages.messages import UserError
 from stages.tokens.frozen import Frozen, chat_of, freeze_backend
 from stages.tokens.tokenizer import Tokenizer, from_frozen
+from stages.worker import Process
 
 NAME_THE_ORIGINAL = "Name the model that it was made from with tokenizer=."
 # By `tokenizer.ggml.pre`: those that split off each digit, which transformers does not rebuild, and those that
@@ -24,6 +25,13 @@ _SPECIALS = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
 @dataclass(frozen=True)
 class GgufTokenizer:
     file: Gguf
+    process = Process.WITH_TORCH
+
+    @property
+    def added_bos(self) -> int | None:
+        """The token that llama.cpp puts before a text, if it puts any."""
+        usually_adds_bos = self._setting("model") == "llama" or self._setting("pre") in _ADD_BOS
+        return self._setting("bos_token_id") if self._setting("add_bos_token", usually_adds_bos) else None
 
     def freeze(self) -> Frozen:
         backend = self._convert()
@@ -32,8 +40,7 @@ class GgufTokenizer:
             backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), words])
         ids = {name: self._setting(f"{key}_token_id") for name, key in _SPECIALS.items()}
         ids = {name: index if index in range(backend.get_vocab_size()) else None for name, index in ids.items()}
-        usually_adds_bos = self._setting("model") == "llama" or self._setting("pre") in _ADD_BOS
-        if self._setting("add_bos_token", usually_adds_bos) and ids["bos"] is not None:
+        if self.added_bos is not None and ids["bos"] is not None:
             backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[("bos", ids["bos"])])
         else:
             backend.post_processor = processors.TemplateProcessing("$A")

@@ -1,29 +1,16 @@
 """Tokenizers by hub id or folder, as `AutoTokenizer` makes them."""
 
 import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from stages.messages import UserError, warn
-from stages.tokens.frozen import Frozen, freeze
+from stages.hub_client import optional_file
+from stages.messages import LoadError, UserError, warn
 from stages.tokens.mistral import is_mistral_common
 
 _UNSET = ("", "<unk>")
-_WITHOUT_TORCH = """
-import gc, importlib.util, json, os, pathlib, sys
-gc.disable()
-folder, name, revision, *sys.path = sys.argv[1:]
-sys.modules.update(dict.fromkeys(["torch", "torchvision", "trio"]))
-if not importlib.util.find_spec("mistral_common"):  # which needs PIL
-    sys.modules["PIL"] = None
-from stages.tokens import frozen, loading
-frozen.freeze(loading.load_tokenizer(name, revision or None)).save(pathlib.Path(folder))
-sys.stderr.flush()
-os._exit(0)
-"""
+# transformers does without any of these if its request for the file fails.
+_OPTIONAL_FILES = ["config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
+_OPTIONAL_FILES += ["tokenizer.json", "tokenizer_config.json"]
 
 
 def load_tokenizer(
@@ -34,7 +21,7 @@ def load_tokenizer(
     try:
         tokenizer = _load(name, trust_remote_code, {"revision": revision} | options)
     except Exception as error:  # a damaged tokenizer.json raises a bare Exception
-        raise UserError(
+        raise LoadError(
             f"Cannot load the tokenizer of {name!r}: {error}\n"
             "Check the id or folder and the revision. A checkpoint saved without a tokenizer needs tokenizer=, "
             "and one with code of its own needs trust_remote_code=true."
@@ -77,21 +64,13 @@ def warn_of_early_llama(name: str) -> None:
     warn(f"{name!r} is an early Llama conversion with no BOS or EOS of its own; using <s> and </s>.")
 
 
-def freeze_named(name: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False) -> Frozen:
-    """`freeze(load_tokenizer(...))`, without importing torch unless that has been imported already.
+def fetch_optional_files(repository: str, commit: str) -> None:
+    """Download them first, so that a failed request is an error and not another tokenizer.
 
-    transformers imports torch if it can, which doubles the wait. Hiding torch would disable it for the whole process,
-    so that is done in a child process. If the child fails, the same two functions run here and raise the error.
+    The last file comes last, so a cache that has it is taken to be complete, as any is in offline mode.
     """
-    if "torch" not in sys.modules and not trust_remote_code:
-        with tempfile.TemporaryDirectory() as folder:
-            child = subprocess.run(
-                [sys.executable, "-c", _WITHOUT_TORCH, folder, name, revision or "", *sys.path],
-                env=os.environ | {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"},
-                capture_output=True,
-                text=True,
-            )
-            if child.returncode == 0:
-                sys.stderr.write(child.stderr)
-                return Frozen.open(Path(folder)).in_memory()
-    return freeze(load_tokenizer(name, revision, trust_remote_code))
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if not constants.HF_HUB_OFFLINE and not try_to_load_from_cache(repository, _OPTIONAL_FILES[-1], revision=commit):
+        for name in _OPTIONAL_FILES:
+            optional_file(repository, name, commit)

@@ -8,10 +8,11 @@ from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
 from stages.tokens.from_gguf import GgufTokenizer
 from stages.tokens.frozen import CannotFreeze, Frozen, describe_python_tokenizer, freeze
-from stages.tokens.loading import freeze_named, load_tokenizer
+from stages.tokens.loading import fetch_optional_files, load_tokenizer
 from stages.tokens.slow.freezing import freeze_fast, freeze_slow
 from stages.tokens.slow.saved import SavedTokenizer
 from stages.tokens.tokenizer import PythonTokenizer, Tokenizer, from_frozen
+from stages.worker import Process
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class NamedTokenizer:
     slow_tokenizer: bool = False
     tokenizer_json: bool = False
     no_legacy: bool = False
+
+    @property
+    def process(self) -> Process:
+        return Process.WITH_TORCH if self.trust_remote_code else Process.WITHOUT_TORCH
 
     def freeze(self) -> Frozen:
         if self.slow_tokenizer or self.tokenizer_json:
@@ -36,23 +41,22 @@ class NamedTokenizer:
                         f"{reason} Its ids under transformers 4 can therefore be had only with that version "
                         f"installed. To take the installed version's, set {key}=false."
                     ) from None
+        tokenizer = self.load()
         try:
-            return (
-                freeze(self.load())
-                if self.slow_tokenizer
-                else freeze_named(self.name, self.commit, self.trust_remote_code)
-            )
+            return freeze(tokenizer)
         except CannotFreeze:
-            return describe_python_tokenizer(self.load(), [self.key, "slow"] if self.slow_tokenizer else self.key)
+            return describe_python_tokenizer(tokenizer, [self.key, "slow"] if self.slow_tokenizer else self.key)
 
     def open(self, folder: Path) -> Tokenizer:
         """The tokenizer, from the folder in which the tokenizer stage saved it."""
         frozen = Frozen.open(folder)
         if frozen.options["kind"] == "python":
-            return PythonTokenizer(frozen, self.load)
+            return PythonTokenizer(frozen, self.load, self.process)
         return from_frozen(frozen)
 
     def load(self) -> Any:
+        if self.commit:
+            fetch_optional_files(self.name, self.commit)
         return load_tokenizer(self.name, self.commit, self.trust_remote_code, **self._options)
 
     @property

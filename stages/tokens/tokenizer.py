@@ -17,6 +17,7 @@ from stages.tokens.mistral import MistralCommon, is_mistral_common
 from stages.tokens.slow.encoder import SlowEncoder
 from stages.tokens.slow.freezing import freeze_slow_object
 from stages.tokens.slow.rules import rules_of
+from stages.worker import Process
 
 _PROBE = "The quick brown fox, 1984."
 
@@ -73,9 +74,9 @@ class SentencePieceTokenizer(Tokenizer):
 class PythonTokenizer(Tokenizer):
     """A tokenizer that runs Python code of its own. It is loaded when a stage first has text or ids for it."""
 
-    def __init__(self, frozen: Frozen, load: Callable[[], Any]) -> None:
+    def __init__(self, frozen: Frozen, load: Callable[[], Any], process: Process = Process.CALLER) -> None:
         super().__init__(frozen)
-        self.load = load
+        self.load, self.process = load, process
 
     @cached_property
     def _loaded(self) -> Any:

@@ -41,6 +41,7 @@ class Hub(ThreadingHTTPServer):
         self.altered = False  # downloads arrive with their last byte changed
         self.silent = False  # requests get no answer
         self.busy_once = None  # the status with which each path is answered the first time
+        self.failing = {}  # a file's name -> the status and headers of each answer, or "stall" for none
         self.delay = 0  # seconds before each answer
         self.closing = threading.Event()
 
@@ -92,8 +93,11 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/api/agent-harnesses":  # the client's own look-up for its User-Agent, once a process
             return self.send(404, b"", {})
         hub.requests.append((self.command, path))
-        if hub.silent:
+        status, headers = hub.failing.get(path.rpartition("/")[2], (None, None))
+        if hub.silent or status == "stall":
             return hub.closing.wait()
+        if status:
+            return self.send(status, b"", headers)
         if hub.busy_once and hub.requests.count((self.command, path)) == 1:
             return self.send(hub.busy_once, b"", {"Retry-After": 0})
         hub.closing.wait(hub.delay)

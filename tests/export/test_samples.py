@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from stages.export.samples import to_dataset, write_text
 from stages.messages import UserError
 from stages.ragged import Ragged
 from stages.windows.chunkers import chunk
+from tests.projects import environment, forking_programs
 
 
 def sample_folder(folder, tokenizer, rows):
@@ -23,7 +23,13 @@ def sample_folder(folder, tokenizer, rows):
 
 
 def export(*arguments, cwd):
-    return subprocess.run([sys.executable, "-m", "stages.export", *arguments], cwd=cwd, capture_output=True, text=True)
+    return subprocess.run(
+        [forking_programs() / "python", "-m", "stages.export", *arguments],
+        cwd=cwd,
+        env=environment(),
+        capture_output=True,
+        text=True,
+    )
 
 
 def test_a_dataset_keeps_large_ids():

@@ -41,7 +41,7 @@ def test_an_adapter_scores_as_it_does_in_memory(kind):
     assert_allclose(evaluate(model).nll, result.nll, atol=1e-4)
     assert result.kl_divergence == pytest.approx(own_kl(model, AutoModelForCausalLM.from_pretrained("llama")), 1e-3)
     assert result.kl_divergence > 1e-3
-    assert result.size_bytes == sum(path.stat().st_size for path in Path().glob("*/*.safetensors"))
+    assert result.size_bytes == evaluate(model).size_bytes == 4 * sum(weight.numel() for weight in model.parameters())
     assert evaluate("adapter", seqlen=None).settings["seqlen"] == (60 if kind in ("prompt", "prefix") else 64)
 
 

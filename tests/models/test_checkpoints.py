@@ -16,12 +16,8 @@ import stages
 from stages.messages import DataWarning
 from tests.corpus.hub import Hub
 from tests.models.plain import evaluate, own_nll
-from tests.projects import command, contents, folder_of, perplexity_in, write_tokenizer
+from tests.projects import command, contents, edit_json, folder_of, perplexity_in, write_tokenizer
 from tests.scoring.ggufs import write_llama
-
-
-def edit_json(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
 def add_tensors(path, *names):
@@ -61,8 +57,8 @@ def test_the_size_is_that_of_the_stored_weights():
     model = AutoModelForCausalLM.from_pretrained("llama").bfloat16()
     model.save_pretrained("sharded", max_shard_size="60KB")
     result = evaluate("sharded", "llama")
-    assert result.size_bytes == sum(path.stat().st_size for path in Path("sharded").glob("*.safetensors"))
-    assert result.parameters == model.num_parameters() and 16 < result.bits_per_weight < 16.5
+    assert (result.size_bytes, result.parameters) == (2 * model.num_parameters(), model.num_parameters())
+    assert result.bits_per_weight == 16
 
 
 def test_threads_load_each_model_in_its_own_dtype():

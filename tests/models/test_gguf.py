@@ -1,5 +1,6 @@
 """GGUF files, under each engine that is installed."""
 
+import json
 import shlex
 import shutil
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stages
 from stages.gguf_file import Gguf
@@ -19,8 +20,9 @@ from stages.messages import DataWarning
 from stages.models.gguf import files_of_type
 from tests.corpus.hub import Hub
 from tests.models.plain import evaluate, own_kl, own_nll
-from tests.projects import perplexity_in, ran, run_here, write_tokenizer
+from tests.projects import perplexity_in, prose, ran, run_here, shell, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
+from tests.scoring.tiny import FAMILIES, tiny
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore:The tokenizer is rebuilt")]
 # llama.cpp keeps its KV cache in half precision, and rounds activations to meet quantized weights.
@@ -30,6 +32,10 @@ TOLERANCE = {"transformers": 1e-4, "llama_cpp": 0.05}
 @pytest.fixture(params=["transformers", pytest.param("llama_cpp", marks=pytest.mark.runtimes)])
 def engine(request):
     return request.param
+
+
+def tensor_bytes(path):
+    return sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
 
 
 def assert_losses(result, expected):
@@ -42,7 +48,7 @@ def test_a_file_scores_as_the_weights_that_it_holds(engine, kind):
     result = evaluate("a.gguf", reference="llama", engine=engine)
     assert_losses(result, own_nll(unpacked))
     assert result.kl_divergence == pytest.approx(own_kl(unpacked, original), abs=TOLERANCE[engine] / 10)
-    assert (result.size_bytes, result.parameters) == (Path("a.gguf").stat().st_size, original.num_parameters())
+    assert (result.size_bytes, result.parameters) == (tensor_bytes("a.gguf"), original.num_parameters())
     assert result.bits_per_weight == 8 * result.size_bytes / result.parameters
     assert result.settings["kv_cache"] == ("f16" if engine == "llama_cpp" else None)
     assert perplexity_in(run_here("evaluate", *shlex.split(result.command)[3:])) == result.perplexity
@@ -51,7 +57,7 @@ def test_a_file_scores_as_the_weights_that_it_holds(engine, kind):
 
 @pytest.mark.parametrize("protocol", ["sliding", "lm_eval", "llama_cpp", "glm", "lambada"])
 def test_every_protocol_scores_the_same_tokens_as_for_the_original(engine, protocol, monkeypatch):
-    monkeypatch.setattr("stages.scoring.llama.STEP", 12)
+    monkeypatch.setattr("stages.models.llama.STEP", 12)
     convert("llama", "a.gguf")
     settings = {"protocol": protocol, "bos": "window" if protocol == "sliding" else None}
     assert_losses(evaluate("a.gguf", "llama", engine=engine, **settings), evaluate("llama", **settings).nll)
@@ -80,7 +86,7 @@ def test_split_files_are_one_model(engine):
     first, second, last = sorted(Path().glob("a-*.gguf"))
     whole, split = (evaluate(name, engine=engine) for name in ("whole.gguf", second))
     assert_array_equal(split.nll, whole.nll)
-    assert split.size_bytes == sum(part.stat().st_size for part in (first, second, last))
+    assert split.size_bytes == whole.size_bytes == sum(map(tensor_bytes, (first, second, last)))
     last.rename("elsewhere")
     with pytest.raises(stages.UserError, match=f"{last} is not beside it"):
         evaluate(first, engine=engine)
@@ -198,7 +204,7 @@ def test_a_type_on_the_hub_fetches_only_its_files(engine, tmp_path, monkeypatch)
     assert f"revision={commit}" in result.command
     monkeypatch.setenv("LMSTAGES_HOME", str(tmp_path / "second"))  # with the hub gone
     waits = []
-    monkeypatch.setattr("time.sleep", waits.append)
+    monkeypatch.setattr("stages.hub_client.time", type("Clock", (), {"sleep": waits.append}))
     assert_allclose(evaluate("team/m-GGUF:Q8_0", engine=engine).nll, result.nll)
     assert waits == []
 
@@ -212,3 +218,69 @@ def test_a_type_is_matched_whole(tag, found):
     assert files_of_type("team/m", tag, names) == [found]
     with pytest.raises(stages.UserError, match="2 GGUF files of the type Q2_K"):
         files_of_type("team/m", "Q2_K", names)
+
+
+@pytest.mark.parametrize(
+    "draft", ["MTP/m-F16.gguf", *(f"{kind}-m-F16.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark"))]
+)
+def test_a_draft_is_never_chosen_by_its_type_but_a_whole_name_always_works(draft):
+    names = [draft, "m-Q4_0-imatrix.gguf", "big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"]
+    assert files_of_type("team/m", "F16", [*names, "m-F16.gguf"]) == ["m-F16.gguf"]
+    with pytest.raises(stages.UserError, match="no GGUF file of the type F16.*m-Q4_0-imatrix.gguf"):
+        files_of_type("team/m", "F16", names)
+    for name in names[:2]:
+        assert files_of_type("team/m", name, names) == [name]
+    assert files_of_type("team/m", "m-Q8_0-00002-of-00002.gguf", names) == names[2:]
+
+
+@pytest.mark.parametrize("file_adds_bos", [False, True])
+def test_under_llama_cpp_s_protocol_the_file_says_whether_there_is_a_bos(engine, file_adds_bos):
+    convert("llama", "a.gguf", settings={"add_bos_token": file_adds_bos})
+    AutoTokenizer.from_pretrained("llama", add_bos_token=not file_adds_bos).save_pretrained("llama")
+    settings = {"protocol": "llama_cpp", "engine": engine}
+    alone, compared = evaluate("a.gguf", **settings), evaluate("a.gguf", reference="llama", **settings)
+    assert_allclose(compared.nll, alone.nll, atol=1e-5)
+    assert compared.kl_divergence < 1e-3 and compared.settings["bos"] == ("window" if file_adds_bos else "none")
+    assert run_here("evaluate", *shlex.split(compared.command)[3:]) == compared.folder
+    assert evaluate("a.gguf", reference="llama", bos="tokenizer", **settings).perplexity != alone.perplexity
+
+
+def test_a_file_whose_bos_is_not_the_tokenizer_s_is_refused_under_llama_cpp_s_protocol():
+    convert("llama", "a.gguf", settings={"add_bos_token": True, "bos_token_id": 5})
+    with pytest.raises(stages.UserError, match="with the id 5, but the tokenizer's BOS is 0"):
+        evaluate("a.gguf", "llama", protocol="llama_cpp")
+
+
+@pytest.mark.runtimes
+def test_another_build_of_llama_cpp_scores_again(tmp_path):
+    import llama_cpp
+
+    convert("llama", "a.gguf", "Q8_0")
+    other = shutil.copytree(Path(llama_cpp.llama_cpp._lib._name).parent, tmp_path / "lib")
+    words = ["model=a.gguf", "tokenizer=llama", "dataset.path=corpus", "--json"]
+
+    def build_and_steps():
+        done = shell(sys.executable, "-m", "stages.evaluate", *words, LLAMA_CPP_LIB_PATH=other)
+        return json.loads(done.stdout.splitlines()[0])["engine_build"], ran(done.stderr)
+
+    first, _ = build_and_steps()
+    assert build_and_steps() == (first, [])
+    with next(other.glob("libggml-cpu.*[ob]")).open("ab") as file:
+        file.write(b"compiled again")
+    second, steps = build_and_steps()
+    assert second != first and steps == ["score", "evaluate"]
+
+
+@pytest.mark.runtimes
+def test_phi_3_s_factors_follow_each_window_and_not_seqlen():
+    rope = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    sizes = {"max_position_embeddings": 4096, "original_max_position_embeddings": 256, "rope_scaling": rope}
+    model = tiny("phi3", **FAMILIES["llama"], **sizes, vocab_size=320, hidden_size=64)
+    model.save_pretrained("phi")
+    write_tokenizer("phi")
+    factors = {f"rope_factors_{kind}.weight": rope[f"{kind}_factor"] for kind in ("short", "long")}
+    settings = {"rope_scaling_orig_ctx_len": 256, "rope_scaling_attn_factors": 1.5**0.5, "sliding_window": 0}
+    convert("phi", "a.gguf", architecture="phi3", extra=factors, settings=settings)
+    rows = [prose(words, words) for words in (20, 40, 200, 60)]
+    result = evaluate("a.gguf", reference="phi", dataset=rows, protocol="documents", seqlen=4096, engine="llama_cpp")
+    assert result.tokens_scored > 600 and result.kl_divergence < 1e-4

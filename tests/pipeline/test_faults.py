@@ -17,7 +17,7 @@ RESUMED = {"tokenize": ["tokenize@eval"], "evaluate": ["score", "evaluate"]}
 
 
 def test_eight_processes_compute_each_stage_once():
-    processes = [start(sys.executable, "-m", "stages.chunk") for _ in range(8)]
+    processes = [start("python", "-m", "stages.chunk") for _ in range(8)]
     results = [finish(process) for process in processes]
     counts = Counter(step for done in results for step in ran(done.stderr))
     assert len(counts) == 9 and set(counts.values()) == {1}
@@ -42,7 +42,7 @@ def test_harm_to_any_stored_file_gives_the_right_bytes(project, settings, harm):
 def test_a_killed_run_resumes_from_its_finished_parts(project, settings, tmp_path, stage, words):
     (project / "corpus/test.txt").write_text(" ".join([prose(100_000)] * (words // 100_000)))
     process = start(sys.executable, "-m", f"stages.{stage}", "role=eval", "workers=1")
-    while not list(project.glob(".stages/work/*/parts/*.npz")):
+    while len(list(project.glob(".stages/work/*/parts/*.npz"))) < 2:  # the scorer's first file is the size of a part
         assert process.poll() is None, "it ended before any part was saved"
         time.sleep(0.002)
     os.killpg(process.pid, signal.SIGKILL)

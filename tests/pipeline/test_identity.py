@@ -23,6 +23,7 @@ from tests.corpus.hub import Hub
 from tests.projects import (
     commands_in,
     contents,
+    edit_json,
     perplexities,
     perplexity_in,
     prose,
@@ -37,10 +38,6 @@ CORPUS = {"name": "files", "path": "corpus"}
 
 def report():
     return run_here("report")
-
-
-def edit_json(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
 def test_a_setting_or_an_edited_protocol_gets_a_column_that_names_it(settings):

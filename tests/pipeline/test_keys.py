@@ -10,9 +10,10 @@ import yaml
 from tokenizers import normalizers
 
 from stages import build
-from stages.config.schema import GROUPS, KEYS, Kind
+from stages.config.schema import GROUPS, KEYS
 from stages.export.training import ChunkDataset
 from stages.init import init
+from stages.keys import Kind
 from tests.corpus.hub import Hub
 from tests.projects import FREE_TEXT, ROOT, contents, prose, write_custom_model
 from tests.scoring import ggufs
@@ -93,6 +94,7 @@ CASES = {
     "reference": ({"reference": "model"}, "sibling"),
     "reference_revision": ({"reference": "team/model"}, "b" * 40),
     "dtype": ({}, "bfloat16"),
+    "reference_dtype": ({"reference": "sibling"}, "bfloat16"),
     "logits": ({"dtype": "bfloat16"}, "model"),
     "engine": ({"model": "model.gguf", "tokenizer": "original", "engine": "transformers"}, "llama_cpp"),
     "role": ({}, "eval"),

@@ -11,11 +11,15 @@ import signal
 import time
 import warnings
 from collections import Counter
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import stages
 from stages.cli.report import stored_figures
@@ -23,15 +27,15 @@ from stages.messages import DataWarning, UserError
 from stages.reporting.columns import arrange
 from stages.store.dvc_cache import open_stores
 from stages.store.home import Home
+from stages.worker import clean_process
 from tests.projects import prose, run_here
 
-EDITS = int(os.environ.get("EDITS", 26))
+EDITS = int(os.environ.get("EDITS", 32))
 CHOICES = {
     "seqlen": [None, 8, 16],
     "limit": [None, 2],
     "bos": [None, "window", "document"],
     "protocol": ["gptq", "sliding", "lm_eval", "lambada"],
-    "dtype": ["auto", "bfloat16"],
     "seed": [0, 1],
     "eos_between": [False, True],
     "specials_as_text": [None, False],
@@ -55,7 +59,8 @@ class Study:
     def __init__(self, root, pristine, rng):
         self.root, self.pristine, self.rng = root, pristine, rng
         self.folders = {"model": "model", "reference": "sibling", "corpus": "corpus"}
-        self.settings, self.has_reference = {}, False
+        self.settings, self.has_reference, self.reference_dtype = {}, False, None
+        self.is_patched = self.in_autocast = False
         shutil.rmtree("corpus")
         Path("corpus").mkdir()
         for split in ("train", "test"):
@@ -105,6 +110,38 @@ class Study:
     def edit_reference(self):
         self.has_reference = not self.has_reference
 
+    def edit_dtype(self):
+        self.settings["dtype"] = self.rng.choice(["auto", "float32", "bfloat16"])
+        self.reference_dtype = self.rng.choice([None, "float32", "bfloat16"])
+
+    def edit_patch(self):
+        self.is_patched = not self.is_patched
+
+    def edit_autocast(self):
+        self.in_autocast = not self.in_autocast
+
+    def callers_state(self):
+        """What the user's own process does meanwhile."""
+        stack = ExitStack()
+        if self.is_patched:
+            stack.enter_context(patch.object(GPT2MLP, "forward", lambda _, states: states))
+        if self.in_autocast:
+            stack.enter_context(torch.autocast("cpu", torch.bfloat16))
+        return stack
+
+    def score_in_memory(self):
+        """This is not cached itself, but it runs the reference if that is missing."""
+        model, settings = AutoModelForCausalLM.from_pretrained(self.folders["model"]), self.request()
+        with warnings.catch_warnings(), suppress(UserError):
+            warnings.simplefilter("ignore")
+            stages.perplexity(model, settings.pop("model"), **settings | {"dtype": None})
+
+    def request(self):
+        settings = self.settings | {"model": self.folders["model"], "dataset.path": self.folders["corpus"]}
+        if self.has_reference:
+            settings |= {"reference": self.folders["reference"], "reference_dtype": self.reference_dtype}
+        return settings | {"nsamples": 2}
+
     def edit_conf(self):
         lines = ["windows: disjoint", "windows: rolling", "windows: disjoint\nwords: glm"]
         Path("conf/protocol/gptq.yaml").write_text(self.rng.choice(lines))
@@ -139,7 +176,8 @@ class Study:
         delay = self.rng.uniform(0, 0.4)
         if (child := os.fork()) == 0:
             try:
-                self.answer()
+                with clean_process():  # a new worker would not even have started by the time of the kill
+                    self.answer()
             finally:
                 os._exit(0)
         time.sleep(delay)
@@ -148,8 +186,7 @@ class Study:
 
     def answer(self, **more):
         """The sample and the evaluation with their definitions, or the refusal of each, and the warnings."""
-        settings = self.settings | {"model": self.folders["model"], "dataset.path": self.folders["corpus"], **more}
-        settings |= {"nsamples": 2, "reference": self.folders["reference"] if self.has_reference else None}
+        settings = self.request() | more
         answer = {}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -171,7 +208,7 @@ def reported_under(model):
 
 
 @pytest.mark.parametrize("remote", ["directory"], indirect=True)
-def test_after_any_edits_the_cache_answers_as_an_empty_one_does(project, pristine, remote, tmp_path):
+def test_after_any_edits_the_cache_answers_as_an_empty_one_does(project, pristine, remote, tmp_path, real_worker):
     rng = random.Random(0)
     study, tally = Study(project, pristine, rng), Counter()
     kinds, history = [name for name in dir(Study) if name.startswith("edit_")], []
@@ -179,14 +216,17 @@ def test_after_any_edits_the_cache_answers_as_an_empty_one_does(project, pristin
         history += rng.sample(kinds, len(kinds))  # every kind comes in each round
     for number, kind in enumerate(history[:EDITS]):
         getattr(study, kind)()
-        answer = study.answer()
+        with study.callers_state():
+            if number % 2:
+                study.score_in_memory()
+            answer = study.answer()
 
         empty = tmp_path / "empty"
         shutil.rmtree(empty, ignore_errors=True)
         shutil.copytree("conf", empty / "conf")
         shutil.copy("dvc.yaml", empty)
         (empty / ".dvc").mkdir()
-        with patch.dict(os.environ, LMSTAGES_HOME=str(empty)):
+        with patch.dict(os.environ, LMSTAGES_HOME=str(empty)), clean_process():  # as a command would run
             assert answer == study.answer(), f"after {history[: number + 1]}"
         assert answer == study.answer()  # by now the edited files have settled, so this leaves a memo
 

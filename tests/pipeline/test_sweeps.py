@@ -11,7 +11,7 @@ from blake3 import blake3
 
 import stages
 from stages.files import hash_file
-from stages.scoring.checkpoint import Checkpoint
+from stages.models.checkpoint import Checkpoint
 from tests.projects import perplexity_in, run_here, shell
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -22,11 +22,11 @@ def loads(monkeypatch):
     """The folders that are loaded. No earlier model may then be alive."""
     names, alive, load = [], weakref.WeakSet(), Checkpoint.load
 
-    def counted(self):
+    def counted(self, job):
         assert not alive
         names.append(Path(self.name).name)
-        alive.add(model := load(self))
-        return model
+        alive.add((loaded := load(self, job)).module)
+        return loaded
 
     monkeypatch.setattr(Checkpoint, "load", counted)
     return names

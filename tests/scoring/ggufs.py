@@ -30,7 +30,7 @@ def convert(source, path, kind="F32", *, pre="gpt-2", architecture="llama", part
     _describe_tokenizer(writer, AutoTokenizer.from_pretrained(source), pre)
     for name, value in (settings or {}).items():
         getattr(writer, f"add_{name}")(value)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.config.model_type.upper()], model.config.num_hidden_layers)
     for name, weight in model.named_parameters():
         stored_as = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
         packed = gguf.quantize(weight.detach().numpy(), stored_as)

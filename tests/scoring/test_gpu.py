@@ -4,9 +4,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.scoring.checkpoint import Checkpoint
+from stages.models.model import Hardware
+from stages.run_options import RunOptions
 from stages.scoring.head import Head
-from tests.scoring.tiny import FAMILIES, Stub, how_it_ran, plain_nll, run, save_reference, tiny
+from tests.scoring.tiny import FAMILIES, Stub, checkpoint, how_it_ran, plain_nll, run, save_reference, tiny
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
@@ -27,7 +28,8 @@ def test_cuda_equals_the_cpu(family):
 def test_a_checkpoint_keeps_its_dtype_on_a_gpu(device, tmp_path):
     model = tiny().bfloat16()
     model.save_pretrained(tmp_path)
-    scores = run(Checkpoint(str(tmp_path), device=device))
+    options = checkpoint(tmp_path).resolve(RunOptions(), Hardware(device, torch.cuda.is_available), None)
+    scores = run(checkpoint(tmp_path), device=device, dtype=options.dtype)
     assert (scores.facts["dtype"], scores.facts["device"]) == ("bfloat16", "cuda")
     assert scores.arrays["nll"].mean() == pytest.approx(plain_nll(model.cuda()).mean(), abs=2e-2)
 
@@ -47,7 +49,7 @@ def test_a_reference_from_either_device_serves_the_other(tmp_path):
 
 
 def test_more_batches_add_no_synchronization(monkeypatch):
-    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
     layers = torch.nn.Sequential(torch.nn.Embedding(300, 8), torch.nn.Linear(8, 300)).cuda()
     model = Stub(layers)
 

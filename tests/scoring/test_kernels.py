@@ -9,7 +9,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.scoring import fused_layers, product, softmax_route
+from stages.models.pytorch import fused_layers
+from stages.scoring import product, softmax_route
 from stages.scoring.head import Head
 from stages.scoring.softmax import Softmax
 from tests.projects import ROOT

@@ -8,6 +8,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,9 +17,11 @@ from transformers import AutoModelForCausalLM, T5Config, ViTConfig
 
 from stages.executor import Executor
 from stages.messages import UserError
-from stages.scoring.checkpoint import Checkpoint
-from stages.scoring.fingerprint import fingerprint
-from tests.scoring.tiny import FAMILIES, how_it_ran, plain_nll, run, save_reference, tiny
+from stages.models.checkpoint import Checkpoint
+from stages.models.model import Hardware
+from stages.models.pytorch.fingerprint import fingerprint
+from stages.run_options import RunOptions
+from tests.scoring.tiny import FAMILIES, checkpoint, how_it_ran, job, plain_nll, run, save_reference, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -34,72 +37,77 @@ def loaded(monkeypatch):
     """Weak references to the models that were loaded."""
     models, load = [], Checkpoint.load
 
-    def remembering(checkpoint):
-        model = load(checkpoint)
-        models.append(weakref.ref(model))
-        return model
+    def remembering(checkpoint, job):
+        found = load(checkpoint, job)
+        models.append(weakref.ref(found.module))
+        return found
 
     monkeypatch.setattr(Checkpoint, "load", remembering)
     return models
 
 
-def on_cpu(folder, **options):
-    return Checkpoint(str(folder), device="cpu", **options)
+def on_cpu(folder, **settings):
+    return run(checkpoint(folder), device="cpu", **settings)
 
 
 @pytest.mark.parametrize(("asked", "used"), [("auto", "float32"), ("float16", "float16"), ("bfloat16", "bfloat16")])
 def test_the_dtype_that_was_used_is_recorded(asked, used, tmp_path):
     tiny().bfloat16().save_pretrained(tmp_path)
-    assert run(on_cpu(tmp_path, dtype=asked)).facts["dtype"] == used
+    options = checkpoint(tmp_path).resolve(RunOptions(dtype=asked), Hardware("cpu", None), None)
+    assert on_cpu(tmp_path, dtype=options.dtype).facts["dtype"] == used
 
 
 def test_a_local_run_loads_once_keeps_nothing_and_sees_a_changed_folder(folder, loaded):
     for seed in (0, 1):
         tiny(seed=seed).save_pretrained(folder)
-        assert_allclose(run(on_cpu(folder)).arrays["nll"], plain_nll(tiny(seed=seed)), atol=3e-5)
+        assert_allclose(on_cpu(folder).arrays["nll"], plain_nll(tiny(seed=seed)), atol=3e-5)
         assert [model() for model in loaded] == [None] * (seed + 1)
+
+
+def finished_parts(executor):
+    return [path for path in sorted(executor.checkpoints.iterdir()) if "nll" in np.load(path)]
 
 
 def test_finished_parts_are_not_run_again_whatever_the_batch_size(folder, tmp_path, loaded):
     executor = Executor(checkpoints=tmp_path / "parts")
-    first = run(on_cpu(folder), executor=executor)
-    parts = sorted(executor.checkpoints.iterdir())
+    first = on_cpu(folder, executor=executor)
+    parts = finished_parts(executor)
     assert len(parts) == 3
-    again = run(on_cpu(folder), executor=executor, batch_size=1)
+    again = on_cpu(folder, executor=executor, batch_size=1)
     assert len(loaded) == 1 and again.facts == first.facts
     assert_array_equal(again.arrays["nll"], first.arrays["nll"])
     parts[1].write_bytes(parts[1].read_bytes()[:100])
-    assert_array_equal(run(on_cpu(folder), executor=executor).arrays["nll"], first.arrays["nll"])
+    assert_array_equal(on_cpu(folder, executor=executor).arrays["nll"], first.arrays["nll"])
     assert len(loaded) == 2
 
 
 def test_parts_of_different_dtypes_are_not_mixed(folder, tmp_path):
     executor = Executor(checkpoints=tmp_path / "parts")
-    run(on_cpu(folder), executor=executor)
-    next(executor.checkpoints.iterdir()).unlink()
+    on_cpu(folder, executor=executor)
+    finished_parts(executor)[0].unlink()
     with pytest.raises(UserError, match="Set `dtype`"):
-        run(on_cpu(folder, dtype="bfloat16"), executor=executor)
+        on_cpu(folder, dtype="bfloat16", executor=executor)
 
 
 @dataclass(frozen=True)
 class Counted(Checkpoint):
-    def load(self):
+    def load(self, job):
         with Path(self.name, "loads").open("a") as file:
             print(os.getpid(), file=file)
-        return super().load()
+        return super().load(job)
 
 
 def test_a_ray_worker_loads_each_model_once(folder, tmp_path, monkeypatch):
     ray = pytest.importorskip("ray")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-    model, executor = Counted(str(folder), device="cpu"), Executor("ray", workers=1)
+    model, executor = checkpoint(folder, Counted), Executor("ray", workers=1)
     ray.shutdown()
     try:
-        reference = save_reference(model, tmp_path / "reference", executor=executor)
+        reference = save_reference(model, tmp_path / "reference", executor=executor, device="cpu")
         tiny(seed=1).save_pretrained(folder)
-        arrays = run(model, executor=executor, reference=reference).arrays
+        arrays = run(model, executor=executor, reference=reference, device="cpu").arrays
         with pytest.raises(UserError, match="tokenizer does not match"):
-            run(on_cpu(folder), executor=executor, vocab_size=1000)
+            on_cpu(folder, executor=executor, vocab_size=1000)
     finally:
         ray.shutdown()
     assert_allclose(arrays["nll"], plain_nll(tiny(seed=1)), atol=3e-5)
@@ -126,9 +134,8 @@ def test_a_model_offloaded_to_disk(head, folder, tmp_path):
 def test_device_auto_offloads_what_does_not_fit_and_clears_up(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 90_000}))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    checkpoint = Checkpoint(str(folder), device="auto")
-    assert "disk" in checkpoint.load().hf_device_map.values()
-    assert_allclose(run(checkpoint).arrays["nll"], plain_nll(tiny()), atol=3e-5)
+    assert "disk" in checkpoint(folder).load(job(device="auto")).module.hf_device_map.values()
+    assert_allclose(run(checkpoint(folder), device="auto").arrays["nll"], plain_nll(tiny()), atol=3e-5)
     gc.collect()
     assert not list(tmp_path.glob("lmstages-offload-*"))
 
@@ -143,7 +150,7 @@ def test_a_quantized_checkpoint(folder, tmp_path):
         expected.get_parameter(name).data = weights[name].float() * scale
     save_file(weights, folder / "model.safetensors")
     edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
-    assert_allclose(run(on_cpu(folder)).arrays["nll"], plain_nll(expected), atol=1e-4)
+    assert_allclose(on_cpu(folder).arrays["nll"], plain_nll(expected), atol=1e-4)
 
 
 def edit_config(folder, **changes):
@@ -179,16 +186,16 @@ def pickled(folder):
 def test_a_checkpoint_that_cannot_be_scored_says_why(spoil, message, folder):
     spoil(folder)
     with pytest.raises(UserError, match=message):
-        run(on_cpu(folder))
+        on_cpu(folder)
 
 
 def test_a_long_seqlen_is_refused_before_the_weights_are_read(folder, loaded):
     with pytest.raises(UserError, match="context of 64"):
-        run(on_cpu(folder), seqlen=128)
+        on_cpu(folder, seqlen=128)
     assert not loaded
 
 
 @pytest.mark.parametrize("options", [{"device": "gpu"}, {"device": "cuda:99"}])
 def test_a_bad_device_is_named(options, folder):
     with pytest.raises(UserError, match=next(iter(options))):
-        run(Checkpoint(str(folder), **options))
+        run(checkpoint(folder), **options)

@@ -6,9 +6,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stages.messages import UserError
-from stages.models.memory import MemoryReference
-from stages.scoring.fingerprint import checksum, fingerprint
-from stages.scoring.plain import runs_only_library_code
+from stages.models.memory import MemoryModel
+from stages.models.pytorch.fingerprint import checksum, fingerprint
+from stages.models.pytorch.plain import runs_only_library_code
 from tests.scoring.tiny import FAMILIES, IDS, PLAN, VOCABULARY, Stub, plain_logits, plain_nll, run, save_reference, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -180,7 +180,7 @@ def test_the_hooks_of_accelerate_and_transformers_leave_a_fingerprint(tmp_path):
     model = tiny()
     model(torch.tensor([[1, 2]]), output_hidden_states=True)
     assert fingerprint(model, 32) == fingerprint(tiny(), 32) is not None
-    assert MemoryReference(torch.compile(tiny(), backend="eager"), 32).weights().key is not None
+    assert MemoryModel(torch.compile(tiny(), backend="eager"), 32).weights(None).key is not None
     assert fingerprint(accelerate.cpu_offload(model, torch.device("cpu")), 32) is not None
 
 

@@ -34,13 +34,13 @@ def test_each_family_scores_as_its_own_loss(family):
 @pytest.mark.parametrize("batch_size", [1, 2, 7])
 @pytest.mark.parametrize("family", ["gpt2", "mamba"])
 def test_batch_size_and_padding_change_nothing(family, batch_size, monkeypatch):
-    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
     model = tiny(family)
     assert_allclose(run(model, batch_size=batch_size).arrays["nll"], plain_nll(model), atol=3e-5)
 
 
 def test_padding_does_not_switch_longrope(monkeypatch):
-    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 100.0}
     model = tiny("phi3", **FAMILIES["llama"], rope_parameters=rope, original_max_position_embeddings=20)
     assert_allclose(run(model).arrays["nll"], plain_nll(model), atol=3e-5)
@@ -135,21 +135,22 @@ def test_the_callers_model_is_left_as_it_was(fails):
     assert state() == before
 
 
-def short_of_memory(model, tokens, sizes):
+def short_of_memory(model, tokens, sizes, message="CUDA out of memory"):
     def check(_, inputs):
         sizes.append(inputs[0].numel())
-        if sizes[-1] > tokens:
-            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        if sizes[-1] > tokens and inputs[0].shape[1] > 8:  # the first passes, which find the head, are shorter
+            raise RuntimeError(message)
 
     model.register_forward_pre_hook(check)
     return model
 
 
+@pytest.mark.parametrize("message", ["CUDA out of memory", "Invalid buffer size: 9.00 GB"])
 @pytest.mark.parametrize("batch_size", [None, 7])
-def test_backs_off_when_memory_runs_out(batch_size, monkeypatch, capsys):
-    monkeypatch.setattr("stages.scoring.workload.MOST_PART_TOKENS", 1000)
+def test_backs_off_when_memory_runs_out(batch_size, message, monkeypatch, capsys):
+    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
     sizes = []
-    scores = run(short_of_memory(tiny(), 64, sizes), batch_size=batch_size)
+    scores = run(short_of_memory(tiny(), 64, sizes, message), batch_size=batch_size)
     assert_allclose(scores.arrays["nll"], plain_nll(tiny()), atol=3e-5)
     assert [size for size in sizes if size > 64] == [7 * 31, 3 * 31]
     assert "Out of memory" in capsys.readouterr().err
@@ -235,9 +236,9 @@ def test_scoring_needs_only_torch_transformers_and_numpy(tmp_path):
 import sys
 for name in "accelerate datasets dvc gigatoken hydra matplotlib omegaconf pandas pyarrow ray scipy sklearn".split():
     sys.modules[name] = None
-from stages.scoring.checkpoint import Checkpoint
-from tests.scoring.tiny import run
-print(run(Checkpoint({str(tmp_path)!r})).arrays["nll"].mean())
+from pathlib import Path
+from tests.scoring.tiny import checkpoint, run
+print(run(checkpoint(Path({str(tmp_path)!r}))).arrays["nll"].mean())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr

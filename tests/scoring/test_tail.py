@@ -2,16 +2,15 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.scoring.engine import Job
-from stages.scoring.session import TorchSession
+from stages.models.memory import MemoryModel
 from stages.windows.plan import Plan
-from tests.scoring.tiny import FAMILIES, IDS, VOCABULARY, plain_nll, run, tiny
+from tests.scoring.tiny import FAMILIES, job, plain_nll, run, tiny
 
 SPARSE = Plan.of([0, 20, 60, 100], [9, 32, 31, 17], [8, 16, 29, 10], [-1, -1, 1, -1])
 
 
 def tail_of(model):
-    return TorchSession(model, Job(IDS, SPARSE, 32, VOCABULARY)).tail
+    return MemoryModel(model).start(job(plan=SPARSE)).tail
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -5,9 +5,15 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
+from stages.executor import Executor
+from stages.models.checkpoint import Checkpoint
+from stages.models.folder import describe_folder
+from stages.models.memory import MemoryModel
+from stages.models.model import Model
 from stages.ragged import Ragged
-from stages.scoring.reference import write_reference
-from stages.scoring.scorer import score
+from stages.run_options import ResolvedOptions
+from stages.scoring.scorer import score, write_reference
+from stages.scoring.session import Job
 from stages.windows.plan import Plan
 
 VOCABULARY, SEQLEN = 300, 32
@@ -43,7 +49,8 @@ def tiny(family="llama", seed=0, **changes):
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         config = AutoConfig.for_model(family, **settings | FAMILIES.get(family, {}) | changes)
-        return AutoModelForCausalLM.from_config(config).eval()
+        eager = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
+        return AutoModelForCausalLM.from_config(config, **eager).eval()
 
 
 class Stub(torch.nn.Module):
@@ -55,12 +62,24 @@ class Stub(torch.nn.Module):
         return self.function(ids)
 
 
-def run(model, ids=IDS, plan=PLAN, **options):
-    return score(model, ids, plan, **{"seqlen": SEQLEN, "vocab_size": VOCABULARY} | options)
+def checkpoint(folder, kind=Checkpoint):
+    return kind(str(folder), None, describe_folder(folder))
 
 
-def save_reference(model, folder, **options):
-    write_reference(model, IDS, PLAN, folder, seqlen=SEQLEN, vocab_size=VOCABULARY, **options)
+def job(ids=IDS, plan=PLAN, seqlen=SEQLEN, vocab_size=VOCABULARY, dtype="float32", logits="float32", **settings):
+    return Job(ids, plan, seqlen, vocab_size, ResolvedOptions(dtype=dtype, logits=logits), **settings)
+
+
+def as_model(model):
+    return model if isinstance(model, Model) else MemoryModel(model)
+
+
+def run(model, ids=IDS, plan=PLAN, executor=None, **settings):
+    return score(as_model(model), job(ids, plan, **settings), executor or Executor())
+
+
+def save_reference(model, folder, executor=None, **settings):
+    write_reference(as_model(model), job(**settings), executor or Executor(), folder)
     return folder
 
 

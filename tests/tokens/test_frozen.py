@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 
 import pytest
@@ -7,8 +6,9 @@ from tokenizers import normalizers, pre_tokenizers
 
 from stages.messages import DataWarning, UserError
 from stages.tokens.frozen import CannotFreeze, Frozen, freeze
-from stages.tokens.loading import freeze_named, load_tokenizer
+from stages.tokens.loading import load_tokenizer
 from stages.tokens.tokenizer import as_tokenizer
+from tests.projects import shell
 from tests.tokens import toys
 
 
@@ -98,10 +98,11 @@ def test_python_code_in_a_tokenizer_is_run_and_not_frozen():
 
 def test_freezing_by_name_spares_torch_and_changes_nothing(tmp_path):
     script = (
-        "import pathlib, sys; from stages.tokens.loading import freeze_named; "
-        "freeze_named(sys.argv[1]).save(pathlib.Path(sys.argv[2])); assert 'transformers' not in sys.modules"
+        "import shutil, sys, stages; "
+        "shutil.copytree(stages.build('tokenizer', model=sys.argv[1]), sys.argv[2], dirs_exist_ok=True); "
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script, toys.REAL["real_smollm2"], tmp_path], check=True)
+    shell(sys.executable, "-c", script, toys.REAL["real_smollm2"], tmp_path, LMSTAGES_HOME=tmp_path / "home")
     assert parts(Frozen.open(tmp_path)) == parts(freeze(toys.named("real_smollm2")))
 
 
@@ -118,7 +119,7 @@ def test_a_folder_without_a_usable_tokenizer_names_the_fix(files, tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match="tokenizer="):
-        freeze_named(tmp_path)
+        load_tokenizer(tmp_path)
 
 
 def test_only_a_broken_early_llama_has_its_bos_and_eos_repaired(shared, tmp_path):

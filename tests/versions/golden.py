@@ -1,9 +1,10 @@
-"""Golden outputs: what each stage writes for some fixed requests. They are the evidence for a stage's version.
+"""Golden outputs: what each stage writes for some fixed requests, and what each kind of model scores.
 
-`make versions` runs this module. It accepts the new digest of a stage whose code has changed only if the stage's
-golden outputs are the same as before, or its version in `stages/config/versions.json` has been raised.
+`make versions` runs this module. A stage that loads a model has a version in `stages/config/versions.json`. Its new
+digest is accepted only if its golden outputs are the same as before, or if that version has been raised.
 """
 
+import ast
 import hashlib
 import json
 import math
@@ -18,9 +19,11 @@ import numpy as np
 import pytest
 
 from stages import build
+from stages.config.code_digest import canonical_form
 from stages.config.graph import declarations
 from stages.config.versions import VERSIONS_FILE, current_digest
-from tests.projects import FREE_TEXT, unpack_format1
+from tests.projects import FREE_TEXT, ROOT, unpack_format
+from tests.versions.kinds import kind_outputs
 
 GOLDEN_FILE = Path(__file__).with_name("golden.json")
 TRAIN = ["tokenizer", "download@train", "detokenize@train", "tokenize@train", "chunk@train", "sample"]
@@ -44,7 +47,7 @@ NOT_COMPARED = ("manifest.json", "report.html", "results.csv")
 
 def stage_outputs(folder):
     """For each stage, a digest of what must be exactly the same, and sums of the floats that may round otherwise."""
-    project = unpack_format1(folder) / "project"  # its models' weights are fixed, unlike newly made random ones
+    project = unpack_format(1, folder) / "project"  # its models' weights are fixed, unlike newly made random ones
     for name in (
         "wikitext-2-raw/wiki.train.raw",
         "wikitext-2-raw/wiki.test.raw",
@@ -73,7 +76,8 @@ def stage_outputs(folder):
                     exact[stage].update(path.name.encode() + _split_off_floats(path, floats))
                 if floats:
                     sums[stage].append(float(f"{sum(floats):.7g}"))
-    return {stage: {"exact": exact[stage].hexdigest()[:16], "sums": sums[stage]} for stage in exact}
+        kinds = kind_outputs({"path": "corpus"})
+    return {stage: {"exact": exact[stage].hexdigest()[:16], "sums": sums[stage]} for stage in exact} | kinds
 
 
 def _split_off_floats(path, floats):
@@ -87,7 +91,7 @@ def _split_off_floats(path, floats):
         values, rest = array.ravel().astype(np.float64), repr(array.shape)
     else:
         number = re.compile(r"-?\d+\.\d+(?:e[-+]?\d+)?")
-        text = path.read_text("utf-8")
+        text = re.sub(r'"transformers_version": "[^"]*"', "", path.read_text("utf-8"))
         values, rest = np.array(number.findall(text), np.float64), number.sub("", text)
     floats.append(float((np.log1p(np.abs(values)) * (1 + np.arange(len(values)) % 7)).sum()))
     return rest.encode()
@@ -96,32 +100,50 @@ def _split_off_floats(path, floats):
 def are_equal(found, recorded):
     if found["exact"] != recorded["exact"] or len(found["sums"]) != len(recorded["sums"]):
         return False
-    return all(math.isclose(a, b, rel_tol=2e-5) for a, b in zip(found["sums"], recorded["sums"], strict=True))
+    tolerance = recorded.get("tolerance", 2e-5)
+    return all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(found["sums"], recorded["sums"], strict=True))
+
+
+def llama_code():
+    """A digest of the code that only the `llama_cpp` engine runs."""
+    trees = [ast.parse(path.read_bytes()) for path in sorted(ROOT.glob("stages/models/llama*.py"))]
+    return hashlib.sha256(canonical_form(trees).encode()).hexdigest()[:16]
 
 
 def needs_new_version(versions, golden, outputs):
-    """The stages whose code and outputs have both changed, while their version has not."""
-    return [
-        stage
-        for stage, recorded in golden.items()
-        if versions[stage]["version"] == recorded["version"]
-        and versions[stage]["digest"] != current_digest(stage)
-        and not are_equal(outputs[stage], recorded)
-    ]
+    """The stages whose code has changed while their version has not, with the outputs that are not as they were.
+
+    An output that could not be made here counts as changed if the code that only it runs has changed.
+    """
+    changed = []
+    for name, recorded in golden.items():
+        stage = name.partition(":")[0]
+        if stage not in versions or versions[stage]["version"] != recorded["version"]:
+            continue
+        is_same = are_equal(outputs[name], recorded) if name in outputs else recorded["code"] == llama_code()
+        if not is_same and versions[stage]["digest"] != current_digest(stage):
+            changed.append(name)
+    return changed
 
 
 def main():
     versions, golden = json.loads(VERSIONS_FILE.read_text()), json.loads(GOLDEN_FILE.read_text())
     with tempfile.TemporaryDirectory() as folder:
         outputs = stage_outputs(Path(folder))
-    if stages := needs_new_version(versions, golden, outputs):
-        sys.exit(f"The outputs of {', '.join(stages)} have changed. Raise their versions in {VERSIONS_FILE}.")
+    if changed := needs_new_version(versions, golden, outputs):
+        if unchecked := [name for name in changed if name not in outputs]:
+            sys.exit(f"{unchecked[0]} needs llama-cpp-python: run .venv-runtimes/bin/python -m tests.versions.golden")
+        sys.exit(f"These outputs have changed: {', '.join(changed)}. Raise their stages' versions in {VERSIONS_FILE}.")
+    for name, found in outputs.items():
+        if name not in golden or not are_equal(found, golden[name]):
+            print(f"Recorded new golden outputs of {name}.")
+            golden[name] = found
+        if name.endswith("llama_cpp"):
+            golden[name]["code"] = llama_code()
     for stage, entry in versions.items():
         entry["digest"] = current_digest(stage)
-        if stage not in golden or not are_equal(outputs[stage], golden[stage]):
-            print(f"Recorded new golden outputs of {stage}.")
-            golden[stage] = outputs[stage]
-        golden[stage]["version"] = entry["version"]
+        for name in (name for name in golden if name.partition(":")[0] == stage):
+            golden[name]["version"] = entry["version"]
     VERSIONS_FILE.write_text(json.dumps(versions, indent=1) + "\n")
     GOLDEN_FILE.write_text(json.dumps(golden, indent=1) + "\n")
 

@@ -1,17 +1,23 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
 from stages import build
 from stages.config import code_digest
-from stages.config.versions import VERSIONS_FILE, current_digest, stage_version
+from stages.config.graph import declarations
+from stages.config.versions import VERSIONS_FILE, current_digest, stage_modules, stage_version
+from stages.paths import PACKAGE
 from tests.projects import ROOT, commands_in, folder_of, ran, shell, write_corpus, write_model
 from tests.versions import golden
 
 VERSIONS = json.loads(VERSIONS_FILE.read_text())
+STAGES = list(dict.fromkeys(name.partition("@")[0] for name in declarations()))
 GOLDEN = json.loads(golden.GOLDEN_FILE.read_text())
 
 
@@ -22,11 +28,35 @@ def test_the_code_is_as_recorded_for_its_version(stage):
     assert stage_version(stage) == str(GOLDEN[stage]["version"]), advice
 
 
+@pytest.fixture(scope="module")
+def golden_run(tmp_path_factory):
+    """The golden outputs, and the package's files that ran inside each stage."""
+    seen = defaultdict(set)
+
+    def watched(process, function, *arguments):
+        files = seen[function.__module__.rpartition(".")[2]]
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+        try:
+            return function(*arguments)
+        finally:
+            sys.setprofile(None)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stages.runner.runner.run_in", watched)
+        return golden.stage_outputs(tmp_path_factory.mktemp("golden")), seen
+
+
 @pytest.mark.slow
 @pytest.mark.newest
-def test_the_golden_outputs_are_as_recorded(tmp_path):
-    outputs = golden.stage_outputs(tmp_path)
-    assert [stage for stage in VERSIONS if not golden.are_equal(outputs[stage], GOLDEN[stage])] == []
+def test_the_golden_outputs_are_as_recorded_and_all_the_code_that_made_them_is_in_the_digests(golden_run):
+    outputs, seen = golden_run
+    assert [name for name, found in outputs.items() if not golden.are_equal(found, GOLDEN[name])] == []
+    assert all(name.endswith("llama_cpp") for name in GOLDEN.keys() - outputs.keys())
+    assert seen.keys() == set(STAGES)
+    for stage, files in seen.items():
+        ours = {Path(file) for file in files if Path(file).is_relative_to(PACKAGE) and re.search(r"[^_]\.py$", file)}
+        ours.discard(PACKAGE / "store/digests.py")  # it only links and hashes finished files
+        assert ours <= set(code_digest.imported_files(PACKAGE, *stage_modules(stage))), stage
 
 
 def test_a_new_digest_is_accepted_only_with_equal_outputs_or_a_new_version():
@@ -36,6 +66,14 @@ def test_a_new_digest_is_accepted_only_with_equal_outputs_or_a_new_version():
     assert golden.needs_new_version(edited, GOLDEN, other_outputs) == ["score"]
     edited["score"]["version"] += 1
     assert golden.needs_new_version(edited, GOLDEN, other_outputs) == []
+
+
+def test_a_change_to_an_engine_that_is_not_installed_is_not_accepted():
+    edited = VERSIONS | {"score": VERSIONS["score"] | {"digest": "of other code"}}
+    outputs = {name: found for name, found in GOLDEN.items() if "llama_cpp" not in name}
+    assert golden.needs_new_version(edited, GOLDEN, outputs) == []
+    recorded = GOLDEN | {"score: llama_cpp": GOLDEN["score: llama_cpp"] | {"code": "of other code"}}
+    assert golden.needs_new_version(edited, recorded, outputs) == ["score: llama_cpp"]
 
 
 def digest_of(root, **modules):
@@ -67,9 +105,10 @@ def test_every_python_gives_the_same_digests(python):
         pytest.skip(f"needs {python} on PATH")
     script = (
         "import pathlib, sys; from stages.config.code_digest import code_digest; "
-        "print(*(code_digest(pathlib.Path('stages'), f'stages.pipeline.{stage}') for stage in sys.argv[1:]))"
+        "print(*(code_digest(pathlib.Path('stages'), *modules.split()) for modules in sys.argv[1:]))"
     )
-    assert shell(python, "-c", script, *VERSIONS, cwd=ROOT).stdout.split() == list(map(current_digest, VERSIONS))
+    modules = [" ".join(stage_modules(stage)) for stage in STAGES]
+    assert shell(python, "-c", script, *modules, cwd=ROOT).stdout.split() == list(map(current_digest, STAGES))
 
 
 @pytest.mark.slow
@@ -96,7 +135,10 @@ def test_edits_to_the_package_rerun_a_model_only_if_they_could_change_its_scores
 
     before = json.loads((first / "metrics.json").read_text())
     assert after_edit("ragged.py", "class Ragged:", "# A comment.\nclass Ragged:") == ([], before)
-    assert after_edit("scoring/workload.py", "There is no token to score", "Nothing to score") == ([], before)
+    assert after_edit("scoring/scorer.py", "There is no token to score", "Nothing to score") == ([], before)
+    # A fix to a reader reruns the stages that use it. Their bytes are the same, so no model runs.
+    steps, metrics = after_edit("corpus/conversations.py", "\n\n\ndef ", "\nMENDED = True\n\n\ndef ")
+    assert "download@eval" in steps and "score" not in steps and metrics == before
     loss = '"loss": _Rate("nll", "token"),'
     steps, metrics = after_edit("scoring/metrics.py", loss, loss + '"nats_per_byte": _Rate("nll", "byte"),')
     assert steps == ["evaluate"] and metrics["nats_per_byte"] > 0

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.files import read_json
+from stages.hub_client import HubError, optional_file
 from stages.messages import UserError
 from stages.tokens.loading import warn_of_early_llama
 
@@ -115,24 +116,14 @@ class SavedTokenizer:
         return self.json("tokenizer_config.json")
 
     def _download(self, file: str) -> Path | None:
-        from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import constants
 
-        cached = try_to_load_from_cache(self.name, file, revision=self._commit)
-        if cached is not None:  # the cache also records which files a commit lacks
-            return Path(cached) if isinstance(cached, str) else None
         try:
-            return Path(hf_hub_download(self.name, file, revision=self._commit))
-        except Exception as error:  # the hub's client lets its HTTP library's errors through
-            # A mirror may answer 404 without the hub's error code, and the client then takes it to be unreachable.
-            if 404 in map(_status, (error, error.__cause__)):
-                return None
+            return optional_file(self.name, file, str(self._commit))
+        except HubError as error:
             if constants.HF_HUB_OFFLINE and file != "tokenizer_config.json":
                 return None  # as in transformers, the files in the cache are taken to be all
-            raise UserError(f"Cannot fetch {file} of {self.name}: {str(error).strip().splitlines()[0]}") from error
-
-
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+            raise UserError(f"Cannot fetch {file} of {self.name}: {error}") from error
 
 
 def _content(token: Any) -> str:

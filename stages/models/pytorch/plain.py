@@ -19,6 +19,9 @@ _ORDINARY_CODE = ("torch.nn.modules.", "torch.utils.", "transformers.", "kernels
 _MODEL_LIBRARIES = {"accelerate", "kernels", "peft", "torch", "transformers"}
 _THEIR_IMPORTS = {"huggingface_hub", "requests", "safetensors", "tqdm", "typing_extensions"}
 _LIBRARIES = _MODEL_LIBRARIES | _THEIR_IMPORTS | sys.stdlib_module_names
+# The modules of transformers that a model's own file calls during a forward pass.
+_HELPER_MODULES = ["cache_utils", "masking_utils", "modeling_attn_mask_utils", "modeling_rope_utils"]
+_HELPER_MODULES += ["integrations.sdpa_attention", "integrations.flash_attention", "integrations.moe"]
 _QUANTIZED_LAYERS = ("transformers.integrations.",)
 
 
@@ -56,11 +59,20 @@ def runs_only_library_code(model: nn.Module) -> bool:
     from transformers import modeling_utils
 
     classes = {kind for layer in model.modules() for kind in type(layer).__mro__}
+    helpers = {sys.modules.get(f"transformers.{name}") for name in _HELPER_MODULES} - {None}
+    classes |= {value for helper in helpers for value in vars(helper).values() if _is_defined_in(value, helper)}
     files = {sys.modules.get(kind.__module__) for kind in classes} - {None, builtins}
-    namespaces = [vars(holder) for holder in (*model.modules(), *classes, *files, nn.functional, torch)]
+    namespaces = [vars(holder) for holder in (*model.modules(), *classes, *files, *helpers, nn.functional, torch)]
+    namespaces.append(dict(vars(torch.Tensor)))
     namespaces.append(getattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS", {}))
     functions = [value for names in namespaces for value in names.values() if callable(value)]
+    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():  # modes intercept operations
+        return False
     return is_plain(model) and all(_origin(function).partition(".")[0] in _LIBRARIES for function in functions)
+
+
+def _is_defined_in(value: Any, module: Any) -> bool:
+    return isinstance(value, type) and value.__module__ == module.__name__
 
 
 def _origin(function: Any) -> str:

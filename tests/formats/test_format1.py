@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from stages.export.training import ChunkDataset
-from tests.projects import commands_in, perplexities, perplexity_in, ran, run_here, shell, unpack_format1
+from tests.projects import commands_in, perplexities, perplexity_in, ran, run_here, shell, unpack_format
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_charts")
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
     """What the old project holds. It is the working directory and the home."""
-    unpack_format1(tmp_path)
+    unpack_format(1, tmp_path)
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.delenv("LMSTAGES_HOME")
     return json.loads((tmp_path / "expected.json").read_text())

@@ -9,28 +9,52 @@ import torch
 from torch import Tensor, nn
 
 from stages.messages import UserError
+from stages.models.context import text_setting
+from stages.scoring.devices import devices_of
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, with each submodule's own mode given back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Evaluation mode, under an attention that applies the model's cap. Both are undone afterwards."""
     # Not inference_mode: a tensor that the model caches under it would break the caller's next backward pass.
     with torch.no_grad(), ExitStack() as stack:
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code ignores or keeps our hooks
-        try:
-            for module, _ in modes:
-                module.training = False
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
+        for layer in model.modules():
+            _set_until_exit(stack, layer, "training", False)
+            config = vars(layer).get("config")
+            # torch's fused attention cannot cap its logits, and transformers then leaves out Gemma 2's cap.
+            if (
+                getattr(config, "attn_logit_softcapping", None)
+                and getattr(config, "_attn_implementation", "") == "sdpa"
+            ):
+                _set_until_exit(stack, config, "_attn_implementation", "eager")
+        yield
+
+
+def _set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextmanager
+def keeping_rope(model: nn.Module) -> Iterator[None]:
+    """Undo what a long input does to dynamic RoPE, which would keep that input's frequencies for shorter ones."""
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if any("inv_freq" in name for name in layer._buffers):
+                for state in (vars(layer), layer._buffers):
+                    stack.callback(_restore, state, dict(state))
+        yield
+
+
+def _restore(state: dict[str, Any], before: dict[str, Any]) -> None:
+    state.clear()
+    state.update(before)
 
 
 def own_logits(model: nn.Module, ids: Tensor) -> Tensor:
-    output = model(ids, use_cache=False) if hasattr(model, "prepare_inputs_for_generation") else model(ids)
-    logits = logits_in(output)
+    logits = logits_in(_call(model, ids))
     if isinstance(logits, Tensor) and logits.ndim == 3 and virtual_tokens(model):
         logits = logits[:, -ids.shape[1] :]  # a learned prompt comes first, and has logits of its own
     if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
@@ -40,6 +64,17 @@ def own_logits(model: nn.Module, ids: Tensor) -> Tensor:
             f"{list(ids.shape)} it gave {shape}. Pass a whole causal language model, which scores every position."
         )
     return logits
+
+
+def _call(model: nn.Module, ids: Tensor) -> Any:
+    """The KV cache is off, unless layers share their keys and values through it, as Gemma 3n's do."""
+    if not hasattr(model, "prepare_inputs_for_generation"):
+        return model(ids)
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if "recurrent_states" in vars(layer):  # RecurrentGemma keeps the last batch's state in its layers
+                _set_until_exit(stack, layer, "recurrent_states", None)
+        return model(ids, use_cache=bool(text_setting(getattr(model, "config", None), "num_kv_shared_layers")))
 
 
 def logits_in(output: Any) -> Any:
@@ -66,3 +101,10 @@ def dtype_of(model: nn.Module) -> str | None:
     """The type of the first ordinary weight, as a rule the embedding, which quantizers leave in the working type."""
     dtypes = (weight.dtype for weight in model.parameters() if weight.is_floating_point() and weight.itemsize > 1)
     return next((str(dtype).removeprefix("torch.") for dtype in dtypes), None)
+
+
+def running_dtype(model: nn.Module) -> str | None:
+    """`dtype_of`, and the type of the products too where the caller has turned autocast on."""
+    one = torch.ones(1, 1, dtype=torch.float32, device=devices_of(model)[0])
+    dtype, product = dtype_of(model), str(torch.mm(one, one).dtype).removeprefix("torch.")
+    return dtype if product in ("float32", dtype) or dtype is None else f"{dtype}+{product}-autocast"

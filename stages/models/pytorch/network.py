@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from stages.messages import UserError
+from stages.models.pytorch.forward import dtype_of, evaluating, own_logits
+from stages.models.pytorch.plain import is_plain, is_plain_linear
 from stages.scoring.devices import devices_of, offloaded_weight
-from stages.scoring.forward import dtype_of, evaluating, own_logits
 from stages.scoring.head import Head
-from stages.scoring.plain import is_plain, is_plain_linear
 
 _SMALL, _HUGE = 2.0**-20, 2.0**40  # test logits: the model's output for them shows its scale and its cap
 # Layers that choose a scale, or the outliers, over all the tokens of a batch.
@@ -71,16 +71,26 @@ def _weight_of(layer: nn.Module, name: str) -> Tensor | None:
 
 
 def _spans_batch(model: nn.Module, ids: Tensor, vocab_size: int) -> bool:
-    """Unless it does, two batches of one shape give the very same bits for the tokens that they both start with."""
+    """Whether the first tokens' logits change with the rest of the batch by more than rounding explains.
+
+    Each expert of a mixture multiplies however many tokens reach it, which changes its rounding. So the first batch is
+    also compared with two that hold the same rows in other numbers, where any scale over the batch stays the same. For
+    a dense model those give the very same bits.
+    """
     if any(f"{type(layer).__module__}.{type(layer).__name__}".startswith(_BATCH_WIDE) for layer in model.modules()):
         return True
     kept, generator = (len(ids) + 1) // 2, torch.Generator().manual_seed(0)
-    starts = []
-    for _ in range(2):
-        batch = torch.randint(vocab_size, (3, len(ids)), generator=generator, device="cpu").to(ids.device)
-        batch[0, :kept] = ids[:kept]
-        starts.append(own_logits(model, batch)[0, :kept].nan_to_num())
-    return not torch.equal(*starts)
+    rows = torch.randint(vocab_size, (8, len(ids)), generator=generator, device="cpu").to(ids.device)
+    rows[[0, 3], :kept] = ids[:kept]
+
+    def starts(*batch: int) -> Tensor:
+        return own_logits(model, rows[list(batch)])[:2, :kept].float().nan_to_num(0, 0, 0)
+
+    first = starts(0, 1, 2, 2)
+    rounding = max((starts(0, 1, 2, last) - first).abs().mean().item() for last in (0, 1))
+    # One row may hold the batch's largest value, and so keep its scale. Each of two is therefore put among others.
+    moved = torch.stack([starts(3, 4, 5, 6)[0], starts(4, 1, 6, 7)[1]])
+    return (moved - first).abs().mean().item() > 4 * max(rounding, 1e-6 * first.abs().mean().item())
 
 
 def _watch_head(model: nn.Module, layer: nn.Module | None, ids: Tensor, vocab_size: int) -> Network:

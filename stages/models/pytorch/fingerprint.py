@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -12,12 +13,12 @@ from torch import Tensor, nn
 from xxhash import xxh3_128
 
 from stages.messages import UserError
-from stages.scoring.context import context_of
+from stages.models.context import context_of
+from stages.models.pytorch.forward import evaluating, input_size, keeping_rope, own_logits
+from stages.models.pytorch.network import split
+from stages.models.pytorch.plain import hooks, runs_only_library_code
+from stages.models.pytorch.size import stored_values
 from stages.scoring.devices import devices_of, offloaded_weight
-from stages.scoring.forward import evaluating, input_size, own_logits
-from stages.scoring.network import split
-from stages.scoring.plain import hooks, runs_only_library_code
-from stages.scoring.size import stored_values
 
 _SHORT_PROBE = 8  # tokens
 _NOT_STATE = re.compile(  # the weights, and what only loading, placing or training sets
@@ -36,7 +37,7 @@ def fingerprint(model: nn.Module, seqlen: int) -> str | None:
         return None
     context_of(getattr(model, "config", None)).check(seqlen)
     outputs = _probe(model, 1 if runs_only_library_code(model) else seqlen)
-    digest = xxh3_128(_structure(model))  # as fast as memory is read
+    digest = xxh3_128(_structure(model) + _precision_settings())  # as fast as memory is read
     for tensor in chain(_weights(model), _other_state(model), outputs):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(_bytes_of(tensor).cpu().numpy().data)
@@ -64,6 +65,20 @@ def function_checksum(function: nn.Module) -> str:
     with evaluating(function):
         logits = own_logits(function, torch.arange(_SHORT_PROBE)[None])
     return hashlib.sha256(_bytes_of(logits).numpy().data).hexdigest()
+
+
+def _precision_settings() -> bytes:
+    """torch's global settings that change how products round. The probe may be too small for them to act on."""
+    from torch.backends import cuda, cudnn, mkldnn
+
+    found = []
+    for owner in (cuda.matmul, cudnn, getattr(mkldnn, "matmul", None)):
+        for name in ("allow_tf32", "fp32_precision", "allow_fp16_accumulation"):
+            with suppress(AttributeError, AssertionError, RuntimeError):  # each version of torch has some of them
+                found.append(getattr(owner, name))
+    with suppress(RuntimeError):
+        found.append(torch.get_float32_matmul_precision())
+    return repr(found).encode()
 
 
 def _structure(model: nn.Module) -> bytes:
@@ -125,7 +140,7 @@ def _probe(model: nn.Module, length: int) -> list[Tensor]:
     vocab_size = input_size(model) or 2
     ids = torch.from_numpy(np.random.default_rng(0).integers(vocab_size, size=length)).to(devices_of(model)[0])
     try:
-        with evaluating(model):
+        with evaluating(model), keeping_rope(model):
             if length <= _SHORT_PROBE:
                 return [own_logits(model, ids[None])]
             network = split(model, ids[:_SHORT_PROBE], vocab_size)

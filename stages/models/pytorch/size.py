@@ -1,10 +1,13 @@
 """The size of a loaded model: the bytes that its weights take, and the count of parameters that they stand for."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from stages.models.stored_tensors import NOT_A_WEIGHT
 
 
 def stored_values(value: Any) -> Iterator[Any]:
@@ -20,11 +23,31 @@ def stored_values(value: Any) -> Iterator[Any]:
         yield value
 
 
-def weight_bytes(model: nn.Module) -> int | None:
-    """What `state_dict` holds, with tied weights counted once."""
-    values = [item for value in model.state_dict(keep_vars=True).values() for item in stored_values(value)]
-    tensors = {_identity(value): value for value in values if isinstance(value, Tensor)}
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()) or None
+def weight_bytes(model: nn.Module, stored_width: int | None = None) -> int | None:
+    """The bytes of the weights in `state_dict`, with tied ones counted once.
+
+    `stored_width` is the bytes of a value in the checkpoint that the model came from. Widening a weight on loading adds
+    nothing to it, so no floating-point parameter counts as wider than that.
+    """
+    state = model.state_dict(keep_vars=True)
+    masks = {f"{name.removesuffix('_orig')}_mask" for name in state if name.endswith("_orig")}  # of torch's `prune`
+    sizes = {}
+    for name, value in state.items():
+        if name in masks or (NOT_A_WEIGHT.search(name) and not isinstance(value, nn.Parameter)):
+            continue
+        widest = stored_width if type(value) is nn.Parameter and value.is_floating_point() else None
+        for tensor in stored_values(value):
+            if isinstance(tensor, Tensor):
+                sizes[_identity(tensor)] = tensor.numel() * min(tensor.element_size(), widest or tensor.element_size())
+    return sum(sizes.values()) or None
+
+
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """For each parameter, all of its names."""
+    names = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names[id(weight)].append(name)
+    return list(names.values())
 
 
 def count_parameters(model: nn.Module) -> int | None:
@@ -33,7 +56,7 @@ def count_parameters(model: nn.Module) -> int | None:
     for layer in model.modules():
         tensors = [*layer.parameters(False), *layer.buffers(False)]
         if (size := _matrix_size(layer)) is not None:
-            weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
+            weight, bias = getattr(layer, "weight_orig", getattr(layer, "weight", None)), getattr(layer, "bias", None)
             counts[id(weight if isinstance(weight, nn.Parameter) else layer)] = size
             if isinstance(bias, Tensor):
                 counts[id(bias)] = bias.numel()

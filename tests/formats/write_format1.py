@@ -1,9 +1,9 @@
-"""Writes `project.tar.xz`: a project, its cache and its remote, as the release of format 1 left them.
+"""Writes `format1.tar.xz`: a project, its cache and its remote, as the release of format 1 left them.
 
 It must run against that release, and never needs to run again:
 
     git worktree add ../format1 ecac528
-    PYTHONPATH=../format1 python tests/format1/write_fixture.py
+    PYTHONPATH=../format1 python tests/formats/write_format1.py
 """
 
 import json
@@ -52,5 +52,5 @@ def write(root):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder))
-        with tarfile.open(Path(__file__).with_name("project.tar.xz"), "w:xz") as archive:
+        with tarfile.open(Path(__file__).with_name("format1.tar.xz"), "w:xz") as archive:
             archive.add(folder, ".")

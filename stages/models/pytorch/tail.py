@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stages.scoring.network import Network
+from stages.models.pytorch.network import Network
 
 
 class _AttentionCounter(TorchFunctionMode):

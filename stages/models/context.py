@@ -1,4 +1,4 @@
-"""How many tokens a model can take at once, according to its config."""
+"""What a model's config says: how many tokens the model takes at once, its RoPE, and its special ids."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ _LIMITS = (
     "max_sequence_length",
 )
 _TRAINING_LENGTHS = ("n_ctx", "seq_length")  # a model such as BLOOM, with no position table, also runs beyond these
+_ROPE_SECTIONS = ("rope_parameters", "rope_scaling")  # the second is the name in older configs
 _STRETCHING = ("linear", "dynamic", "yarn")  # kinds of RoPE scaling that lengthen the context by their factor
 
 
@@ -45,6 +46,21 @@ def rope_type(config: Any) -> str | None:
     return rope_setting(config, "rope_type") or rope_setting(config, "type")
 
 
+def original_context(config: Any) -> int:
+    """LongRoPE changes every position's encoding once the input is longer than this. 0 if there is no such length."""
+    key = "original_max_position_embeddings"
+    return text_setting(config, key) or rope_setting(config, key) or 0
+
+
+def has_dynamic_rope(config: Any) -> bool:
+    """Past its context, such a model encodes positions by the input's length. Each kind of layer may have a section."""
+    return any("dynamic" in str(text_setting(config, section)) for section in _ROPE_SECTIONS)
+
+
+def token_config(config: Any) -> dict[str, Any]:
+    return {key: text_setting(config, key) for key in ("model_type", "vocab_size", "bos_token_id", "eos_token_id")}
+
+
 def _stretched(config: Any, tokens: int) -> int:
     if rope_type(config) not in _STRETCHING:
         return tokens
@@ -63,7 +79,7 @@ def text_setting(config: Any, key: str) -> Any:
 
 
 def rope_setting(config: Any, key: str) -> Any:
-    for section in ("rope_parameters", "rope_scaling"):  # the second is the name in older configs
+    for section in _ROPE_SECTIONS:
         if rope := text_setting(config, section):
             return rope.get(key)
     return None

@@ -1,0 +1,142 @@
+"""A torch model that turns windows into states, in batches that fit its memory."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stages.libraries import library_version
+from stages.messages import UserError, say
+from stages.models.context import context_of, has_dynamic_rope, original_context
+from stages.models.pytorch.forward import evaluating, input_size, keeping_rope, running_dtype
+from stages.models.pytorch.fused_layers import fused_layers
+from stages.models.pytorch.network import split
+from stages.models.pytorch.plain import is_plain
+from stages.models.pytorch.size import count_parameters
+from stages.models.pytorch.tail import find_tail, only_at
+from stages.scoring import batches
+from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
+from stages.scoring.head import CPU_BLOCK
+from stages.scoring.logits_session import LogitsSession, Reducer
+from stages.scoring.session import Job, RunFacts, check_vocabulary, is_out_of_memory
+from stages.windows.plan import Plan
+
+CPU_TOKENS = 1024  # more only pushes a layer's tensors out of the cache
+GPU_TOKENS = 32768
+OFFLOADED_TOKENS = 8192  # on a CPU; each batch reads all the weights again
+SPARSE = 0.75  # the share of positions scored below which it pays to leave the others out
+MOST_LOGITS = 2**28  # in a batch of a model that has to run whole
+
+
+class TorchSession(LogitsSession):
+    def __init__(self, model: nn.Module, job: Job, size_bytes: int | None) -> None:
+        keep_freed_memory()
+        self.job = job
+        self.ids, self.devices, plan = job.ids.values, devices_of(model), job.plan
+        largest = batches.largest_id(self.ids, plan)
+        if inputs := input_size(model):
+            check_vocabulary(inputs, job.vocab_size, largest)
+        probe = torch.from_numpy(batches.first_tokens(self.ids, plan)).to(self.devices[0])
+        self.network = split(model, probe, min(job.vocab_size, largest + 1), exact=job.options.logits == "float32")
+        self.head = self.network.head
+        check_vocabulary(self.head.width, job.vocab_size, largest)
+        self.facts = self._describe(size_bytes)
+        self.batch_size = 1 if self.network.spans_batch else job.batch_size
+        self.batch_tokens = self._usual_batch_tokens()
+        self.tail = []
+        sparse = plan.scored.sum() < SPARSE * batches.input_lengths(plan).sum()
+        in_float32_on_cpu = (self.facts.device, self.facts.dtype) == ("cpu", "float32")
+        if sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
+            with evaluating(model):
+                self.tail = find_tail(self.network, probe)
+
+    def _describe(self, size_bytes: int | None) -> RunFacts:
+        model = self.network.model
+        facts = RunFacts(
+            **asdict(replace(self.job.options, dtype=running_dtype(model))),
+            device=next((device.type for device in self.devices if device.type != "cpu"), "cpu"),
+            fused=self.head.weight is not None,
+            transformers_version=library_version("transformers") if hasattr(model, "config") else None,
+            size_bytes=size_bytes,
+            parameters=count_parameters(model),
+        )
+        working_type = facts.dtype or str(self.network.tried.dtype).removeprefix("torch.")
+        if facts.logits == "float32" and not facts.fused and "float16" in working_type:
+            facts.logits = "model"
+            facts.notes.append(
+                f"Its head is no plain linear layer, so its logits are as it rounds them, in {working_type}. "
+                "That adds to any KL divergence. Running it in float32 avoids this."
+            )
+        if self.network.spans_batch:
+            facts.notes.append(
+                "Its output for a token depends on the rest of the batch, as with dynamically quantized activations, "
+                "so it was run on one window at a time."
+            )
+        return facts
+
+    def _usual_batch_tokens(self) -> int:
+        if self.facts.device != "cpu":
+            tokens = GPU_TOKENS
+        elif any(weight.is_meta for weight in self.network.model.parameters()):
+            tokens = OFFLOADED_TOKENS
+        else:
+            tokens = CPU_TOKENS
+        return min(tokens, MOST_LOGITS // self.head.width) if self.network.output_layer is None else tokens
+
+    def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
+        lengths = batches.input_lengths(windows)
+        while True:
+            spans = list(batches.spans(lengths, self.batch_tokens, self.batch_size, self._rope_groups(lengths)))
+            try:
+                return self._attempt([windows[span] for span in spans], reduce)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._back_off(lengths, spans)  # outside the handler, whose traceback holds the batch's tensors
+
+    def _rope_groups(self, lengths: np.ndarray) -> np.ndarray:
+        """Some kinds of RoPE depend on the length of the batch. Windows share one only if that changes nothing."""
+        config = getattr(self.network.model, "config", None)
+        if has_dynamic_rope(config):
+            return np.maximum(lengths, context_of(config).tokens or 0)
+        return lengths > original_context(config)
+
+    def _attempt(self, plans: list[Plan], reduce: Reducer) -> dict[str, Tensor]:
+        """Queue every batch, and only then wait for the device."""
+        pieces, done = [], 0
+        with evaluating(self.network.model), fused_layers(self.network.model):
+            for states, targets in self._states(plans):
+                for piece in reduce(states, targets, slice(done, done + len(targets))):
+                    pieces.append({name: download(values) for name, values in piece.items()})
+                done += len(targets)
+        wait(self.devices)
+        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def _states(self, plans: list[Plan]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The states at scored positions. Small batches are pooled, since each use of the head reads all of it."""
+        states, targets = [], []
+        for plan in plans:
+            batch = batches.gather(self.ids, plan)
+            positions = torch.from_numpy(batch.positions)
+            with only_at(self.tail, positions), keeping_rope(self.network.model):
+                every = self.network.states(upload(torch.from_numpy(batch.inputs), self.devices[0])).flatten(0, 1)
+            states.append(every[upload(positions, every.device)].to(self.network.head_device))
+            targets.append(batch.targets)
+            del every
+            if plan is plans[-1] or self.network.output_layer is None or sum(map(len, targets)) >= CPU_BLOCK[0] // 2:
+                pooled = torch.cat(states) if len(states) > 1 else states[0]
+                yield pooled, upload(torch.from_numpy(np.concatenate(targets)), self.network.head_device)
+                states, targets = [], []
+
+    def _back_off(self, lengths: np.ndarray, spans: list[slice]) -> None:
+        sizes = [len(lengths[span]) * int(lengths[span.start]) for span in spans if len(lengths[span]) > 1]
+        if not sizes:
+            raise UserError(
+                f"Out of memory with a single window of {lengths[0] + 1} tokens. "
+                "Lower seqlen, or set dtype=bfloat16 or device=auto."
+            )
+        self.batch_tokens, self.batch_size = max(sizes) // 2, None
+        torch.cuda.empty_cache()
+        say(f"Out of memory: going on with batches of {self.batch_tokens} tokens.")
