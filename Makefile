@@ -29,13 +29,13 @@ VERSIONED := tests/corpus tests/export tests/models tests/scoring tests/tokens t
 	tests/pipeline/test_dvc.py::test_repro_and_the_api_reuse_each_other_s_results \
 	tests/versions/test_versions.py::test_the_code_is_as_recorded_for_its_version
 
-test-oldest:  ## the oldest supported versions, those that the papers' loaders were run with, and the last transformers 4
+test-oldest: .venv/installed  ## the oldest supported versions, those of the papers' loaders, and the last transformers 4
 	tests/environments/install oldest
 	$(OLD_PYTEST) -m 'not whole and not consumers and not runtimes and not newest' $(VERSIONED)
 	tests/environments/install papers
 	$(OLD_PYTEST) tests/compat/test_records.py tests/compat/test_scripts.py tests/tokens/test_slow.py
-	tests/environments/install last4
-	$(OLD_PYTEST) --numprocesses 0 tests/scoring/test_windows_alone.py
+	"$(BIN)/pip" install --quiet --upgrade --no-deps --no-compile --target .venv-last4 --requirement tests/environments/last4.txt
+	PYTHONPATH=.venv-last4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$(BIN)/python" -m pytest tests/scoring/test_windows_alone.py
 
 versions: .venv/installed  ## accept the digests of the stages that load a model, if their golden outputs allow it
 	"$(BIN)/python" -m tests.versions.golden

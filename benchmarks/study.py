@@ -1,17 +1,29 @@
-"""A report over many results, `stages.results()` on them, and a folder of many small files: how their time grows."""
+"""A report over many results, listing and removing them, and a folder of many small files: how their time grows."""
 
+import itertools
 import os
 import sys
 import tempfile
 from contextlib import redirect_stderr
+from dataclasses import replace
+from functools import partial
 from io import StringIO
 from pathlib import Path
 
 import torch
 
 import stages
-from benchmarks.measure import command, interleaved, timed
+from benchmarks.measure import Cost, command, interleaved, timed
+from stages.result.kept import open_store
+from stages.store.home import Home
 from tests.projects import prose, write_corpus, write_model
+
+LISTING = """
+import time
+from stages import results
+start = time.perf_counter()
+print(len(results()), time.perf_counter() - start)
+"""
 
 
 def growth_row(work, peer, large, small, most, note=""):
@@ -35,23 +47,41 @@ def keep_results(root, count):
 
 def results(root):
     write_model(root / "model"), write_corpus(root / "corpus")
-    counts = (500, 50)
+    counts = (1000, 100)
     for count in counts:
         keep_results(root, count)
 
     def listing(count):
-        os.environ["LMSTAGES_HOME"] = str(root / f"home{count}")
-        found = []
-        cost = timed(lambda: found.extend(stages.results()))
-        assert len(found) == count
-        return cost
+        done = command([sys.executable, "-c", LISTING], LMSTAGES_HOME=root / f"home{count}")
+        found, seconds = done.output.split()
+        assert int(found) == count
+        return Cost(float(seconds))
 
     def report(count):
         return command([sys.executable, "-m", "stages.report"], LMSTAGES_HOME=root / f"home{count}")
 
-    for work, measure in (("`stages.results()` on 500 results", listing), ("A report over 500 results", report)):
-        costs = interleaved(*(lambda count=count, measure=measure: measure(count) for count in counts))
-        growth_row(work, "itself on 50", *costs, 10)
+    def growth(work, measure, large, small):
+        costs = interleaved(partial(measure, large), partial(measure, small))
+        growth_row(f"{work} {large:,} results", f"itself on {small:,}", *costs, 10)
+
+    growth("A report over", report, 1000, 100)
+    copy_results(root / "home1000", root / "home10000", 10)
+    growth("`stages.results()` in a new process, on", listing, 10_000, 1000)
+    os.environ["LMSTAGES_HOME"] = str(root / "home1000")
+    chosen = stages.results()[::100]
+    print(
+        f"| Ten `remove()` calls among 1,000 results | | {timed(lambda: [one.remove() for one in chosen])} | | | 1 s | |"
+    )
+
+
+def copy_results(source, home, times):
+    """Each result under several names, which is quicker than scoring so many."""
+    os.environ["LMSTAGES_HOME"] = str(source)
+    originals = stages.results()
+    os.environ["LMSTAGES_HOME"] = str(home)
+    store = open_store(Home.find())
+    for number, result in itertools.product(range(times), originals):
+        replace(result, name=f"{result.name}-{number}").keep_in(store)
 
 
 def small_files(root):

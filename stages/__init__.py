@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stages.api import build, calibration, perplexity, results, write_report
+    from stages.api import build, calibration, compare, perplexity, results, table, write_report
     from stages.compat.aqlm import get_loaders, set_seed
     from stages.compat.gptq_triton import get_dataset
     from stages.messages import UserError
@@ -13,11 +13,13 @@ __all__ = [
     "UserError",
     "build",
     "calibration",
+    "compare",
     "get_dataset",
     "get_loaders",
     "perplexity",
     "results",
     "set_seed",
+    "table",
     "write_report",
 ]
 _MODULES = {

@@ -4,31 +4,29 @@ Wherever `**settings` is taken, any key of the command line may be given. A data
 such as `{"path": ...}`, or rows in memory. A tokenizer is an object, a hub id or a folder.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stages import stored
-from stages.config.tags import flat_tags, tags_in
-from stages.files import TemporaryFolder
+from stages.config.tags import flat_tags
 from stages.loader_data import documents, draw, evaluation_ids, splits, tokens
 from stages.messages import UserError
-from stages.reporting.figures import Figure, with_superseded_marked
 from stages.request.arguments import as_python_call, is_name, request_for_role, request_from
-from stages.result import Result
-from stages.store import locks
-from stages.store.dvc_cache import open_stores
+from stages.result import kept
+from stages.result.comparison import compare
+from stages.result.overlap import Sample, with_overlaps
+from stages.result.result import Result
 from stages.store.home import Home
-from stages.store.model_names import ModelName
 from stages.windows.rows import unpadded
 
 if TYPE_CHECKING:
+    import pandas as pd
     import torch
 
-__all__ = ["Result", "build", "calibration", "perplexity", "results", "write_report"]
+__all__ = ["Result", "build", "calibration", "compare", "perplexity", "results", "table", "write_report"]
 __all__ += ["documents", "draw", "evaluation_ids", "splits", "tokens"]  # programs may import these from here
 
 
@@ -40,6 +38,7 @@ class _DefaultNumber(int):
     """The same for a number. A recipe's value takes its place."""
 
 
+Results = Result | Iterable[Result] | Mapping[str, Result | Iterable[Result]]
 _DEFAULT_DATASET = _Default("wikitext2")
 _NSAMPLES, _SEQLEN, _SEED = map(_DefaultNumber, (128, 2048, 0))
 
@@ -86,13 +85,10 @@ def perplexity(
 
     With `name`, the result of a model in memory is kept like any other. `force` scores a cached one again.
     """
-    if is_name(model):
-        label = str(model)
-    else:
+    if tokenizer is None and not is_name(model):
         from stages.models.memory import MemoryModel
 
-        label, tokenizer = MemoryModel(model).label, MemoryModel(model).name if tokenizer is None else tokenizer
-        if isinstance(tokenizer, str) and not tokenizer:
+        if not (tokenizer := MemoryModel(model).name):
             raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
     if dataset is _DEFAULT_DATASET:
         usual = None if settings.get("recipe") else "wikitext2"
@@ -112,56 +108,71 @@ def perplexity(
     )
     if objects.call or objects.reference is not None or objects.model is not None:
         objects = replace(objects, call=call)
-    request = replace(request, objects=objects, force=force)
-
-    folder = TemporaryFolder()
-    (output,) = request.make("evaluate", copy_to=folder.path)
-    if output.evaluation:
-        return Result.of(stored.as_figure(output.folder, ModelName(**output.evaluation["name"])), label)
-    size = request.given.get("size_bytes")
-    figure = Figure(folder.path, label, call, tags=tags_in(request.given), size_bytes=size and int(size))
-    return Result.of(figure, keep=folder)
+    (output,) = replace(request, objects=objects, force=force, holds_result=True).make("evaluate")
+    assert output.result
+    return output.result
 
 
-def results(*, tags: Mapping[str, Any] | None = None, superseded: bool = False, **values: Any) -> list[Result]:
+def results(
+    *, tags: Mapping[str, Any] | None = None, superseded: bool = False, removed: bool = False, **values: Any
+) -> list[Result]:
     """The results that the home keeps, oldest first. `values` are entries of `Result.to_dict()` that they must have.
 
-    A list stands for any of its values. With `superseded`, those that a newer one has replaced are listed too.
+    A list stands for any of its values. With `superseded`, those that a newer one has replaced are listed too. With
+    `removed`, only those that were removed are.
     """
-    stores = open_stores(Home.find())
     wanted = {key: value for key, value in values.items() if value is not None} | flat_tags(tags or {})
-    with locks.running(stores[-1]):
-        figures = stored.matching(stored.stored_figures(stores), wanted.items())
-        return [Result.of(figure) for figure in reversed(figures) if superseded or not figure.superseded]
+    found = kept.matching(kept.all_results(kept.open_store(Home.find())), wanted.items())
+    return [one for one in found if one.removed == removed and (superseded or removed or not one.superseded)]
+
+
+def table(
+    results: Results, metrics: Sequence[str] | None = None, *, over: str | None = None, intervals: bool = False
+) -> "pd.DataFrame":
+    """The main table: rows by name, the reference first, and columns by dataset and metric.
+
+    Its notes are in `attrs["notes"]`. `over` is a tag to average over, and `intervals` adds each metric's bounds.
+    """
+    from stages.reporting import formats, tables
+    from stages.reporting.study import Study
+
+    study = Study.of(_for_a_report(results, over), over)
+    frame = formats.data_frame(tables.main_table(study, tables.checked_metrics(study, metrics), intervals))
+    return frame if metrics else frame.loc[:, frame.columns.get_level_values("dataset") != ""]
 
 
 def write_report(
-    results: Result | Iterable[Result] | Mapping[str, Result | Iterable[Result]],
+    results: Results,
     folder: str | Path,
     samples: Iterable[str | Path] = (),
     *,
+    metrics: Sequence[str] | None = None,
     over: str | None = None,
+    x: str | None = None,
+    series: str | None = None,
+    intervals: bool = False,
 ) -> Path:
     """Write the tables, the charts and the page for these results, in their order, and return the page.
 
-    A mapping's keys name the models, each with one result or several. `over` is a tag to average over.
-    `samples` are folders from `build("sample")`, to be checked for overlap with the evaluation text.
+    `metrics` are those of the main table, and `over` is a tag to average over. The main chart is drawn against `x`,
+    with a line for each value of the tag `series`. `samples` are folders from `build("sample")` of other homes, which
+    are checked for overlap with the evaluation text as this home's are.
     """
     from stages.reporting import write
 
+    shown = with_overlaps(_for_a_report(results, over), [Sample.of_folder(Path(sample)) for sample in samples])
+    write.write_report(shown, Path(folder), write.View(metrics, over, x, series, intervals))
+    return Path(folder) / "report.html"
+
+
+def _for_a_report(results: Results, over: Any) -> list[Result]:
+    """A mapping's keys name the models, each with one result or several."""
     if not isinstance(over, str | None):
         raise UserError(f"over is the name of one tag, not {over!r}.")
-    # These lists keep the results, and so their temporary folders, until the report is written.
-    if isinstance(results, Mapping):
-        groups = {name: [some] if isinstance(some, Result) else list(some) for name, some in results.items()}
-        figures = [
-            replace(result.as_figure(), model=str(name), recency=None, is_named=True, superseded=False)
-            for name, group in groups.items()
-            for result in group
-        ]
-    else:
-        results = [results] if isinstance(results, Result) else list(results)
-        figures = with_superseded_marked([result.as_figure() for result in results])
-    figures = [replace(figure, place=place) for place, figure in enumerate(figures)]
-    write.write_report(figures, [Path(sample) for sample in samples], Path(folder), over)
-    return Path(folder) / "report.html"
+    named: Iterable[tuple[Any, Any]] = results.items() if isinstance(results, Mapping) else [(None, results)]
+    listed = [(name, one) for name, some in named for one in ([some] if isinstance(some, Result) else some)]
+    if wrong := [one for _, one in listed if not isinstance(one, Result)]:
+        raise UserError(f"Expected results, as stages.results() lists them, not a {type(wrong[0]).__name__}.")
+    anew: dict[str, Any] = {"is_named": True, "asked_at": None, "superseded": False}
+    shown = [one if name is None else replace(one, name=str(name), **anew) for name, one in listed]
+    return kept.for_a_report(shown, kept.open_store(Home.find()))

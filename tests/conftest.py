@@ -78,7 +78,8 @@ def no_charts(monkeypatch):
     """Drawing them takes most of a report's time."""
     from stages.reporting.charts.canvas import Chart
 
-    for module in ("size", "profiles"):
-        monkeypatch.setattr(
-            f"stages.reporting.charts.{module}.render", lambda name, *_: Chart(name, "<svg></svg>", b"")
-        )
+    def render(name, title, *_, **__):
+        return Chart(name, title, {"svg": b"<svg></svg>"})
+
+    for module in ("tradeoff", "profiles"):
+        monkeypatch.setattr(f"stages.reporting.charts.{module}.render", render)

@@ -75,8 +75,8 @@ def test_the_examples_run(page, reader, monkeypatch, capsys):
             assert "Error" not in capsys.readouterr().err
     if page.name == "study.md":
         table = (reader / "study-report/table.txt").read_text("utf-8")
-        assert len(names["results"]) == 26 and "5-bit" in table and "bits=4, calibration=pydocs" in table
-        assert (reader / "study-report/figures/kl-by-size-wikitext2.pdf").exists()
+        assert len(names["results"]) == 18 and "Wanda 60%" in table and names["frame"].shape == (10, 5)
+        assert (reader / "study-report/figures/perplexity-by-sparsity-wikitext2.pdf").exists()
         study = "".join(text for _, text in BLOCK.findall(page.read_text("utf-8"))[1:])
         assert len(list(filter(None, study.splitlines()))) <= 25
     if page.name == "api.md":

@@ -1,7 +1,6 @@
 """The stages as `dvc repro` runs them, in the project around the working directory."""
 
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +10,11 @@ from stages.config.overrides import from_params
 from stages.files import digest_of, json_bytes, md5_of, write_atomically
 from stages.messages import UserError, say, warn
 from stages.request.request import Request
+from stages.result import kept
+from stages.result.result import Result
 from stages.store.dvc_cache import Store, hash_of, run_key
 from stages.store.home import Home
-from stages.store.model_names import ModelName, record_name
-from stages.store.results import StoredResult, check_out_into, open_result
+from stages.store.outputs import StoredOutput, check_out, check_out_into, open_output
 
 if TYPE_CHECKING:
     from stages.request.build import Build
@@ -28,7 +28,7 @@ def configure() -> None:
     answer = _configuration(request)
     for path, settings in answer["settings"].items():
         write_atomically(Path(path), json_bytes(settings))
-    _prepare_restores(request.home, answer["model_name"])
+    _prepare_restores(request.home, answer["labels"])
     for message in dict.fromkeys(answer["warnings"]):
         warn(message)
 
@@ -56,8 +56,8 @@ def run_step(name: str) -> None:
                 warn(message)
         shutil.rmtree(step.declaration.output, ignore_errors=True)
         check_out_into(Path(step.declaration.output), result, result.listing)
-    request.record_use(output)
-    _prepare_restores(request.home, _configuration(request)["model_name"])
+    output = request.finish(output)
+    _prepare_restores(request.home, _configuration(request)["labels"])
     if step.stage == "download":  # later stages would repeat these
         for message in dict.fromkeys(output.warnings):
             warn(message)
@@ -75,10 +75,9 @@ def _configuration(request: Request) -> dict[str, Any]:
 
         build.pins.will_score = True
         settings = {declared.settings_file: _settings_file(build, name) for name, declared in declarations().items()}
-        evaluate = build.resolver.step("evaluate")
-        warn_if_one_file_serves_both_roles(build.resolver, build.runner, evaluate, both=True)
-        name = build.model_name()
-        return {"settings": settings, "warnings": build.resolver.warnings, "model_name": asdict(name) if name else None}
+        warn_if_one_file_serves_both_roles(build.resolver, build.runner, [build.resolver.step("report")])
+        labels = None if build.resolver.step("evaluate").skip_reason else build.labels()
+        return {"settings": settings, "warnings": build.resolver.warnings + build.resolver.hints, "labels": labels}
 
     return request.ask(["configure", md5_of(DVC_YAML.read_bytes())], resolve_all)
 
@@ -96,23 +95,23 @@ def _is_declared_as_in_package(name: str) -> bool:
     return read_declarations(DVC_YAML).get(name) == declarations()[name]
 
 
-def _prepare_restores(home: Home, model_name: dict[str, Any] | None) -> None:
+def _prepare_restores(home: Home, labels: dict[str, Any] | None) -> None:
     """DVC restores cached results without running our code. This does beforehand what that code would have done.
 
-    It removes damaged files, which DVC would not notice, marks the results as used, and names the evaluation.
+    It removes damaged files, which DVC would not notice, marks the outputs as used, and keeps the result.
     """
     store = Store.of(home)
-    found: dict[Declaration, StoredResult] = {}
+    found: dict[Declaration, StoredOutput] = {}
     for declared in read_declarations(DVC_YAML).values():
         hashes = {declared.settings_file: md5_of(Path(declared.settings_file).read_bytes())}
         for producer, result in found.items():
             paths = {dep: producer.path_in_output(dep) for dep in declared.deps}
             hashes |= {dep: hash_of(result.listing, path) for dep, path in paths.items() if path is not None}
         for record in store.records(run_key(declared.command, hashes, declared.output)):
-            if stored := open_result(store, record):
+            if stored := open_output(store, record):
                 found[declared] = stored
-                store.has_all(stored.hashes)
+                is_whole = store.has_all(stored.hashes)
                 record.touch()
-                if stored.stage == "evaluate" and model_name:
-                    record_name(store, stored.tree, ModelName(**model_name))
+                if stored.stage == "evaluate" and labels and is_whole:
+                    kept.keep(kept.open_store(home), Result.of_folder(check_out(stored, store), labels))
                 break

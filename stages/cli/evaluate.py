@@ -8,15 +8,16 @@ from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
 
-from stages.cli.comparison import comparison
 from stages.cli.sweep import make_each
 from stages.messages import UserError, say
+from stages.reporting import formats
 from stages.reporting.formatting import printable
+from stages.reporting.study import Study
+from stages.reporting.tables import main_table
 from stages.request.output import Output
 from stages.request.request import Request
+from stages.result.result import Result
 from stages.scoring.metrics import METRICS, RESERVED_NAMES
-from stages.store.model_names import ModelName
-from stages.stored import as_figure
 
 UNMET = 3  # the exit status
 FLAGS: dict[str, dict[str, Any]] = {
@@ -62,12 +63,12 @@ class Bound:
 def evaluate(requests: list[Request], arguments: Namespace) -> None:
     bounds = list(map(Bound.parse, arguments.require))
     failures: list[str] = []
-    runs: dict[str, dict[str, Any]] = {}
+    results: dict[str | None, Result] = {}
 
-    def inspect(output: Output, swept: str) -> None:
-        runs[swept] = output.counts
-        assert output.evaluation
-        result = as_figure(output.folder, ModelName(**output.evaluation["name"])).to_dict()
+    def inspect(output: Output) -> None:
+        assert output.result
+        results[output.result.id] = output.result
+        result = output.result.to_dict()
         failures.extend(filter(None, (bound.failure(result) for bound in bounds)))
         if arguments.json:
             print(json.dumps(result))
@@ -75,8 +76,8 @@ def evaluate(requests: list[Request], arguments: Namespace) -> None:
     try:
         make_each("evaluate", requests, arguments, inspect)
     finally:
-        if len(runs) > 1:
-            say(f"\n{comparison(runs)}\n")
+        if len(requests) > 1 and results:
+            say(f"\n{formats.terminal(main_table(Study.of(list(results.values()))))}\n")
         for failure in failures:
             say(printable(failure))
     if failures:

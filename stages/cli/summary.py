@@ -5,7 +5,7 @@ from typing import Any
 from stages.messages import in_units
 from stages.reporting.formatting import HEAD_ONLY, describe, printable
 from stages.request.output import Output
-from stages.scoring.metrics import METRICS, with_size_label
+from stages.scoring.metrics import METRICS
 
 COUNTS = ["rows", "empty_rows", "null_rows", "documents", "tokens", "windows", "tokens_dropped", "samples", "missing"]
 COUNTS += ["skipped", "special_tokens_in_text", "sources"]
@@ -27,8 +27,7 @@ def summary(output: Output) -> str:
             lines.append(
                 f"  {metrics['conversations']:,} conversations, of which {metrics['conversations_cut']:,} were cut"
             )
-        if output.evaluation:
-            metrics = with_size_label(metrics, output.evaluation["name"]["size_bytes"])
+        metrics = output.result.metrics if output.result else metrics
         if metrics.get("size_bytes"):
             bits = f", {metrics['bits_per_weight']:.2f} bits per weight" if metrics["bits_per_weight"] else ""
             lines.append(f"  size: {in_units(metrics['size_bytes'])}{bits}")

@@ -19,7 +19,7 @@ from stages.run_options import OPTION_KEYS
 if TYPE_CHECKING:
     from stages.request.build import Build
 
-Inspect = Callable[[Output, str], None]  # is given each output before its folder is printed, and its swept settings
+Inspect = Callable[[Output], None]  # is given each output before its folder is printed
 _SCORING_STAGES = ("score", "evaluate", "report")
 _HOW_IT_LOADS = (*OPTION_KEYS, "device")
 _MODEL_KEYS = ("model", "revision", *_HOW_IT_LOADS)
@@ -28,7 +28,6 @@ _REFERENCE_KEYS = ("reference", "reference_revision", *_HOW_IT_LOADS, "reference
 
 def make_each(stage: str, requests: list[Request], arguments: Namespace, inspect: Inspect | None = None) -> None:
     """In a sweep, a combination that fails does not stop the others."""
-    swept = [key for key in requests[0].given if len({repr(request.given.get(key)) for request in requests}) > 1]
     finished: dict[int, list[Output]] = {}
     failed = printed = 0
     for index, outcome in outcomes(stage, requests, arguments):
@@ -43,7 +42,7 @@ def make_each(stage: str, requests: list[Request], arguments: Namespace, inspect
         while printed in finished:
             for output in finished[printed]:
                 if inspect:
-                    inspect(output, " ".join(to_word(key, requests[printed].given.get(key)) for key in swept))
+                    inspect(output)
                 print(output.folder, flush=True)
             printed += 1
     if failed:

@@ -16,8 +16,9 @@ def code_digest(package: Path, *modules: str) -> str:
     digest = hashlib.sha256()
     for path in imported_files(package, *modules):
         digest.update(_parse(path)[0].encode())
-        if (template := path.with_suffix(".html")).exists():
-            digest.update(template.read_text("utf-8").encode())  # read as text, since a checkout may have CRLF
+        for resource in (path.with_suffix(suffix) for suffix in (".html", ".js")):
+            if resource.exists():
+                digest.update(resource.read_text("utf-8").encode())  # read as text, since a checkout may have CRLF
     return digest.hexdigest()[:16]
 
 

@@ -5,6 +5,7 @@ from stages.config.overrides import Overrides, to_word
 from stages.config.schema import GROUPS, KEYS, Config
 from stages.config.tags import flat_tags
 from stages.keys import Kind
+from stages.run_options import OPTION_KEYS, ResolvedOptions
 
 
 def evaluate_command(config: Config, pinned: Overrides) -> str:
@@ -26,6 +27,18 @@ def evaluate_command(config: Config, pinned: Overrides) -> str:
     values |= flat_tags(config.tags or {})
     values |= {name: value for name, value in pinned.items() if value is not None}
     return " ".join(["python -m stages.evaluate --defaults", *(to_word(*item) for item in values.items())])
+
+
+def pinned_options(model: ResolvedOptions, reference: ResolvedOptions | None) -> Overrides:
+    """The options as they were resolved, so that another machine runs both models in the same way."""
+    pinned = {}
+    for name in OPTION_KEYS:
+        own, references = getattr(model, name), getattr(reference, name, None)
+        if (own or references) not in (None, False, KEYS[name].default):
+            pinned[name] = own or references
+        if f"reference_{name}" in KEYS and references not in (None, pinned.get(name)):
+            pinned[f"reference_{name}"] = references
+    return pinned
 
 
 def _package_option(package: Conf, group: str, *wanted: str) -> str:

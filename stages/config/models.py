@@ -95,6 +95,8 @@ class Models:
         """What a report calls the model: `name`, its path as typed, or its hub id with any revision."""
         if self.config.name is not None:
             return self.config.name
+        if self.model.in_memory:
+            return self.model.label
         if not self.model.commit:
             return os.path.normpath(self.config.model)
         if self.config.revision in (None, "main"):

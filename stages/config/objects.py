@@ -14,4 +14,5 @@ class Objects:
     tokenizer_is_slow: bool = False  # it is a slow tokenizer of transformers 4
     model: Any = None
     reference: Any = None
+    has_text: bool = False  # whether a dataset is in memory
     call: str | None = None  # the call as Python text, shown where no command could repeat it

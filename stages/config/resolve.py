@@ -1,13 +1,14 @@
 """Resolves a request into steps: each stage with its settings and its inputs. The runner runs them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
 from stages.config import mixture, stage_settings
-from stages.config.command import evaluate_command
+from stages.config.command import evaluate_command, pinned_options
 from stages.config.compose import Conf, combine, compose
 from stages.config.graph import Input, Step, declarations
 from stages.config.models import Models
@@ -18,15 +19,17 @@ from stages.config.splits import RoleData, dataset_of, find_data, label_of
 from stages.config.stage_settings import defining_values, fill
 from stages.config.versions import stage_version
 from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
-from stages.definition import Definition, Labels
 from stages.external import External, Pins
+from stages.libraries import library_version
 from stages.messages import NoSuchRole, UserError
 from stages.models.gguf import GgufModel
 from stages.models.model import Model
 from stages.pipeline import evaluate, reference, report, sample, score, tokenizer
+from stages.result.definition import Definition, Labels
 from stages.run_options import OPTION_KEYS
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.from_gguf import GgufTokenizer
+from stages.tokens.frozen import Frozen
 from stages.tokens.source import MemoryTokenizer, NamedTokenizer
 from stages.tokens.tokenizer import Text8Tokenizer
 from stages.windows.samplers import check_size
@@ -36,12 +39,13 @@ class Resolver:
     """Steps are resolved on demand, so that evaluating never looks at the train split, nor sampling at weights."""
 
     def __init__(
-        self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins, specials_of: Callable[[Step], Any]
+        self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins, frozen_by: Callable[[Step], Frozen]
     ) -> None:
-        """`specials_of` runs a tokenizer step and gives its specials.json, which one protocol needs to know."""
+        """`frozen_by` runs a tokenizer step, for the few decisions that depend on what the tokenizer does."""
         self.conf, self.overrides, self.objects, self.pins = conf, overrides, objects, pins
-        self.config, self._specials_of = compose(conf, overrides), specials_of
-        self.warnings: list[str] = []
+        self.config, self._frozen_by = compose(conf, overrides), frozen_by
+        self.warnings: list[str] = []  # these qualify a result, and are kept with it
+        self.hints: list[str] = []  # these are only for the one who asked
         self.models = Models(self.config, objects, pins, "model" in overrides, self.warnings)
         self._steps: dict[str, Step] = {}
         self._data: dict[str, RoleData] = {}
@@ -83,21 +87,59 @@ class Resolver:
         is_chosen = self.config.recipe or fill(tokenizer.Settings, self.config, role).slow_tokenizer is not None
         return source if isinstance(source, NamedTokenizer) and not is_chosen else None
 
-    def command(self) -> str:
-        if self.objects.call:
-            return self.objects.call
+    def labels(self) -> dict[str, Any]:
+        """The fields of the result that no cache key holds: its labels, and the commands that repeat it."""
+        config, models, is_named = self.config, self.models, self.config.name is not None
+        return {
+            "name": models.model_name(),
+            "tags": config.tags or {},
+            "size_label": config.size_bytes,
+            "is_named": is_named,
+            "is_fallback": models.names_a_commit and not is_named,
+            "command": self.objects.call or self._command(),
+            "reference_command": self._reference_command(),
+            "reference_commit": models.reference and models.reference.commit,
+            "version": library_version("lmstages"),
+        }
+
+    def _command(self) -> str:
         models = self.models
-        pinned: Overrides = {"revision": models.model.commit, "seqlen": models.seqlen("eval")}
+        pinned: Overrides = {"revision": models.model.commit, **self._pinned_text()}
         pinned["reference_revision"] = models.reference and models.reference.commit
-        for name in OPTION_KEYS:  # as they were resolved, so that another machine runs both models in the same way
-            own, references = getattr(models.options, name), getattr(models.reference_options, name, None)
-            if (own or references) not in (None, False, KEYS[name].default):
-                pinned[name] = own or references
-            if f"reference_{name}" in KEYS and references not in (None, pinned.get(name)):
-                pinned[f"reference_{name}"] = references
-        if not self._evaluates_a_mixture:
-            pinned["eval_dataset.revision"] = self.data("eval").located.commit
-        return evaluate_command(self._eval_config, pinned)
+        return evaluate_command(self._eval_config, pinned | pinned_options(models.options, models.reference_options))
+
+    def _reference_command(self) -> str | None:
+        """The command that scores the reference alone on the same tokens, if the request has no part in memory."""
+        config, reference, options = self._eval_config, self.models.reference, self.models.reference_options
+        if reference is None or options is None or reference.in_memory or self.objects.has_text:
+            return None
+        tokenizer = None
+        if not self._tokenizes_as(reference):
+            if self.objects.tokenizer:
+                return None
+            is_reference_s = isinstance(self.models.model, GgufModel) and isinstance(reference, GgufModel)
+            tokenizer = config.tokenizer or (None if is_reference_s else config.model)
+        usual = {key: KEYS[key].default for key in KEYS if key.startswith("reference") or key in OPTION_KEYS}
+        usual |= {"trust_remote_code": config.trust_remote_code, "name": None, "tags": None, "size_bytes": None}
+        alone = replace(config, **usual, model=str(config.reference), revision=None, tokenizer=tokenizer)
+        pinned = {"revision": reference.commit, **self._pinned_text(), **pinned_options(options, None)}
+        return evaluate_command(alone, pinned)
+
+    def _tokenizes_as(self, model: Model) -> bool:
+        """Whether the model's own tokenizer is the one in use."""
+        saved, in_use = self.models.with_tokenizer(model), self.tokenizer_step("eval")
+        if saved is None:
+            return False
+        own = self._new_step("tokenizer", in_use.settings, source=self.models.tokenizer_of(saved, in_use.settings))
+        if own.externals["source"].key == in_use.externals["source"].key:
+            return True
+        with suppress(UserError):  # it cannot be loaded
+            return self._frozen_by(own).key == self._frozen_by(in_use).key
+        return False
+
+    def _pinned_text(self) -> Overrides:
+        commit = None if self._evaluates_a_mixture else self.data("eval").located.commit
+        return {"seqlen": self.models.seqlen("eval"), "eval_dataset.revision": commit}
 
     # One method for each stage of dvc.yaml.
 
@@ -196,7 +238,7 @@ class Resolver:
         weights = models.model.weights(self.pins)
         theirs = models.reference.weights(self.pins).key if models.reference else None
         if weights.key and (weights.key, models.options) == (theirs, models.reference_options):
-            self.warnings.append(
+            self.hints.append(
                 f"{models.model.label} is compared with itself, run in the same way, so its KL divergence is 0. For "
                 "a dtype's noise floor, give the reference another, as in dtype=bfloat16 reference_dtype=float32."
             )
@@ -216,10 +258,7 @@ class Resolver:
         return self._new_step("evaluate", replace(settings, definition=definition.flat()))
 
     def _report(self) -> Step:
-        if self.step("evaluate").skip_reason:
-            return self._new_step("report", report.Settings(model="", command=""))
-        labels = self.config.tags or {}, self.config.size_bytes
-        return self._new_step("report", report.Settings(self.models.model_name(), self.command(), *labels))
+        return self._new_step("report", report.Settings({} if self.step("evaluate").skip_reason else self.labels()))
 
     def _new_step(self, name: str, settings: Any, **externals: External) -> Step:
         """The step's inputs are the files that dvc.yaml lists for it."""
@@ -250,7 +289,7 @@ class Resolver:
         return self.config.eval_dataset.source == "mixture" and self.config.eval_dataset.eval_split is not None
 
     def _of_source(self, overrides: Overrides) -> "Resolver":
-        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins, self._specials_of)
+        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins, self._frozen_by)
         source.warnings = source.models.warnings = self.warnings
         return source
 
@@ -276,7 +315,7 @@ class Resolver:
             return config
         if not isinstance(model := self.models.model, GgufModel):
             return config
-        bos, specials = GgufTokenizer(model.file).added_bos, self._specials_of(self.tokenizer_step("eval"))
+        bos, specials = GgufTokenizer(model.file).added_bos, self._frozen_by(self.tokenizer_step("eval")).specials
         if bos not in (None, ours := specials["eos"] if specials["bos"] is None else specials["bos"]):
             raise UserError(
                 f"llama.cpp starts each window of {model.label} with the id {bos}, but the tokenizer's BOS is {ours}. "

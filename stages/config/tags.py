@@ -1,11 +1,11 @@
 """A result's tags, as flat overrides such as `tags.bits`."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from stages.messages import UserError
+from stages.result.labels import check_tags
 
 PREFIX = "tags."
 
@@ -22,10 +22,7 @@ def flat_tags(tags: Any) -> dict[str, Any]:
 
 def tags_in(overrides: Mapping[str, Any]) -> dict[str, Any]:
     tags = {key.removeprefix(PREFIX): value for key, value in overrides.items() if is_tag(key) and value is not None}
-    for name, value in tags.items():
-        is_plain = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
-        if not is_plain or not re.fullmatch(r"[^=]+", name):
-            raise UserError(f"The tag {name!r} is {value!r}. A tag has a name without =, and is text or a number.")
+    check_tags(tags)
     return tags
 
 

@@ -33,7 +33,7 @@ def current_digest(stage: str) -> str:
 @cache
 def sources_hash() -> str:
     """Changes with any edit to the package."""
-    paths = sorted([*PACKAGE.rglob("*.py"), *PACKAGE.glob("reporting/*.html"), VERSIONS_FILE, TEMPLATE / "dvc.yaml"])
+    paths = sorted([*PACKAGE.rglob("*.py"), *PACKAGE.glob("reporting/page.*"), VERSIONS_FILE, TEMPLATE / "dvc.yaml"])
     return md5_of(b"\0".join(path.read_bytes() for path in paths))
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from stages.definition import RUN_FACTS
 from stages.executor import Arrays
 from stages.files import json_bytes, read_json
 from stages.pipeline.records import DERIVED, Counts, Provenance, ScoreFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
-from stages.reporting.passages import worst
+from stages.reporting.passages import worst_passages, worst_tokens
+from stages.result.definition import RUN_FACTS
 from stages.run_options import of_reference
-from stages.scoring.metrics import mean_over_domains, size_metrics, summarize, window_sums
+from stages.scoring.metrics import COUNTS, mean_over_domains, size_metrics, summarize, window_sums
 from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows.pieces import Pieces, glm_totals
@@ -63,10 +63,10 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     bounds = zip(plan.start + plan.score_from, plan.start + plan.length, strict=True)
     np.save(out / "targets.npy", np.concatenate([ids[first:end] for first, end in bounds]))
     if "reference_nll" in arrays:
-        passages = worst(arrays, plan, ids, inputs.tokenizer.decoder())
-        for passage in passages:
-            passage["window"] = int(pieces.window[passage["window"]])
-        (out / "passages.json").write_bytes(json_bytes(passages))
+        for name, find in (("passages", worst_passages), ("tokens", worst_tokens)):
+            found = find(arrays, plan, ids, inputs.tokenizer.decoder())
+            found = [one | {"window": int(pieces.window[one["window"]])} for one in found]
+            (out / f"{name}.json").write_bytes(json_bytes(found))
     notes, breakdown = provenance.notes + scoring.notes, {}
     if spans.names:
         domains = _by_domain(settings, arrays, pieces, text, spans.names)
@@ -97,7 +97,12 @@ def _summarize(
     plan, unit = pieces.plan, "passage" if settings.passage else "token"
     if settings.windows == "documents" and len(np.unique(plan.group)) == 1:  # a lone document's windows are the draws
         plan = replace(plan, group=pieces.window)
-    metrics = summarize(arrays, plan, text, unit=unit, accuracy_name=settings.accuracy, glm=glm)
+    options: dict[str, Any] = {"unit": unit, "accuracy_name": settings.accuracy, "glm": glm}
+    metrics = summarize(arrays, plan, text, **options)
+    if "reference_nll" in arrays:  # the reference's own metrics, so that a table can show it without scoring it again
+        theirs = {name: arrays[f"reference_{name}"] for name in ("nll", "correct")}
+        own = summarize(theirs, plan, text, **options)
+        metrics |= of_reference({name: value for name, value in own.items() if name not in COUNTS})
     return metrics | {"windows": len(np.unique(pieces.window))}
 
 
@@ -114,10 +119,10 @@ def _by_domain(
 
 
 def _sizes(scoring: ScoreFacts) -> dict[str, Any]:
-    sizes = size_metrics(scoring.model["size_bytes"], scoring.model["parameters"])
-    if scoring.reference:
-        sizes |= of_reference(size_metrics(scoring.reference["size_bytes"], scoring.reference["parameters"]))
-    return sizes
+    def of(facts: dict[str, Any]) -> dict[str, Any]:
+        return size_metrics(facts["size_bytes"], facts["parameters"]) | {"sparsity": facts["sparsity"]}
+
+    return of(scoring.model) | (of_reference(of(scoring.reference)) if scoring.reference else {})
 
 
 def _windows_table(nll: np.ndarray, pieces: Pieces) -> bytes:

@@ -7,18 +7,16 @@ from typing import Any
 from stages.files import read_json
 from stages.pipeline.records import Counts
 from stages.pipeline.runtime import Runtime
-from stages.reporting.figures import Figure
 from stages.reporting.write import write_report
+from stages.result.overlap import Sample, with_overlaps
+from stages.result.result import Result
 
 LIBRARIES = ("matplotlib",)
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: str
-    command: str
-    tags: dict[str, Any] = field(default_factory=dict)
-    size_bytes: int | None = None
+    labels: dict[str, Any] = field(default_factory=dict)  # the result's name, tags and commands
 
 
 @dataclass(frozen=True)
@@ -28,10 +26,9 @@ class Inputs:
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    figure = Figure(inputs.evaluate, settings.model, settings.command, None, settings.tags, settings.size_bytes)
-    figures = [] if _was_skipped(inputs.evaluate) else [figure]
-    samples = [] if _was_skipped(inputs.sample) else [inputs.sample]
-    return {"text": write_report(figures, samples, out)}
+    results = [] if _was_skipped(inputs.evaluate) else [Result.of_folder(inputs.evaluate, settings.labels)]
+    samples = [] if _was_skipped(inputs.sample) else [Sample.of_folder(inputs.sample)]
+    return {"text": write_report(with_overlaps(results, samples), out)}
 
 
 def _was_skipped(folder: Path) -> bool:

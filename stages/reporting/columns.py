@@ -1,163 +1,121 @@
-"""Groups figures into the columns of a table. Only figures that may be compared share one."""
+"""Groups results into columns. A column is one text, scored in one way, so only comparable results share one."""
 
-import json
-import re
 from collections import defaultdict
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from stages.definition import RUN_FACTS
-from stages.reporting import format1
-from stages.reporting.figures import Figure, settings_key
 from stages.reporting.formatting import printable, setting
-from stages.reporting.rows import differing_facts, distinct_results, newest_first, reference_labels, row_labels
+from stages.result.definition import is_on
+from stages.result.result import Result
 
-# Facts about the model that are marked where they differ within a column.
-MARKED = (*RUN_FACTS, "scorer", "tokenizer")
-Group = tuple[dict[str, Any], list[Figure]]  # the settings of a column, and its figures
+Item = TypeVar("Item")
+
+_PUBLISHED_NAMES = {
+    "wikitext2": "WikiText-2",
+    "wikitext103": "WikiText-103",
+    "ptb": "PTB",
+    "ptb_new": "PTB-new",
+    "c4": "C4",
+    "c4_new": "C4-new",
+    "lambada": "LAMBADA",
+    "lambada_openai": "LAMBADA (OpenAI)",
+    "pg19": "PG-19",
+}
+_ALWAYS_NAMED = ("seqlen", "stride", "limit", "budget", "format", "recipe")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Column:
-    """One text, scored in one way."""
-
+    results: list[Result]
     settings: dict[str, Any]  # with the labels of its dataset, split and protocol
-    qualifiers: str  # the protocol, seqlen, and whatever else tells it from its neighbours
-    labels: dict[Figure, str]  # each figure's row
-    references: dict[Figure, str]  # the name of the reference, for each figure that has one
-
-    @property
-    def figures(self) -> list[Figure]:
-        return list(self.labels)
+    distinguishing: tuple[str, ...] = ()  # the settings in which it differs from other columns of its dataset
+    suffix: str = ""  # the fewest of those that tell it from them
 
     @property
     def dataset(self) -> str:
         return printable(self.settings["dataset"])
 
     @property
-    def title(self) -> str:
-        return f"{self.dataset} ({self.qualifiers})"
+    def key(self) -> str:
+        """Its name in a data frame."""
+        return self.dataset + self.suffix
 
-    @cached_property
-    def mixed(self) -> list[str]:
-        """The facts about the model in which its figures differ."""
-        return differing_facts(self.figures, MARKED)
+    @property
+    def heading(self) -> str:
+        return _PUBLISHED_NAMES.get(self.dataset, self.dataset) + self.suffix
 
-    @cached_property
-    def by_reference(self) -> dict[str, list[Figure]]:
-        """The figures that have a reference, under its name."""
-        groups = defaultdict(list)
-        for figure in self.labels:
-            if figure.reference:
-                groups[self.references[figure]].append(figure)
-        return dict(groups)
+    @property
+    def named_keys(self) -> list[str]:
+        """The settings that are spelt out wherever the column is described."""
+        usual = [key for key in _ALWAYS_NAMED if self.settings.get(key)]
+        return list(dict.fromkeys(["protocol", *usual, *self.distinguishing]))
 
-    @cached_property
-    def contests(self) -> list[list[Figure]]:
-        """The standing figures that are ranked against each other: those of each reference, or else all."""
-        groups = list(self.by_reference.values()) or [list(self.rows.values())]
-        return list(filter(None, ([figure for figure in group if not figure.superseded] for group in groups)))
+    def described(self, keys: Iterable[str]) -> str:
+        return ", ".join(setting(key, self.settings.get(key)) for key in keys)
 
-    @cached_property
-    def rows(self) -> dict[str, Figure]:
-        """One figure for each row. A model that was scored both alone and beside a reference is shown once."""
-        rows: dict[str, Figure] = {}
-        for figure, label in self.labels.items():
-            rows.setdefault(label, figure)
-        return rows
+    @property
+    def has_mixed_tokenizers(self) -> bool:
+        return len({result.settings.get("tokenizer") for result in self.results}) > 1
 
 
-def known_facts(figure: Figure) -> dict[str, Any]:
-    return {key: value for key, value in figure.definition.model.flat().items() if value is not None}
-
-
-def row_order(figure: Figure, label: str) -> tuple[Any, ...]:
-    """The caller's order, or else that of the names, in which w4 comes before w16."""
-    words = [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(re.split("([0-9]{1,18})", label))]
-    return figure.place or 0, words, label
-
-
-def differing(columns: list[dict[str, Any]]) -> list[str]:
-    """The settings in which these columns differ. Across formats, only those that both record can be compared."""
-    keys = {key for settings in columns for key in settings}
-    if len({settings.get("format") for settings in columns}) > 1:
-        keys &= {"format", "dataset", "split", "protocol", *format1.SHARED_SETTINGS}
-    return [key for key in sorted(keys) if len({repr(settings.get(key)) for settings in columns}) > 1]
-
-
-def arrange(figures: list[Figure]) -> list[Column]:
-    """The columns, in an order that does not depend on that of the figures."""
-    figures = list(dict.fromkeys(figures))
-    groups = _merge_format1([part for group in _by_settings(figures) for part in _by_scored_tokens(group)])
-    labels = row_labels(figures, [distinct_results(members) for _, members in groups])
-    references = reference_labels(list(labels))
-    everything = [settings | _column_labels(members) for settings, members in groups]
-
-    neighbours = defaultdict(list)
-    for settings in everything:
-        neighbours[settings["dataset"], settings["protocol"]].append(settings)
-    distinguishing = {labels: differing(group) for labels, group in neighbours.items()}
-    columns = []
-    for settings, (_, members) in zip(everything, groups, strict=True):
-        keys = ["seqlen", *(key for key in ("stride", "limit", "budget", "format", "recipe") if settings.get(key))]
-        keys += [key for key in distinguishing[settings["dataset"], settings["protocol"]] if key != "recipe"]
-        named = [setting(key, settings.get(key)) for key in dict.fromkeys(keys) if key != "format" or key in settings]
-        shown = sorted((figure for figure in members if figure in labels), key=lambda one: _order(one, labels[one]))
-        qualifiers = ", ".join([printable(settings["protocol"]), *named])
-        columns.append(Column(settings, qualifiers, {figure: labels[figure] for figure in shown}, references))
-    return sorted(columns, key=lambda one: (one.dataset, one.settings["protocol"], one.settings["seqlen"], one.title))
-
-
-def _by_settings(figures: list[Figure]) -> list[Group]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """In the order in which the groups first come."""
     groups = defaultdict(list)
-    for figure in figures:
-        groups[settings_key(figure)].append(figure)
-    return [(json.loads(settings), members) for settings, members in groups.items()]
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
 
 
-def _by_scored_tokens(group: Group) -> list[Group]:
-    """Under one tokenizer, equal settings must score the same tokens. Figures from other code may not have."""
-    settings, figures = group
-    tokenizers = {figure.definition.model.tokenizer for figure in figures}
-    if len({(figure.definition.model.tokenizer, figure.scored_digest) for figure in figures}) == len(tokenizers):
-        return [group]
-    parts = defaultdict(list)
-    for figure in figures:
-        parts[f"{figure.metrics['tokens_scored']}:{figure.scored_digest}"].append(figure)
-    return [(settings | {"scored_tokens": tokens}, members) for tokens, members in parts.items()]
+def columns_of(results: list[Result]) -> list[Column]:
+    """In the order of the results."""
+    columns = []
+    for group in grouped(results, lambda result: result.definition.settings_key):
+        # Under one tokenizer, equal settings score the same tokens. Results from other code may not have.
+        is_split = len({one.text_key for one in group}) > len({one.settings.get("tokenizer") for one in group})
+        for members in grouped(group, lambda result: result.scored_digest) if is_split else [group]:
+            tokens = {"scored_tokens": f"{members[0].metrics['tokens_scored']}:{members[0].scored_digest}"}
+            settings = {key: value for one in members for key, value in one.definition.settings.items()}
+            columns.append(Column(members, settings | _labels(members) | (tokens if is_split else {})))
+    for neighbours in grouped(columns, lambda column: column.dataset):
+        keys = _differing([column.settings for column in neighbours])
+        shortest = _fewest_that_tell_apart(neighbours, keys)
+        for column in neighbours:
+            column.distinguishing = tuple(keys)
+            column.suffix = f" ({column.described(shortest)})" if shortest else ""
+    return columns
 
 
-def _merge_format1(groups: list[Group]) -> list[Group]:
-    """A column of format 1 joins a current one if a figure of each shows that they score the same tokens alike."""
-    merged = [(settings, list(figures)) for settings, figures in groups if not figures[0].is_format1]
-    current = {_evidence(figure): figures for _, figures in merged for figure in figures}
-    for settings, figures in groups:
-        if figures[0].is_format1:
-            twins = [current[evidence] for evidence in map(_evidence, figures) if evidence in current]
-            if twins:
-                twins[0].extend(figures)
-            else:
-                merged.append((settings, figures))
-    return merged
+def _differing(settings: list[dict[str, Any]]) -> list[str]:
+    """A setting that some of them do not record is named only if nothing else tells them apart."""
+    keys = sorted({key for one in settings for key in one})
+    differing = [
+        key for key in keys if len({repr(one.get(key)) if is_on(one.get(key)) else "" for one in settings}) > 1
+    ]
+    recorded = [key for key in differing if key in _ALWAYS_NAMED or all(key in one for one in settings)]
+    are_apart = len({repr([one.get(key) for key in recorded]) for one in settings}) == len(settings)
+    return recorded if are_apart else differing
 
 
-def _evidence(figure: Figure) -> tuple[Any, ...]:
-    definition, metrics = figure.definition, figure.metrics
-    settings = [definition.settings.get(key) for key in format1.SHARED_SETTINGS]
-    text = [figure.scored_digest, metrics["words_scored"], metrics["bytes_scored"]]
-    return (definition.labels.protocol, definition.model.tokenizer, *settings, *text)
+def _fewest_that_tell_apart(columns: list[Column], keys: list[str]) -> list[str]:
+    chosen: list[str] = []
+
+    def count(some: list[str]) -> int:
+        return len({column.described(some) for column in columns})
+
+    for key in sorted(
+        keys, key=lambda key: (key not in ("recipe", "protocol"), key not in _ALWAYS_NAMED, key == "text")
+    ):
+        if count([*chosen, key]) > count(chosen):
+            chosen.append(key)
+    return chosen
 
 
-def _column_labels(figures: list[Figure]) -> dict[str, str]:
+def _labels(results: list[Result]) -> dict[str, str]:
     """One text may have gone by several names, such as those of a folder before and after it was renamed."""
-    labels = [asdict(figure.definition.labels) for figure in newest_first(figures)]
+    labels = [vars(result.definition.labels) for result in results]
     keys = ("dataset", "split", "protocol")
     joined = {key: " / ".join(dict.fromkeys(str(one[key]) for one in labels)) for key in keys}
     if recipes := sorted({one["recipe"] for one in labels} - {None}):
         joined["recipe"] = "+".join(recipes)
     return joined
-
-
-def _order(figure: Figure, label: str) -> tuple[Any, ...]:
-    return *row_order(figure, label), figure.reference or "", figure.command, json.dumps(figure.metrics)

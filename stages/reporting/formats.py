@@ -1,4 +1,4 @@
-"""Tables as terminal text, Markdown, CSV and LaTeX. Names come from users, so each format escapes all its text."""
+"""A table as terminal text, Markdown, LaTeX, CSV or a data frame. Each format escapes the users' names."""
 
 import csv
 import io
@@ -8,13 +8,12 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from stages.reporting.formatting import number
-from stages.reporting.tables import Cell, Table
+from stages.reporting.formatting import heading, number
+from stages.reporting.tables import Cell, Heading, Table
 
 MISSING = "-"
 TERMINAL_WIDTH = 120  # fixed, so that the same results give the same bytes
-LATEX_HEADING_WIDTH = 12  # characters
-LATEX_NAMES = {
+_LATEX_NAMES = {
     "\\": "textbackslash",
     "~": "textasciitilde",
     "^": "textasciicircum",
@@ -23,15 +22,23 @@ LATEX_NAMES = {
     "|": "textbar",
     "`": "textasciigrave",
 }
-LATEX = str.maketrans(
-    {character: f"\\{name}{{}}" for character, name in LATEX_NAMES.items()}
+_LATEX_SYMBOLS = {"±": "pm", "≤": "leq", "≥": "geq", "≈": "approx", "λ": "lambda", "Δ": "Delta"}  # which pdfLaTeX lacks
+_LATEX_SYMBOLS |= {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεζηθικμνξπρστυφχψω"}
+_LATEX = str.maketrans(
+    {character: f"\\{name}{{}}" for character, name in _LATEX_NAMES.items()}
     | {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # else read as part of the `\\` before them
-    | {"±": r"$\pm$"}
+    | {character: f"$\\{name}$" for character, name in _LATEX_SYMBOLS.items()}
 )
-LATEX_DEFINITIONS = r"""\providecommand{\toprule}{\hline}
+# The rules are booktabs' if that is loaded. With graphicx, a table that is too wide shrinks to the line.
+_LATEX_DEFINITIONS = r"""\providecommand{\toprule}{\hline}
 \providecommand{\midrule}{\hline}
 \providecommand{\bottomrule}{\hline}
+\ifdefined\cmidrule
+\providecommand{\grouprule}[1]{\cmidrule(lr){#1}}
+\else
+\providecommand{\grouprule}[1]{\cline{#1}}
+\fi
 \ifdefined\resizebox
 \providecommand{\fittoline}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}
 \else
@@ -39,143 +46,167 @@ LATEX_DEFINITIONS = r"""\providecommand{\toprule}{\hline}
 \fi"""
 
 
-def terminal(tables: list[Table], warnings: list[str]) -> str:
-    blocks = []
-    for table in tables:
-        depth = max(map(len, table.header))
-        header = list(zip(*([""] * (depth - len(lines)) + lines for lines in table.header), strict=True))
-        columns = [_padded(column, depth) for column in zip(*header, *_body(table, str), strict=True)]
-        blocks.append(table.title)
-        for part in [columns] if table.is_whole else _folded(columns[: table.labels], columns[table.labels :]):
-            blocks.append("\n".join("  ".join(row).rstrip() for row in zip(*part, strict=True)))
-    blocks.append("\n".join(f"Warning: {warning}" for warning in warnings))
-    return "\n\n".join(filter(None, blocks))
+def terminal(table: Table) -> str:
+    """A table that is too wide is folded into parts."""
+    from tabulate import tabulate
+
+    def headers(part: Table) -> list[str]:
+        groups = [name if index == 0 else "" for name, length in part.groups for index in range(length)]
+        names = [one.name for one in part.headings]
+        return [f"{group}\n{name}" for group, name in zip(groups, names, strict=True)] if any(groups) else names
+
+    def body(part: Table) -> list[list[str]]:
+        return _body(part, str, lambda text: f"{text}*")
+
+    lines = zip(headers(table), *body(table), strict=True)
+    widths = [max(len(line) for text in column for line in text.split("\n")) + 4 for column in lines]
+    parts = [tabulate(body(one), headers(one), disable_numparse=True) for one in table.folded(widths, TERMINAL_WIDTH)]
+    below = [" ".join([_caption(table, "* marks the best."), *table.setup]), *(f"Note: {one}" for one in table.notes)]
+    wrapped = [textwrap.fill(text, TERMINAL_WIDTH, subsequent_indent="  ", break_on_hyphens=False) for text in below]
+    return "\n\n".join([*parts, "\n".join(wrapped)])
 
 
-def markdown(tables: list[Table], warnings: list[str], commands: list[str]) -> str:
-    blocks = [block for table in tables for block in (f"## {_markdown(table.title)}", _markdown_table(table))]
-    blocks += [f"**Warning:** {_markdown(warning)}" for warning in warnings]
+def markdown(table: Table) -> str:
+    caption = markdown_text(" ".join([_caption(table, "The best is bold."), *table.setup]))
+    notes = "\n".join(f"- {markdown_text(note)}" for note in table.notes)
+    return "\n\n".join(filter(None, [markdown_grid(table), caption, notes])) + "\n"
+
+
+def markdown_grid(table: Table) -> str:
+    is_one_text = len({one.group for one in table.headings} - {""}) == 1
+    header = [markdown_text(one.name if is_one_text else f"{one.group} {one.name}".strip()) for one in table.headings]
+    rule = ["---" if index < table.labels else "---:" for index in range(len(header))]
+    body = _body(table, markdown_text, lambda text: f"**{text}**")
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body])
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", text)
+
+
+def markdown_script(commands: list[str]) -> str:
     script = "\n".join(commands)
     fence = "```" + max(re.findall("`+", script), key=len, default="")
-    return "\n\n".join([*blocks, "## Commands", f"{fence}sh\n{script}\n{fence}\n"])
+    return f"{fence}sh\n{script}\n{fence}\n"
 
 
-def model_card(tables: list[Table], meanings: list[str], warnings: list[str]) -> str:
-    """A block to paste into a model card: the figures and what they mean, with no command and so no path."""
-    blocks = [block for table in tables for block in (f"**{_markdown(table.title)}**", _markdown_table(table))]
-    notes = "\n".join(f"- {_markdown(note)}" for note in [*meanings, *warnings])
-    return "\n\n".join(["## Evaluation", *blocks, notes]) + "\n"
+def latex(table: Table, label: str) -> str:
+    """A float for `\\input`, with its caption and its notes."""
+    header = []
+    if any(name for name, _ in table.groups):
+        spans, rules, first = [], [], 1
+        for name, length in table.groups:
+            spans.append(rf"\multicolumn{{{length}}}{{c}}{{{_latex(name)}}}")
+            rules += [rf"\grouprule{{{first}-{first + length - 1}}}"] if name else []
+            first += length
+        header += [" & ".join(spans) + r" \\", " ".join(rules)]
+    header.append(" & ".join(_latex(one.name) for one in table.headings) + r" \\")
+    body = [" & ".join(_latex_cell(cell, table.intervals) for cell in row) + r" \\" for row in table.rows]
+    if 0 < table.references < len(body):
+        body.insert(table.references, r"\midrule")
+    columns = "l" * table.labels + "r" * (len(table.headings) - table.labels)
+    caption = _latex(" ".join([_caption(table, "The best is bold."), *table.setup]))
+    notes = [r"\par\smallskip{\footnotesize\raggedright", *(rf"{_latex(one)}\par" for one in table.notes), "}"]
+    lines = [r"\begin{table}[t]", r"\centering", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}", r"\smallskip"]
+    lines += [r"\renewcommand{\arraystretch}{1.4}"] * table.intervals
+    lines += [rf"\fittoline{{\small\setlength{{\tabcolsep}}{{4pt}}\begin{{tabular}}{{{columns}}}", r"\toprule", *header]
+    lines += [r"\midrule", *body, r"\bottomrule", r"\end{tabular}}", *(notes if table.notes else []), r"\end{table}"]
+    return "\n".join([_LATEX_DEFINITIONS, *lines, ""])
 
 
-def _markdown_table(table: Table) -> str:
-    header = [_markdown(", ".join(lines)) for lines in table.header]
-    rule = ["---" if index < table.labels else "---:" for index in range(len(header))]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *_body(table, _markdown)])
+def _latex_cell(cell: str | Cell | None, intervals: bool) -> str:
+    if not isinstance(cell, Cell):
+        return "--" if cell is None else _latex(cell)
+    text = rf"\textbf{{{_latex(cell.text)}}}" if cell.is_best else _latex(cell.text)
+    if cell.spread:
+        return rf"{text}\,{{\scriptsize {_latex(cell.spread)}}}"
+    if intervals and cell.bounds and None not in (cell.value, *cell.bounds):
+        below, above = (_latex(number(cell.metric, abs(bound - cell.value))) for bound in cell.bounds)  # type: ignore[operator]
+        return rf"{text}$^{{+\textrm{{{above}}}}}_{{-\textrm{{{below}}}}}$"
+    return text
+
+
+def _latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))
+
+
+def spreadsheet(table: Table) -> str:
+    """Five columns for each metric on each text, so that a value stays a plain number at its full precision."""
+    parts = ("", ": low", ": high", ": notes", ": command")
+    header = [name for one in table.headings for name in _sheet_names(one, parts)]
+    rows = [
+        [value for one, cell in zip(table.headings, row, strict=True) for value in _sheet_values(one, cell)]
+        for row in table.rows
+    ]
+    if rows:  # the table's own notes stand once, in its first row
+        rows = [[*row, " ".join(table.notes) if row is rows[0] else None] for row in rows]
+    return to_csv([[*header, "notes"], *rows])
+
+
+def _sheet_names(one: Heading, parts: tuple[str, ...]) -> list[str]:
+    if one.column is None or one.metric is None:
+        return [one.metric or one.name]
+    column = one.column
+    described = column.described(key for key in column.named_keys if key != "protocol")
+    return [
+        f"{column.dataset}, {column.settings['protocol']}, {described}, {heading(one.metric)}{part}" for part in parts
+    ]
+
+
+def _sheet_values(one: Heading, cell: str | Cell | None) -> list[Any]:
+    if one.column is None:
+        return [cell.value if isinstance(cell, Cell) else cell]
+    if not isinstance(cell, Cell) or cell.scores is None:
+        return [None] * 5
+    runs = len(cell.scores.results)
+    notes = ["overflow"] * (cell.value is None) + [f"mean of {runs}, sd {cell.spread[2:]}"] * (runs > 1)
+    return [cell.value, *(cell.bounds or [None, None]), "; ".join(notes), cell.scores.command]
 
 
 def results_sheet(results: list[dict[str, Any]]) -> str:
     """A row for each result. The name and the tags come first."""
     keys = list(dict.fromkeys(["name", *(key for result in results for key in result)]))
     keys.sort(key=lambda key: key != "name" and not key.startswith("tags."))
-    return _csv([keys, *([result.get(key) for key in keys] for result in results)])
+    return to_csv([keys, *([result.get(key) for key in keys] for result in results)])
 
 
-def spreadsheet(table: Table) -> str:
-    """Five columns for each of the table's, so that a figure stays a plain number at its full precision."""
-    parts = ("", ": low", ": high", ": notes", ": command")
-    rows: list[list[object]] = [["model", *(", ".join(lines) + part for lines in table.header[1:] for part in parts)]]
-    for label, *cells in table.rows:
-        rows.append([label])
-        for cell in cells:
-            if isinstance(cell, Cell):
-                figure = cell.figure
-                rows[-1] += [figure.metrics.get(cell.metric + end) for end in ("", "_low", "_high")]
-                overflow = ["overflow"] if figure.metrics[cell.metric] is None else []
-                spread = [f"mean of {len(figure.members)}, sd {cell.spread}"] if cell.spread else []
-                rows[-1] += ["; ".join([*cell.marks, *overflow, *spread]), figure.command]
-            else:
-                rows[-1] += [None] * len(parts)
-    return _csv(rows)
-
-
-def latex(tables: list[Table], warnings: list[str], commands: list[str]) -> str:
-    """Tables for `\\input`. They use booktabs and graphicx where those are loaded. All else is in comments."""
-    blocks = [LATEX_DEFINITIONS, "\n\n\\bigskip\n".join(map(_tabular, tables))]
-    comments = [*(f"Warning: {warning}" for warning in warnings), *commands]
-    blocks.append("\n".join(f"% {line}" for comment in comments for line in comment.splitlines()))
-    return "\n\n".join(blocks) + "\n"
-
-
-def _tabular(table: Table) -> str:
-    """Its title is its first row, since a float's caption is for the author to write."""
-    header = [_stacked(lines) for lines in table.header]
-    rows = [[MISSING if cell is None else _latex_cell(cell) for cell in row] for row in table.rows]
-    top, *body = (" & ".join(row) + r" \\" for row in [header, *rows])
-    columns = "l" * table.labels + "r" * (len(header) - table.labels)
-    title = rf"\multicolumn{{{len(header)}}}{{@{{}}l}}{{{_latex(table.title)}}} \\"
-    begin = (
-        rf"\noindent\fittoline{{\footnotesize\setlength{{\tabcolsep}}{{3pt}}\begin{{tabular}}{{@{{}}{columns}@{{}}}}"
-    )
-    return "\n".join([begin, r"\toprule", title, top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"])
-
-
-def _stacked(lines: list[str]) -> str:
-    narrow = [part for line in lines for part in textwrap.wrap(line, LATEX_HEADING_WIDTH, break_long_words=False)]
-    return r"\shortstack[r]{" + r" \\ ".join(map(_latex, narrow)) + "}"
-
-
-def _latex_cell(cell: str | Cell) -> str:
-    if isinstance(cell, str):
-        return _latex(cell)
-    text, value = _latex(cell.value), cell.metrics[cell.metric]
-    if cell.spread:
-        text += rf"\,{{\tiny$\pm${_latex(cell.spread)}}}"
-    elif cell.bounds and None not in (value, *cell.bounds):
-        below, above = (_latex(number(cell.metric, abs(bound - value))) for bound in cell.bounds)
-        text += rf"$^{{+\textrm{{{above}}}}}_{{-\textrm{{{below}}}}}$"
-    return text + (rf" {{\tiny({_latex('; '.join(cell.marks))})}}" if cell.marks else "")
-
-
-def _csv(rows: list[list[Any]]) -> str:
+def to_csv(rows: list[list[Any]]) -> str:
+    """A leading apostrophe makes a spreadsheet take a would-be formula as text."""
     text = io.StringIO()
-    csv.writer(text).writerows([_no_formula(value) for value in row] for row in rows)
+    csv.writer(text).writerows(
+        [f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value for value in row]
+        for row in rows
+    )
     return text.getvalue()
 
 
-def _body(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
-    return [[MISSING if cell is None else escape(str(cell)) for cell in row] for row in table.rows]
+def data_frame(table: Table) -> Any:
+    """Rows by name, and columns by dataset and metric. A metric of the model itself has an empty dataset."""
+    import pandas as pd
+
+    columns = {}
+    for index, one in enumerate(table.headings):
+        cells = [row[index] for row in table.rows]
+        ends = ["_low", "_high"] * table.intervals + ["_sd"] if one.column else []
+        for name in [f"{one.metric}{end}" for end in ("", *ends)] if one.metric else []:
+            if any(isinstance(cell, Cell) and name in cell.metrics for cell in cells):
+                values = [cell.metrics.get(name) if isinstance(cell, Cell) else None for cell in cells]
+                columns[one.column.key if one.column else "", name] = values
+    frame = pd.DataFrame(columns, pd.Index([row[0] for row in table.rows], name="name"), dtype=float)
+    frame.columns = pd.MultiIndex.from_tuples(list(columns), names=["dataset", "metric"])
+    frame.attrs["notes"] = table.notes
+    return frame
 
 
-def _padded(column: tuple[str, ...], depth: int) -> list[str]:
-    """Lines of equal width, with a rule below the first `depth`."""
-    width = max(map(_width, column))
-    return [text + " " * (width - _width(text)) for text in (*column[:depth], "-" * width, *column[depth:])]
+def _caption(table: Table, how_best_is_marked: str) -> str:
+    return f"{table.caption} {how_best_is_marked}" if any(cell.is_best for cell in table.cells) else table.caption
 
 
-def _folded(labels: list[list[str]], columns: list[list[str]]) -> list[list[list[str]]]:
-    """Split a table that is too wide into parts, each of which repeats the labels."""
-    parts: list[list[list[str]]] = []
-    for column in columns:
-        if not parts or _width("  ".join(lines[0] for lines in (*parts[-1], column))) > TERMINAL_WIDTH:
-            parts.append([*labels])
-        parts[-1].append(column)
-    return parts
+def _body(table: Table, escape: Callable[[str], str], as_best: Callable[[str], str]) -> list[list[str]]:
+    def text(cell: str | Cell | None) -> str:
+        if not isinstance(cell, Cell):
+            return MISSING if cell is None else escape(cell)
+        value = as_best(escape(cell.text)) if cell.is_best else escape(cell.text)
+        return f"{value} {escape(cell.spread or cell.interval * table.intervals)}".strip()
 
-
-def _width(text: str) -> int:
-    """Terminal cells: none for a combining mark, and two for a wide East Asian character."""
-    spacing = [character for character in text if not unicodedata.combining(character)]
-    return len(spacing) + sum(unicodedata.east_asian_width(character) in "WF" for character in spacing)
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", text)
-
-
-def _latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", text.translate(LATEX))
-
-
-def _no_formula(value: object) -> object:
-    """A leading apostrophe makes a spreadsheet take the rest as text."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value
+    return [list(map(text, row)) for row in table.rows]

@@ -2,26 +2,20 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stages.messages import in_units
+from stages.result.definition import is_on
 from stages.scoring.metrics import METRICS
 
 HEAD_ONLY = "the head of the text and no random sample of it, so an interval says little about the rest."
 
 
-# What tables show beside the metrics.
-_COUNTS = {"size_bytes": "size", "bits_per_weight": "bits per weight", "tokens_scored": "tokens scored"}
-
-
 def heading(metric: str) -> str:
-    return _COUNTS[metric] if metric in _COUNTS else METRICS[metric].name
-
-
-def is_count(metric: str) -> bool:
-    return metric in _COUNTS
+    return METRICS[metric].name
 
 
 def number(metric: str, value: float | None) -> str:
@@ -29,9 +23,16 @@ def number(metric: str, value: float | None) -> str:
         return "overflow"
     if metric == "size_bytes":
         return in_units(value)
-    if metric in _COUNTS:
-        return format(value, ",.0f" if metric == "tokens_scored" else ".2f")
-    return format(value, METRICS[metric].digits if value < 1e6 else ".3g")
+    if METRICS[metric].digits == ".4g" and 1e-4 <= value < 999:
+        return f"{value:#.4g}"  # with its trailing zeros
+    return format(value, METRICS[metric].digits if value < 1e6 or METRICS[metric].is_count else ".3g")
+
+
+def in_words(names: Sequence[str], most: int = 6) -> str:
+    """As in "a, b and c", or "a, b and 7 more"."""
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def spread(metric: str, deviation: float) -> str:
@@ -51,10 +52,6 @@ def describe(settings: dict[str, Any]) -> str:
     """The settings on one line, without those that are off. `canonical` is always shown."""
     shown = {key: value for key, value in settings.items() if is_on(value) or key == "canonical"}
     return ", ".join(f"{key}: {described_value(value)}" for key, value in shown.items())
-
-
-def is_on(value: Any) -> bool:
-    return value is not None and value is not False
 
 
 def printable(text: str) -> str:

@@ -1,113 +1,71 @@
-"""Replaces the results that differ only in one tag, such as the seed, by their mean and spread."""
+"""Replaces the rows that differ only in one tag, such as the seed, by their mean and spread."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
-
-import numpy as np
+import re
+from collections import Counter
 
 from stages.messages import UserError
-from stages.reporting.columns import Column
-from stages.reporting.figures import Figure
+from stages.reporting.columns import grouped
 from stages.reporting.formatting import printable, setting
+from stages.reporting.rows import Row, Scores, short_names, with_marks
 
 
-@dataclass(frozen=True)
-class Mean(Figure):
-    """Its own folder is its first member's. Where a figure has an interval, it has a standard deviation."""
-
-    of: tuple[Figure, ...] = ()
-
-    @property
-    def members(self) -> tuple[Figure, ...]:
-        return self.of
-
-    @cached_property
-    def metrics(self) -> dict[str, Any]:
-        return _mean_and_spread([member.metrics for member in self.of])
-
-    @cached_property
-    def breakdown(self) -> dict[str, Any]:
-        each = [member.breakdown for member in self.of]
-        domains = {name: _mean_and_spread([one["domains"][name] for one in each]) for name in each[0]["domains"]}
-        return {"domains": domains, "domain_mean": _mean_and_spread([one["domain_mean"] for one in each])}
-
-    def array(self, name: str) -> np.ndarray:
-        if name == "targets":
-            return super().array(name)
-        return np.sum([member.array(name) for member in self.of], axis=0) / len(self.of)
-
-
-def over_tag(columns: list[Column], tag: str) -> list[Column]:
-    """Results are averaged if they share a column, a reference, a tokenizer and all their other tags."""
-    tagged = [figure for column in columns for figure in column.figures if tag in figure.tags and not figure.superseded]
-    if columns and not tagged:
-        known = sorted({name for column in columns for figure in column.figures for name in figure.tags})
+def over_tag(rows: list[Row], tag: str) -> list[Row]:
+    """Rows are averaged if they share their other tags, their options, their reference, and their name less the tag."""
+    tagged = [row for row in rows if tag in row.tags and not (row.is_outdated or row.is_reference)]
+    if rows and not tagged:
+        known = sorted({name for row in rows for name in row.tags})
         raise UserError(f"No result has the tag {tag!r}. Their tags are: {', '.join(known) or 'none'}.")
-    names = _group_names(tagged, columns, tag)
-    return [_averaged(column, names, tag) for column in columns]
+    means: dict[Row, Row] = {}
+    has_references = sum(row.is_reference for row in rows) > 1
+    for same_tags in grouped(tagged, lambda row: repr(sorted(_other_tags(row, tag).items()))):
+        stems = _stems(same_tags, tag)
+        groups = grouped(same_tags, lambda row: repr([stems[row], _way(row), id(row.reference)]))  # noqa: B023
+        keys = [key for key in _way(same_tags[0]) if len({repr(_way(row)[key]) for row in same_tags}) > 1]
+        for group in groups:
+            mean, stem = _mean(group, tag), stems[group[0]]
+            names = [setting(key, value) for key, value in mean.tags.items()]
+            if len(set(stems.values())) > 1 or not names or (stem and "*" not in stem):
+                names.insert(0, stem)
+            marks = [setting(key, _way(group[0])[key]) for key in keys]
+            against = f" against {reference.label}" if has_references and (reference := mean.reference) else ""
+            mean.label = with_marks(", ".join(filter(None, names)), marks) + against
+            means |= dict.fromkeys(group, mean)
+    return list(dict.fromkeys(means.get(row, row) for row in rows))
 
 
-def _group_names(figures: list[Figure], columns: list[Column], tag: str) -> dict[Figure, str]:
-    """A group is named by its other tags. Where those do not tell models apart, what their names share does."""
-    column_of = {figure: index for index, column in enumerate(columns) for figure in column.figures}
-    by_tags = defaultdict(list)
-    for figure in figures:
-        by_tags[tuple(sorted((name, str(value)) for name, value in figure.tags.items() if name != tag))].append(figure)
-    names = {}
-    for others, group in by_tags.items():
-        places = {(column_of[one], one.reference, str(one.tags[tag])) for one in group}
-        stems = {one: _without(columns[column_of[one]].labels[one], one, tag) for one in group}
-        needs_name = len(places) < len(group) or (not others and len(set(stems.values())) == 1)
-        described = [setting(name, value) for name, value in group[0].tags.items() if name != tag]
-        for figure in group:
-            names[figure] = ", ".join([stems[figure], *described] if needs_name else described) or f"mean over {tag}"
-    return names
+def _other_tags(row: Row, tag: str) -> dict[str, object]:
+    return {key: value for key, value in row.tags.items() if key != tag}
 
 
-def _without(label: str, figure: Figure, tag: str) -> str:
-    """The row's name without the tag's value, so that w4-s0 and w4-s1 are both w4-s*."""
-    name = label.partition(" #")[0]
-    before, found, after = name.rpartition(printable(str(figure.tags[tag])))
-    is_whole_number = not before[-1:].isdigit() and not after[:1].isdigit()
-    return f"{before}*{after}" if found and is_whole_number else name
+def _way(row: Row) -> dict[str, object]:
+    return row.options | {"tokenizer": min(str(result.settings.get("tokenizer")) for result in row.results)}
 
 
-def _averaged(column: Column, names: dict[Figure, str], tag: str) -> Column:
-    groups: dict[Any, list[Figure]] = defaultdict(list)
-    for figure in column.figures:
-        alike = names.get(figure), column.references.get(figure), figure.definition.model.tokenizer
-        groups[alike if figure in names else figure].append(figure)
-    labels, references = {}, {}
-    for group in groups.values():
-        first = figure = group[0]
-        if first in names:
-            if len({str(member.tags[tag]) for member in group}) < len(group):
-                raise UserError(
-                    f"{', '.join(column.labels[member] for member in group)} have the same tags, {tag} included, so "
-                    "their mean would mix different models. Give each a tag that tells it apart."
-                )
-            command = "\n".join(member.command for member in group)
-            figure = Mean(first.folder, names[first], command, place=first.place, of=tuple(group))
-        labels[figure] = names.get(first, column.labels[first])
-        if first.reference:
-            references[figure] = column.references[first]
-    return replace(column, labels=labels, references=references)
+def _stems(rows: list[Row], tag: str) -> dict[Row, str]:
+    """Each row's name without the tag's value, so that w4-s0 and w4-s1 are both w4-s*.
+
+    Names that lack the value stay whole. Only where other tags name the group, and every run has a name of its own,
+    are the names taken to say nothing.
+    """
+    short = short_names({row.name for row in rows})
+    choices = {}
+    for row in rows:
+        name, value = printable(short[row.name]), re.escape(printable(str(row.tags[tag])))
+        places = reversed(list(re.finditer(rf"(?<!\d){value}(?!\d)", name)))
+        choices[row] = [f"{name[: place.start()]}*{name[place.end() :]}" for place in places] or [name]
+    counts = Counter(stem for stems in choices.values() for stem in stems)
+    stems = {row: max(choices[row], key=counts.__getitem__) for row in rows}
+    are_arbitrary = all("*" not in stem and counts[stem] == 1 for stem in stems.values())
+    has_each_value_once = len({repr(row.tags[tag]) for row in rows}) == len(rows) > 1
+    return dict.fromkeys(rows, "") if are_arbitrary and has_each_value_once and len(rows[0].tags) > 1 else stems
 
 
-def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each metric's mean and, as X_sd, its sample standard deviation. An overflow in one member is one in the mean."""
-    if len(members) == 1:
-        return members[0]
-    means: dict[str, Any] = {}
-    for name, first in members[0].items():
-        if isinstance(first, bool):
-            means[name] = first
-        elif not name.endswith(("_low", "_high")) and all(name in member for member in members):
-            values = np.array([member[name] for member in members], float)
-            is_finite = np.isfinite(values).all()
-            means[name] = float(values.mean()) if is_finite else None
-            if is_finite:
-                means[f"{name}_sd"] = float(values.std(ddof=1))
-    return means
+def _mean(rows: list[Row], tag: str) -> Row:
+    if len({repr(row.tags[tag]) for row in rows}) < len(rows):
+        raise UserError(
+            f"{', '.join(row.label for row in rows)} have the same tags, {tag} included, so their mean would mix "
+            "different models. Give each a tag that tells it apart."
+        )
+    columns = dict.fromkeys(column for row in rows for column in row.cells)
+    cells = {one: Scores([row.cells[one].results[0] for row in rows if one in row.cells]) for one in columns}
+    return Row(rows[0].name, None, rows[0].options, cells, rows[0].reference, tags=_other_tags(rows[0], tag))

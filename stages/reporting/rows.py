@@ -1,81 +1,236 @@
-"""Names the rows of a report. A row is one model, in every column."""
+"""Groups results into rows. A row is one set of weights, run in one way, against at most one reference."""
 
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-from stages.reporting.figures import REFERENCE_VARIANTS, VARIANTS, Figure
+import numpy as np
+
+from stages.reporting.columns import Column, grouped
 from stages.reporting.formatting import printable, setting
+from stages.result.result import Result
+from stages.run_options import RESOLVED_OPTIONS
+
+_SAME_AS_ITSELF = {"perplexity_ratio": 1, "kl_divergence": 0, "kl_p50": 0, "kl_p99": 0, "top1_agreement": 1}
 
 
-def differing_facts(figures: list[Figure], keys: tuple[str, ...]) -> list[str]:
-    """Those of these facts about the model that have several values. One that was not recorded has none."""
-    return [key for key in keys if len({figure.definition.model.get(key) for figure in figures} - {None}) > 1]
+@dataclass(eq=False)
+class Scores:
+    """What one row has in one column: a result, the mean of several, or what a result says of its reference."""
+
+    results: list[Result]
+    prefix: str = ""  # `reference_` for the last
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        return self._combined([result.metrics for result in self.results])
+
+    @cached_property
+    def domains(self) -> dict[str, dict[str, Any]]:
+        return {name: self._combined([one.domains[name] for one in self.results]) for name in self.results[0].domains}
+
+    @property
+    def domain_mean(self) -> dict[str, Any]:
+        return self._combined([result.domain_mean for result in self.results])
+
+    @property
+    def command(self) -> str:
+        first = self.results[0]
+        if self.prefix:
+            fallback = f"# The reference was scored as a part of: {first.command}".replace("\n", "\n# ")
+            return first.reference_command or fallback
+        return "\n".join(result.command for result in self.results)
+
+    def array(self, name: str) -> np.ndarray:
+        return np.mean([result.array(self.prefix + name) for result in self.results], axis=0)
+
+    def _combined(self, each: list[dict[str, Any]]) -> dict[str, Any]:
+        if not self.prefix:
+            return each[0] if len(each) == 1 else _mean_and_spread(each)
+        own = {key.removeprefix(self.prefix): value for key, value in each[0].items() if key.startswith(self.prefix)}
+        return own | _SAME_AS_ITSELF | {"tokens_scored": each[0].get("tokens_scored")}
 
 
-def newest_first(figures: list[Figure]) -> list[Figure]:
-    """Figures of models in memory have no time, and keep the order in which they were given."""
-    if any(figure.recency is None for figure in figures):
-        return figures
-    return sorted(figures, key=lambda figure: (figure.is_format1, -(figure.recency or 0)))
+@dataclass(eq=False)
+class Row:
+    name: str
+    weights: str | None
+    options: dict[str, Any]  # how it was run
+    cells: dict[Column, Scores] = field(default_factory=dict)
+    reference: "Row | None" = None
+    is_reference: bool = False
+    is_outdated: bool = False  # later results have taken its name
+    tags: dict[str, Any] = field(default_factory=dict)
+    label: str = ""  # its name, and whatever tells it from the other rows
+
+    @property
+    def results(self) -> list[Result]:
+        """Without those that it only is the reference of."""
+        return [result for scores in self.cells.values() if not scores.prefix for result in scores.results]
+
+    def metric(self, name: str) -> Any:
+        """A metric that is the same on every text, such as the size. The newest result's label counts."""
+        newest_first = sorted(self.cells.values(), key=lambda scores: -(scores.results[0].asked_at or 0))
+        labelled_first = sorted(
+            newest_first, key=lambda scores: bool(scores.prefix) or not scores.results[0].size_label
+        )
+        return next((one.metrics[name] for one in labelled_first if one.metrics.get(name) is not None), None)
 
 
-def distinct_results(column: list[Figure]) -> list[Figure]:
-    """Of the figures that differ only in labels, or in the version of the code that made them, the newest."""
-    kept: dict[tuple[Any, ...], list[Figure]] = defaultdict(list)
-    for figure in newest_first(column):
-        facts = figure.definition.model
-        alike = kept[figure.model, figure.weights, facts.get("dtype"), facts.get("engine"), figure.scored_digest]
-        if not any(_have_equal_figures(figure, other) for other in alike):
-            alike.append(figure)
-    return [figure for alike in kept.values() for figure in alike]
+def rows_of(results: list[Result], columns: list[Column]) -> list[Row]:
+    """The references, and then the models in the order of the results, with each name's earlier weights after it."""
+    column_of = {result: column for column in columns for result in column.results}
+    references = _references(results, column_of)
+    rows = [
+        row
+        for same_weights in grouped(results, lambda result: (result.name, result.weights))
+        for same_run in _by_run(same_weights, column_of)
+        for row in _rows_of_run(same_run, column_of, references)
+    ]
+    rows = _labelled(rows)
+    distinct = list(dict.fromkeys(references.values()))
+    rows = [row for row in rows if not _merged_into_reference(row, distinct)]
+    _label_references(distinct, rows)
+    for row in rows if len(distinct) > 1 else []:
+        row.label += f" against {row.reference.label}" if row.reference else ""
+    _make_labels_unique([*distinct, *rows])
+    return [*distinct, *rows]
 
 
-def row_labels(everything: list[Figure], columns: list[list[Figure]]) -> dict[Figure, str]:
-    """The row of each figure in `columns`. `everything` also has the figures that were left out as repeats."""
-    names = _model_names(everything)
-    by_model = defaultdict(list)
-    for figure in (figure for column in columns for figure in column):
-        by_model[figure.model, figure.identity].append(figure)
-    variants = {model: differing_facts(figures, VARIANTS) for model, figures in by_model.items()}
-
-    labels = {}
-    for column in columns:
-        taken: dict[tuple[str, str | None], int] = defaultdict(int)
-        for figure in newest_first(column):
-            label = names[figure.model, figure.identity]
-            if keys := variants[figure.model, figure.identity]:
-                label += f" ({', '.join(setting(key, figure.definition.model.get(key)) for key in keys)})"
-            # The same model can still give another figure, as after a change to the scorer. None may hide another.
-            slot = label, figure.definition.model.reference_weights or figure.reference
-            taken[slot] += 1
-            if taken[slot] > 1:
-                label += f" #{taken[slot]}" if figure.recency is None else f" (earlier run {taken[slot] - 1})"
-            labels[figure] = label
-    return labels
+def _references(results: list[Result], column_of: dict[Result, Column]) -> dict[Result, Row]:
+    """The row of each result's reference."""
+    rows = {}
+    compared = [result for result in results if result.definition.reference_key]
+    for same_weights in grouped(compared, lambda result: (result.definition.reference_key or ())[0]):
+        keys = _differing(same_weights, [f"reference_{name}" for name in RESOLVED_OPTIONS])
+        for group in grouped(same_weights, lambda result: repr([result.settings.get(key) for key in keys])):  # noqa: B023
+            newest = _newest_first(group)[0]
+            facts = newest.definition.model
+            row = Row(str(newest.settings["reference"]), facts.reference_weights, facts.options("reference_"))
+            row.is_reference = True
+            for result in _newest_first(group):
+                rows[result] = row
+                row.cells.setdefault(column_of[result], Scores([result], "reference_"))
+    return {result: rows[result] for result in compared}
 
 
-def reference_labels(figures: list[Figure]) -> dict[Figure, str]:
-    """Each reference's name, and whatever tells apart the weights and the ways of running that it has stood for."""
-    by_name = defaultdict(list)
-    for figure in figures:
-        if figure.reference:
-            by_name[figure.reference].append(figure)
-    labels, short = {}, short_names(by_name)
-    for name, members in by_name.items():
-        variants = differing_facts(members, REFERENCE_VARIANTS)
-        has_several_weights = differing_facts(members, ("reference_weights",))
-        for figure in members:
-            facts = figure.definition.model
-            values = {key.removeprefix("reference_"): facts.get(key) for key in variants}
-            marks = [setting(key, value) for key, value in values.items() if value]
-            if has_several_weights and facts.reference_weights:
-                marks.append(facts.reference_weights[:8])
-            labels[figure] = printable(short[name]) + (f" ({', '.join(marks)})" if marks else "")
-    return labels
+def _by_run(same_weights: list[Result], column_of: dict[Result, Column]) -> list[list[Result]]:
+    """Options always part results. A tokenizer or a tag may follow the text, so it does only within a column."""
+    keys = _differing(same_weights, list(RESOLVED_OPTIONS))
+    in_columns = grouped(same_weights, column_of.__getitem__)
+    keys += [key for key in ("tokenizer", "bos_id") if any(_differing(some, [key]) for some in in_columns)]
+    by_tags = any(len({repr(sorted(one.tags.items())) for one in some}) > 1 for some in in_columns)
+
+    def run(result: Result) -> str:
+        return repr([[result.settings.get(key) for key in keys], by_tags and sorted(result.tags.items())])
+
+    return grouped(same_weights, run)
+
+
+def _rows_of_run(results: list[Result], column_of: dict[Result, Column], references: dict[Result, Row]) -> list[Row]:
+    """A row for each reference. Results without one fill its gaps. A rerun with other numbers gets another row."""
+    rows, newest_first = [], _newest_first(results)
+    for reference in dict.fromkeys(references[one] for one in results if one in references) or [None]:
+        layers: list[dict[Column, Scores]] = []
+        own = [result for result in newest_first if references.get(result) is reference]
+        for result in dict.fromkeys([*own, *(result for result in newest_first if result not in references)]):
+            column = column_of[result]
+            if not any(column in cells and _repeats(result, cells[column].results[0]) for cells in layers):
+                if all(column in cells for cells in layers):
+                    layers.append({})
+                next(cells for cells in layers if column not in cells)[column] = Scores([result])
+        for cells in layers:
+            first, *others = _newest_first([scores.results[0] for scores in cells.values()])
+            in_order = {column: cells[column] for column in dict.fromkeys(column_of.values()) if column in cells}
+            row = Row(first.name, first.weights, first.definition.model.options(), in_order, reference)
+            row.tags = {
+                key: value for key, value in first.tags.items() if all(o.tags.get(key) == value for o in others)
+            }
+            rows.append(row)
+    return rows
+
+
+def _repeats(result: Result, shown: Result) -> bool:
+    if result.definition.reference_key is None and shown.definition.reference_key is not None:
+        return True  # the same weights, run in the same way, and without a reference
+    pairs = [(result.metrics.get(key), shown.metrics.get(key)) for key in ("loss", "kl_divergence")]
+    return all(a == b or (None not in (a, b) and math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-9)) for a, b in pairs)  # type: ignore[arg-type]
+
+
+def _labelled(rows: list[Row]) -> list[Row]:
+    short, ordered = short_names({row.name for row in rows}), []
+    for named in grouped(rows, lambda row: row.name):
+        tags = [key for key in dict.fromkeys(key for row in named for key in row.tags) if _tag_differs(named, key)]
+        has_sources = len({_source(row) for row in named} - {None}) > 1
+        identities = {row: repr([[row.tags.get(key) for key in tags], has_sources and _source(row)]) for row in named}
+        for alike in grouped(named, identities.__getitem__):
+            marks = [setting(key, alike[0].tags[key]) for key in tags if key in alike[0].tags]
+            marks += [printable(str(_source(alike[0])).partition("#")[0])] if has_sources and _source(alike[0]) else []
+            ordered += _label_by_age(alike, printable(short[alike[0].name]), marks)
+    return ordered
+
+
+def _label_by_age(rows: list[Row], name: str, marks: list[str]) -> list[Row]:
+    """Rows under one name and one set of tags. The newest weights keep the name plain, and earlier ones say so."""
+    newest_first = _newest_first([result for row in rows for result in row.results])
+    is_dated = all(result.asked_at is not None for result in newest_first)
+    ages = {weights: age for age, weights in enumerate(dict.fromkeys(result.weights for result in newest_first))}
+    rows = sorted(rows, key=lambda row: ages[row.weights])
+    for same_weights in grouped(rows, lambda row: row.weights):
+        keys = _differing([row.results[0] for row in same_weights], [*RESOLVED_OPTIONS, "tokenizer", "bos_id"])
+        runs = Counter[str]()
+        for row in same_weights:
+            own = [setting(key, value) for key in keys if (value := row.results[0].settings.get(key)) is not None]
+            runs[run := repr([own, id(row.reference)])] += 1
+            age, number = ages[row.weights], ""
+            if age and is_dated:
+                state = "superseded" if any(result.superseded for result in row.results) else "earlier"
+                own = [state, str(row.weights)[:8], *own]
+            elif age:
+                number = f" #{age + 1}"
+            if runs[run] > 1 and is_dated:
+                own.append(f"earlier run {runs[run] - 1}")
+            row.is_outdated = is_dated and (age > 0 or runs[run] > 1)
+            row.label = with_marks(name + number, [*marks, *own])
+    return rows
+
+
+def _merged_into_reference(row: Row, references: list[Row]) -> bool:
+    """A model that is also a reference is shown once, with its own results where it has them."""
+    for reference in references:
+        is_same = row.weights == reference.weights and not _options_differ(row.options, reference.options)
+        if is_same and row.reference in (None, reference) and not reference.label and not row.is_outdated:
+            reference.label, reference.tags = row.label, row.tags
+            reference.cells |= row.cells
+            return True
+    return False
+
+
+def _label_references(references: list[Row], models: list[Row]) -> None:
+    short, taken = short_names({row.name for row in references}), {row.label for row in models}
+    for named in grouped(references, lambda row: row.name):
+        keys = [key for key in RESOLVED_OPTIONS if len({row.options[key] for row in named} - {None}) > 1]
+        for row in (row for row in named if not row.label):
+            marks = [setting(key, row.options[key]) for key in keys if row.options[key]]
+            marks += [str(row.weights)[:8]] if row.weights and len({one.weights for one in named}) > 1 else []
+            row.label = with_marks(printable(short[row.name]), marks)
+            if row.label in taken:
+                row.label = with_marks(row.label, ["reference"])
+
+
+def _make_labels_unique(rows: list[Row]) -> None:
+    for same in grouped(rows, lambda row: row.label):
+        for number, row in enumerate(same[1:], 2):
+            row.label += f" #{number}"
+
+
+def with_marks(name: str, marks: list[str]) -> str:
+    return f"{name} ({', '.join(marks)})" if marks else name
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
@@ -89,38 +244,40 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     return short
 
 
-def _model_names(figures: list[Figure]) -> dict[tuple[str, str | None], str]:
-    """A name for each model's weights. The newest weights under a name keep it plain."""
-    by_name = defaultdict(list)
-    for figure in figures:
-        by_name[figure.model].append(figure)
-    names, short = {}, short_names(by_name)
-    for name, members in by_name.items():
-        are_dated = all(figure.recency is not None for figure in members)
-        identities = dict.fromkeys(figure.identity for figure in newest_first(members))
-        for rank, weights in enumerate(identities):
-            if rank == 0:
-                suffix = ""
-            elif are_dated:
-                suffix = f" (superseded, {str(weights)[:8]})"
-            else:
-                suffix = f" #{rank + 1}"
-            names[name, weights] = printable(short[name]) + suffix
-    return names
+def _newest_first(results: list[Result]) -> list[Result]:
+    """Results that are not kept have no time, and stay in the order in which they were given."""
+    if any(result.asked_at is None for result in results):
+        return results
+    return sorted(results, key=lambda result: -(result.asked_at or 0))
 
 
-def _have_equal_figures(one: Figure, other: Figure) -> bool:
-    if one.recency is None and one.tags != other.tags:  # the caller gave both, as with two seeds that changed nothing
-        return False
-    if (one.reference is None) != (other.reference is None):
-        return False
-    if differing_facts([one, other], ("reference_weights",)):
-        return False
-    compared = ["loss"] if one.reference is None else ["loss", "reference_perplexity", "kl_divergence"]
-    return all(_are_close(one.metrics[key], other.metrics[key]) for key in compared)
+def _differing(results: list[Result], keys: list[str]) -> list[str]:
+    """Those of these settings that have several values. One that was not recorded has none."""
+    return [key for key in keys if len({result.settings.get(key) for result in results} - {None}) > 1]
 
 
-def _are_close(first: float | None, second: float | None) -> bool:
-    if first is None or second is None:  # an overflow
-        return first == second
-    return math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-9)
+def _options_differ(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return any(first[key] != second[key] and None not in (first[key], second[key]) for key in first)
+
+
+def _tag_differs(rows: list[Row], key: str) -> bool:
+    return len({repr(row.tags.get(key)) for row in rows}) > 1
+
+
+def _source(row: Row) -> str | None:
+    return next((result.source for result in row.results if not result.is_named), None)
+
+
+def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each metric's mean and, as X_sd, its sample standard deviation. An overflow in one member is one in the mean."""
+    means: dict[str, Any] = {}
+    for name, first in members[0].items():
+        if isinstance(first, bool):
+            means[name] = first
+        elif not name.endswith(("_low", "_high")) and all(name in member for member in members):
+            values = np.array([member[name] for member in members], float)
+            is_finite = np.isfinite(values).all()
+            means[name] = float(values.mean()) if is_finite else None
+            if is_finite:
+                means[f"{name}_sd"] = float(values.std(ddof=1))
+    return means

@@ -1,203 +1,307 @@
-"""What the tables hold, whatever format they are written in."""
+"""The table model, and the tables of a study. What a table holds does not depend on its format."""
 
-from collections import defaultdict
+import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
-from stages.reporting.columns import Column, differing, known_facts, row_order
-from stages.reporting.figures import Figure
-from stages.reporting.formatting import HEAD_ONLY, heading, is_count, number, printable, setting, spread
+from stages.messages import UserError
+from stages.reporting.columns import Column, grouped
+from stages.reporting.formatting import heading, in_words, number, printable, spread
+from stages.reporting.rows import Row, Scores
+from stages.reporting.study import Study
+from stages.result.comparison import Totals, differences, totals
 from stages.scoring.metrics import METRICS
 
-NOT_CANONICAL = "canonical: false"
-COMPARISONS = [name for name, metric in METRICS.items() if metric.needs_reference]
-LEADING = (
-    "size_bytes",
-    "perplexity",
-    "perplexity_ratio",
-    "kl_divergence",
-    "top1_agreement",
-    "answer_flips",
-    "tokens_scored",
-)
-_WITH_INTERVAL = ("perplexity_ratio", "kl_divergence")  # in that table, which must stay narrow
+_ACCURACIES = ("accuracy", "last_token_accuracy")
 
 
 @dataclass(frozen=True)
 class Cell:
-    figure: Figure
     metric: str
-    marks: tuple[str, ...]  # what must be read with the figure
-    metrics: dict[str, Any]  # the figure's, one domain's, or its reference's
-    has_interval: bool = True  # whether one is shown
+    metrics: dict[str, Any]  # the row's in this column, or in one domain of it
+    scores: Scores | None = None  # what it comes from, unless the metric is one of the model
+    is_best: bool = False
+    is_blank: bool = False  # a reference's comparison with itself
+    runs: int | None = None  # set if its mean has fewer runs than the rest of its row
 
     @property
-    def value(self) -> str:
-        return number(self.metric, self.metrics[self.metric])
+    def value(self) -> float | None:
+        return self.metrics[self.metric]
+
+    @property
+    def text(self) -> str:
+        return "" if self.is_blank else number(self.metric, self.value)
 
     @property
     def bounds(self) -> list[float | None]:
         keys = (f"{self.metric}_low", f"{self.metric}_high")
-        return [self.metrics[key] for key in keys if key in self.metrics and self.has_interval]
+        return [self.metrics[key] for key in keys if key in self.metrics and not self.is_blank]
+
+    @property
+    def interval(self) -> str:
+        return f"[{', '.join(number(self.metric, bound) for bound in self.bounds)}]" if self.bounds else ""
 
     @property
     def spread(self) -> str:
         """Of a mean over a tag."""
         deviation = self.metrics.get(f"{self.metric}_sd")
-        return "" if deviation is None or is_count(self.metric) else spread(self.metric, deviation)
+        text = "" if deviation is None or METRICS[self.metric].is_count else f"± {spread(self.metric, deviation)}"
+        return text if self.runs is None else f"{text} (n={self.runs})".strip()
+
+
+@dataclass(frozen=True)
+class Heading:
+    name: str
+    column: Column | None = None  # the text whose group of columns it is in
+    metric: str | None = None
 
     @property
-    def interval(self) -> str:
-        if self.spread:
-            return f"± {self.spread}"
-        return f"[{', '.join(number(self.metric, bound) for bound in self.bounds)}]" if self.bounds else ""
-
-    def __str__(self) -> str:
-        marks = f"({'; '.join(self.marks)})" if self.marks else ""
-        return " ".join(filter(None, [self.value, self.interval, marks]))
+    def group(self) -> str:
+        return self.column.heading if self.column else ""
 
 
 @dataclass(frozen=True)
 class Table:
-    """The first `labels` columns hold text, and the others cells or None."""
+    """The first `labels` columns name a row. The others hold cells, text, or None where there is no number."""
 
-    title: str
-    header: list[list[str]]  # the lines of each column's heading
+    caption: str
+    headings: list[Heading]
     rows: list[list[str | Cell | None]]
     labels: int = 1
-    is_whole: bool = False  # it is never folded for a terminal
+    references: int = 0  # how many of the first rows are references
+    intervals: bool = False  # whether text formats show them
+    setup: list[str] = field(default_factory=list)  # sentences on how each text was scored
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def groups(self) -> list[tuple[str, int]]:
+        """Each run of headings in one group, and its length."""
+        runs: list[tuple[str, int]] = []
+        for one in self.headings:
+            is_same = runs and runs[-1][0] == one.group
+            runs = [*runs[:-1], (one.group, runs[-1][1] + 1)] if is_same else [*runs, (one.group, 1)]
+        return runs
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for row in self.rows for cell in row if isinstance(cell, Cell)]
+
+    def folded(self, widths: Sequence[float], limit: float) -> list["Table"]:
+        """Parts that are each no wider than `limit` and repeat the labels. A group is cut only if it must be."""
+        labels, parts = list(range(self.labels)), [[]]  # type: ignore[var-annotated]
+        for group in grouped(range(self.labels, len(self.headings)), lambda index: self.headings[index].group):
+            for piece in [group] if sum(widths[i] for i in labels + group) <= limit else [[i] for i in group]:
+                if parts[-1] and sum(widths[index] for index in labels + parts[-1] + piece) > limit:
+                    parts.append([])
+                parts[-1] += piece
+        return [self._only(labels + part) for part in parts]
+
+    def _only(self, indices: list[int]) -> "Table":
+        rows = [[row[index] for index in indices] for row in self.rows]
+        return replace(self, headings=[self.headings[index] for index in indices], rows=rows)
 
 
-def cell(
-    figure: Figure | None, metric: str, marked: list[str], metrics: dict[str, Any] | None = None, interval: bool = True
-) -> Cell | None:
-    if figure is None:
+def checked_metrics(study: Study, metrics: Any) -> list[str] | None:
+    """The names that a user gave, as a list or parted by commas."""
+    if metrics is None:
         return None
-    metrics = figure.metrics if metrics is None else metrics
-    if metric not in metrics or (is_count(metric) and metrics[metric] is None):
+    names = [str(name).strip() for name in (metrics.split(",") if isinstance(metrics, str) else metrics)]
+    names = list(dict.fromkeys("size_bytes" if name == "size" else name for name in names))
+    if not names:
+        raise UserError("metrics is empty. Name some, such as perplexity and kl_divergence, or leave it out.")
+    for name in names:
+        if name not in METRICS:
+            close = difflib.get_close_matches(name, METRICS, 1) or [one for one in METRICS if one.startswith(name)]
+            advice = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(METRICS)}."
+            raise UserError(f"There is no metric named {name!r}. {advice}")
+        if study.results and not any(name in result.metrics for result in study.results):
+            raise UserError(f"No result has {name}." + " It needs a reference." * METRICS[name].needs_reference)
+    return names
+
+
+def usual_metrics(column: Column) -> list[str]:
+    """What is published for the column's protocol, and one metric that compares across tokenizers if those differ."""
+    known = {name for result in column.results for name in result.metrics}
+    if accuracies := [name for name in _ACCURACIES if name in known]:
+        return accuracies
+    is_harness = column.settings["protocol"] == "lm_eval" or column.settings.get("words") == "harness"
+    names = ["adjusted_perplexity", *["word_perplexity"] * is_harness, "perplexity"]
+    names += [*["bits_per_byte"] * column.has_mixed_tokenizers, "kl_divergence"]
+    return [name for name in names if name in known]
+
+
+def main_table(
+    study: Study, metrics: Sequence[str] | None = None, intervals: bool = False, columns: list[Column] | None = None
+) -> Table:
+    """A row for each model, the references first, and a group of columns for each text."""
+    columns = study.columns if columns is None else columns
+    rows = [row for row in study.rows if any(column in row.cells for column in columns)]
+    of_model = [name for name in metrics if METRICS[name].of_model] if metrics else ["size_bytes"]
+    parts = [(Heading(_short(name), None, name), _model_cells(rows, name)) for name in of_model]
+    if study.over:
+        parts.append((Heading("runs"), [None if row.is_reference else str(_runs(row)) for row in rows]))
+    for column in columns:
+        for name in [name for name in metrics if not METRICS[name].of_model] if metrics else usual_metrics(column):
+            parts.append((Heading(_short(name), column, name), _text_cells(rows, column, name)))
+    parts = [(one, cells) for one, cells in parts if any(isinstance(cell, str) or _is_shown(cell) for cell in cells)]
+    headings = [Heading("model"), *(one for one, _ in parts)]
+    body = [[row.label, *(cells[index] for _, cells in parts)] for index, row in enumerate(rows)]
+    references = sum(row.is_reference for row in rows)
+    caption = _caption(study, headings, intervals)
+    return Table(caption, headings, body, 1, references, intervals, _setup(columns), study.notes)
+
+
+def _short(metric: str) -> str:
+    return METRICS[metric].short or heading(metric)
+
+
+def _is_shown(cell: Any) -> bool:
+    return cell is not None and not cell.is_blank
+
+
+def _runs(row: Row) -> int:
+    return max(len(scores.results) for scores in row.cells.values())
+
+
+def _model_cells(rows: list[Row], metric: str) -> list[Any]:
+    values = [row.metric(metric) for row in rows]
+    return [None if value is None else Cell(metric, {metric: value}) for value in values]
+
+
+def _text_cells(rows: list[Row], column: Column, metric: str) -> list[Any]:
+    cells: dict[Row, Cell] = {}
+    for row in (row for row in rows if column in row.cells):
+        scores, is_blank = row.cells[column], row.is_reference and METRICS[metric].needs_reference
+        if metric in scores.metrics or is_blank:
+            runs = len(scores.results) if len(scores.results) < _runs(row) else None
+            itself = {metric: float(metric in ("perplexity_ratio", "top1_agreement"))}
+            cells[row] = Cell(metric, itself if is_blank else scores.metrics, scores, is_blank=is_blank, runs=runs)
+    is_per_token = metric in ("perplexity", "token_perplexity", "loss")
+    return list(map((cells if is_per_token and column.has_mixed_tokenizers else _with_best_marked(cells)).get, rows))
+
+
+def _with_best_marked(cells: dict[Row, Cell]) -> dict[Row, Cell]:
+    """A reference and outdated weights do not compete. Values that are shown alike tie."""
+    rivals = [row for row, cell in cells.items() if not (row.is_reference or row.is_outdated or cell.value is None)]
+    marked = dict(cells)
+    for group in grouped(rivals, lambda row: row.reference if METRICS[cells[row].metric].needs_reference else None):
+        metric = cells[group[0]].metric
+        if (best := METRICS[metric].best) and len({cells[row].text for row in group}) > 1:
+            text = number(metric, best(cells[row].value for row in group))
+            marked |= {row: replace(cells[row], is_best=True) for row in group if cells[row].text == text}
+    return marked
+
+
+def _caption(study: Study, headings: list[Heading], intervals: bool) -> str:
+    metrics = list(dict.fromkeys(one.metric for one in headings if one.column and one.metric))
+    texts = list(dict.fromkeys(one.group for one in headings if one.column))
+    what = in_words([heading(name) for name in metrics], 9) or "the models"
+    caption = f"{what[0].upper()}{what[1:]}" + (f" on {in_words(texts)}." if texts else ".")
+    if references := [row.label for row in study.references]:
+        caption += f" The reference{'s are' if len(references) > 1 else ' is'} {in_words(references)}."
+    if study.over:
+        caption += f" ± is the standard deviation over {printable(study.over)}."
+    return caption + " Intervals are 95%." * intervals
+
+
+def _setup(columns: list[Column]) -> list[str]:
+    groups = grouped(columns, lambda column: column.described(column.named_keys))
+    described = [
+        (in_words([one.heading for one in group]), group[0].described(group[0].named_keys)) for group in groups
+    ]
+    return [f"{texts}: {settings}." for texts, settings in described]
+
+
+def other_tables(study: Study, column: Column) -> dict[str, Table]:
+    """The column's other tables that have any rows, by a word for their files."""
+    own = [name for name, metric in METRICS.items() if not metric.needs_reference]
+    compared = [name for name, metric in METRICS.items() if metric.needs_reference]
+    comparison = main_table(study, compared, True, [column])
+    tables = {
+        "comparison": replace(comparison, rows=comparison.rows[comparison.references :], references=0, notes=[]),
+        "neighbours": _neighbours(study, column),
+        "domains": _domains(study, column),
+        "units": replace(main_table(study, own, True, [column]), notes=[]),
+    }
+    return {kind: table for kind, table in tables.items() if table.rows and any(map(_is_content, table.headings))}
+
+
+def _is_content(one: Heading) -> bool:
+    return one.name not in ("model", "runs")
+
+
+def ranking_metric(study: Study, column: Column) -> str:
+    has_kl = any("kl_divergence" in result.metrics for result in column.results)
+    return "kl_divergence" if has_kl and study.contests(column) else usual_metrics(column)[0]
+
+
+def _domains(study: Study, column: Column) -> Table:
+    metric = ranking_metric(study, column)
+    rows = [row for row in study.rows_in(column) if metric in row.cells[column].domain_mean]
+    rows = [row for row in rows if row.cells[column].domains and not (row.is_reference and metric == "kl_divergence")]
+    names = list(dict.fromkeys(name for row in rows for name in row.cells[column].domains))
+    by_domain = []
+    for name in (None, *names):
+        parts = {
+            row: row.cells[column].domains.get(name, {}) if name else row.cells[column].domain_mean for row in rows
+        }
+        cells = {row: Cell(metric, part, row.cells[column]) for row, part in parts.items() if metric in part}
+        by_domain.append(_with_best_marked(cells))
+    body: list[list[Any]] = [[row.label, *(cells.get(row) for cells in by_domain)] for row in rows]
+    headings = [Heading(printable(name)) for name in ("model", "mean over domains", *names)]
+    what = heading(metric)
+    return Table(f"{what[0].upper()}{what[1:]} in each domain of {column.heading}.", headings, body, intervals=True)
+
+
+def totals_of(scores: Scores) -> dict[str, Totals]:
+    return totals(scores.results, scores.prefix)
+
+
+def _neighbours(study: Study, column: Column) -> Table:
+    """Models are ranked by KL divergence if they have a reference, and otherwise by loss."""
+    shown = {"perplexity_ratio": "perplexity ratio", "kl_difference": "KL difference"}
+    shown |= {"accuracy_difference": "accuracy difference"}
+    key = "kl_divergence" if ranking_metric(study, column) == "kl_divergence" else "loss"
+    rows = []
+    used: dict[str, None] = {}
+    for contest in study.contests(column):
+        for same_tokens in grouped(contest, lambda row: row.cells[column].results[0].scored_digest):
+            ranked = sorted(same_tokens, key=lambda row: row.cells[column].metrics.get(key) or 0)
+            each = [totals_of(row.cells[column]) for row in ranked]
+            for (better, worse), (first, second) in zip(pairwise(ranked), pairwise(each), strict=True):
+                found = differences(second, first)
+                used |= {name: None for name in shown if found[name] is not None}
+                rows.append(([better.label, worse.label, _verdict(found, shown)], found, _flips(first, second, column)))
+    has_flips = any(flips for *_, flips in rows)
+    body: list[list[Any]] = [
+        [*labels, *(_difference(found, name) for name in used), *[flips] * has_flips] for labels, found, flips in rows
+    ]
+    names = ["model", "the next", "do they differ?", *map(shown.__getitem__, used), *["answers that flip"] * has_flips]
+    caption = f"Each model and the next best on {column.heading}: the next against the model, with 95% intervals."
+    return Table(caption, list(map(Heading, names)), body, labels=2)
+
+
+def _verdict(found: dict[str, Any], shown: dict[str, str]) -> str:
+    tested = [name for name in shown if found[f"{name}_low"] is not None]
+    clear = [
+        name for name in tested if not found[f"{name}_low"] <= (name == "perplexity_ratio") <= found[f"{name}_high"]
+    ]
+    if clear:
+        return f"yes, in {in_words([shown[name].split()[0] for name in clear])}"
+    return "not clearly" if tested else "too few windows"
+
+
+def _difference(found: dict[str, Any], name: str) -> str | None:
+    values = [found[name + end] for end in ("", "_low", "_high") if found[name + end] is not None]
+    style = {"perplexity_ratio": ".5g", "kl_difference": "+.3g", "accuracy_difference": "+.2%"}[name]
+    texts = [format(value, style) for value in values]
+    return f"{texts[0]} [{', '.join(texts[1:])}]" if texts[1:] else next(iter(texts), None)
+
+
+def _flips(first: dict[str, Totals], second: dict[str, Totals], column: Column) -> str | None:
+    """The share of passages that only one of the two gets right."""
+    if not (column.settings.get("passage") and "correct" in first and "correct" in second):
         return None
-    facts = known_facts(figure)
-    marks = [setting(key, facts[key]) for key in marked if key in facts]
-    if not figure.definition.settings["canonical"] and not is_count(metric):
-        marks.append(NOT_CANONICAL)
-    return Cell(figure, metric, tuple(marks), metrics, interval)
-
-
-def headlines(column: Column) -> list[str]:
-    """The metrics that are published for a protocol, and one that compares across tokenizers if these are mixed."""
-    wanted = ["accuracy", "last_token_accuracy", "adjusted_perplexity"]
-    if column.settings["protocol"] == "lm_eval" or column.settings.get("words") == "harness":
-        wanted.append("word_perplexity")
-    wanted.append("perplexity")
-    if "tokenizer" in column.mixed:
-        wanted.append("bits_per_byte")
-    return _present(column.figures, wanted)
-
-
-def row_labels_in_order(columns: list[Column]) -> list[str]:
-    ranks = sorted(row_order(figure, label) for column in columns for label, figure in column.rows.items())
-    return list(dict.fromkeys(rank[-1] for rank in ranks))
-
-
-def overview(columns: list[Column], over: str | None = None) -> Table:
-    headings = [(column, metric) for column in columns for metric in headlines(column)]
-    header = [[column.dataset, column.qualifiers, heading(metric)] for column, metric in headings]
-    rows: list[list[str | Cell | None]] = [
-        [label, *(cell(column.rows.get(label), metric, column.mixed) for column, metric in headings)]
-        for label in row_labels_in_order(columns)
-    ]
-    errors = f"as the mean ± standard deviation over {printable(over)}" if over else "with 95% intervals"
-    return Table(f"Models by datasets, {errors}", [["model"], *header], rows)
-
-
-def details(column: Column) -> Table:
-    metrics = [metric for metric in METRICS if metric not in COMPARISONS]
-    metrics = _present(column.figures, [*metrics, "size_bytes", "bits_per_weight"])
-    rows: list[list[str | Cell | None]] = [
-        [label, *_cells(column, figure, metrics)] for label, figure in column.rows.items()
-    ]
-    return Table(column.title, [["model"], *([heading(metric)] for metric in metrics)], rows)
-
-
-def comparison(column: Column, wanted: Sequence[str] = LEADING) -> Table:
-    """Each reference, and then its candidates. It has no rows if no figure had one."""
-    metrics = _present([figure for group in column.by_reference.values() for figure in group], list(wanted))
-    intervals = _WITH_INTERVAL if wanted == LEADING else metrics
-    has_means = any(len(figure.members) > 1 for figure in column.figures)
-    rows: list[list[str | Cell | None]] = []
-    for reference, figures in column.by_reference.items():
-        own = _reference_metrics(figures[0])
-        rows.append([f"{reference} (reference)", *(cell(figures[0], metric, [], own, False) for metric in metrics)])
-        rows[-1] += [None] * has_means
-        for figure in figures:
-            marked = next(metric for metric in metrics if not is_count(metric))
-            cells = [cell(figure, one, column.mixed * (one == marked), interval=one in intervals) for one in metrics]
-            rows.append([column.labels[figure], *cells, *[str(len(figure.members))] * has_means])
-    header = [["model"], *([heading(metric)] for metric in metrics), *[["runs"]] * has_means]
-    return Table(f"Against a reference: {column.title}", header, rows, is_whole=True)
-
-
-def domains(column: Column) -> Table:
-    """KL divergence in each domain or, without a reference, the column's first metric."""
-    figures = [figure for group in column.by_reference.values() for figure in group] or list(column.rows.values())
-    figures = [figure for figure in figures if figure.breakdown["domains"]]
-    metric = domain_metric(column)
-    names = list(dict.fromkeys(name for figure in figures for name in figure.breakdown["domains"]))
-    rows: list[list[str | Cell | None]] = []
-    for figure in figures:
-        parts = [figure.breakdown["domain_mean"], *(figure.breakdown["domains"].get(name, {}) for name in names)]
-        rows.append([column.labels[figure], *(cell(figure, metric, [], part) for part in parts)])
-    header = [["model"], ["mean over domains"], *([printable(name)] for name in names)]
-    return Table(f"By domain, {heading(metric)}: {column.title}", header, rows)
-
-
-def domain_metric(column: Column) -> str:
-    return "kl_divergence" if column.by_reference else headlines(column)[0]
-
-
-def _reference_metrics(candidate: Figure) -> dict[str, Any]:
-    """What a candidate's result says of its reference."""
-    own = {key.removeprefix("reference_"): value for key, value in candidate.metrics.items() if "reference_" in key}
-    identical = {"perplexity_ratio": 1, "kl_divergence": 0, "top1_agreement": 1}
-    known = {key: value for key, value in own.items() if not key.endswith("_sd")}
-    return known | identical | {"tokens_scored": candidate.metrics["tokens_scored"]}
-
-
-def cautions(columns: list[Column]) -> list[str]:
-    """Where the tables invite a comparison that does not hold."""
-    found = []
-    by_dataset = defaultdict(list)
-    for column in columns:
-        by_dataset[column.dataset].append(column.settings)
-    for dataset, settings in by_dataset.items():
-        keys = differing(settings)
-        if keys:
-            found.append(f"Do not compare across the columns of {dataset}: they differ in {', '.join(keys)}.")
-    for column in columns:
-        if column.mixed:
-            advice = " Across tokenizers, compare bits per byte." if "tokenizer" in column.mixed else ""
-            if advice and column.settings.get("limit"):
-                advice += " Beware that a limit on windows ends at another place in the text for each tokenizer."
-            found.append(f"The figures of {column.title} differ in {' and '.join(column.mixed)}, as marked.{advice}")
-        if not column.settings["canonical"]:
-            found.append(f"The text of {column.title} is not the published split ({NOT_CANONICAL}).")
-    heads = [column.title for column in columns if any(figure.head_only for figure in column.figures)]
-    if heads:
-        found.append(f"The windows of {' and of '.join(heads)} are {HEAD_ONLY}")
-    old = sorted({row for column in columns for row, figure in column.rows.items() if figure.is_format1})
-    if old:
-        found.append(
-            f"Figures of {', '.join(old)} are stored in format 1, whose intervals are too narrow below 30 windows. "
-            "Running their commands replaces them."
-        )
-    return found
-
-
-def _cells(column: Column, figure: Figure, metrics: Sequence[str]) -> list[Cell | None]:
-    """The cells of one evaluation. Only the first carries its marks."""
-    return [cell(figure, metric, [] if index else column.mixed) for index, metric in enumerate(metrics)]
-
-
-def _present(figures: list[Figure], metrics: list[str]) -> list[str]:
-    return [metric for metric in metrics if any(cell(figure, metric, []) for figure in figures)]
+    return f"{(first['correct'].sums[:, None] != second['correct'].sums[None]).mean():.2%}"

@@ -34,7 +34,7 @@ def request_from(settings: Mapping[str, Any]) -> Request:
                 private_cache = folder_until_exit().path
     for key in ("dataset", "eval_dataset"):
         if is_in_memory(settings.get(key)):
-            private_cache = folder_until_exit().path
+            private_cache, objects = folder_until_exit().path, replace(objects, has_text=True)
             settings |= {f"{key}.path": write_in_memory(settings[key], private_cache), key: "files"}
         elif isinstance(settings.get(key), os.PathLike):
             settings |= {f"{key}.path": settings[key], key: "files"}

@@ -4,7 +4,6 @@ import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from stages.config.graph import Step, declarations
 from stages.config.objects import Objects
 from stages.config.overrides import Overrides
 from stages.config.resolve import Resolver
-from stages.files import TemporaryFolder, read_json
+from stages.files import TemporaryFolder, digest_of
 from stages.messages import NoSuchRole, UserError
 from stages.models.model import WEIGHTS_HASH, hash_weights
 from stages.request import checks
@@ -27,9 +26,8 @@ from stages.runner.runner import Runner
 from stages.store import locks
 from stages.store.dvc_cache import Store, open_stores
 from stages.store.home import Home
-from stages.store.model_names import ModelName, record_name
 from stages.store.remote import Remote
-from stages.store.results import StoredResult, check_out, copy_into
+from stages.tokens.frozen import Frozen
 from stages.worker import Process, run_in
 
 LARGE_WEIGHTS = 1 << 28  # bytes; fewer are hashed in a moment
@@ -49,13 +47,13 @@ class Build:
         quiet: Collection[str] = (),
     ) -> None:
         """`store` replaces the home's cache and remote."""
-        self._home = home
+        self._home, self._is_private = home, store is not None
         self.stores = [store] if store else open_stores(home)
         self.pins = RecordingPins(self.stores)
         conf = self._read_conf(None if package_defaults else home)
         self.pins.watch(home.dvc_configs)
         overrides = combine(conf, params, given, objects.tokenizer_name)
-        self.resolver = Resolver(conf, overrides, objects, self.pins, self._specials_of)
+        self.resolver = Resolver(conf, overrides, objects, self.pins, self._frozen_by)
         config = self.resolver.config
         if store is None and (config.pull or os.environ.get("LMSTAGES_PULL") == "1"):
             self.pins.remote = Remote(home, self.stores[-1])
@@ -87,11 +85,11 @@ class Build:
             if forced is not None:
                 self._run_again(step, forced)
             self.run(step)
-        checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible[0])
+        checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible)
         for step in possible:
             self.resolver.warnings += slow_tokenizer_warnings(self.resolver, self.runner, step)
             self.resolver.warnings += held_out_warnings(self.runner, step)
-            self.resolver.warnings += checks.version_warnings(self.runner, step)
+            self.resolver.hints += checks.version_warnings(self.runner, step)
         return [self.output(step) for step in possible]
 
     def run(self, step: Step, *, force: bool = False) -> None:
@@ -111,28 +109,26 @@ class Build:
                 self._run_again(step, forced)
             self.runner.result(step, paths=())
 
-    def is_temporary(self, output: Output) -> bool:
-        """Whether the output's folder ends with `running`."""
-        return output.folder.is_relative_to(self._temporary.path)
+    def is_temporary(self, folder: Path) -> bool:
+        """Whether the folder ends with `running`."""
+        return folder.is_relative_to(self._temporary.path)
 
     def output(self, step: Step) -> Output:
         folder, result = self.runner.folder(step), self.runner.result(step)
-        if step.stage == "evaluate" and self.resolver.config.name is not None and (name := self.model_name()):
-            result, folder = self._kept(result, folder, name)
-        warnings = [*result.counts.get("notes", []), *self.resolver.warnings]
+        warnings = [*result.counts.get("notes", []), *self.resolver.warnings, *self.resolver.hints]
         record = str(result.record.path)
         counts = result.counts | {"file_summary": file_summary(step, result.counts)}
         return Output(step.name, str(folder), result.listing, record, counts, warnings, self._evaluation(step))
 
-    def model_name(self) -> ModelName | None:
-        """The name and command under which this request's evaluation is reported, if it has one that is kept."""
-        step = self.resolver.step("evaluate")
-        models, config = self.resolver.models, self.resolver.config
-        is_given = config.name is not None
-        if step.skip_reason or not (self.runner.is_cacheable(step) or is_given):
-            return None
-        is_fallback, command = models.names_a_commit and not is_given, self.resolver.command()
-        return ModelName(models.model_name(), command, is_fallback, is_given, config.tags or {}, config.size_bytes)
+    def labels(self) -> dict[str, Any]:
+        """The fields of this request's result that are not in the evaluation's folder."""
+        model, source = self.resolver.models.model, None
+        if not model.in_memory and not model.commit:
+            path, home = Path(model.name), self._home.root
+            # Outside the home, a result names only the end of a path, since it may be shared.
+            outside = f"{'/'.join(path.parts[-2:])}#{digest_of(model.name)[:8]}"
+            source = path.relative_to(home).as_posix() if path.is_relative_to(home) else outside
+        return self.resolver.labels() | {"source": source, "own_notes": list(dict.fromkeys(self.resolver.warnings))}
 
     def _run_again(self, step: Step, forced: set[str]) -> None:
         """The new result replaces the cached one. An evaluation is only as new as the runs of its models."""
@@ -148,20 +144,17 @@ class Build:
                 if record.path != newest.record.path:
                     record.path.unlink(missing_ok=True)
 
-    def _kept(self, result: StoredResult, folder: Path, name: ModelName) -> tuple[StoredResult, Path]:
-        """A named evaluation goes into the home's cache, even if what it was made from was only in memory."""
-        stores = open_stores(self._home)
-        if result.store.root in [store.root for store in stores]:
-            return result, folder
-        record_name(stores[-1], result.tree, name)  # first, so that a kill leaves no result without its name
-        result = copy_into(stores[-1], result, folder)
-        return result, check_out(result, stores[-1])
-
     def _evaluation(self, step: Step) -> dict[str, Any] | None:
-        for earlier in step.upstream():
-            if earlier.stage == "evaluate" and (name := self.model_name()):
-                return {"tree": self.runner.result(earlier, paths=()).tree, "name": asdict(name)}
-        return None
+        """A result is kept if it has a name, or if the home's cache holds what it was made from."""
+        evaluation = next((one for one in step.upstream() if one.stage == "evaluate" and not one.skip_reason), None)
+        if evaluation is None:
+            return None
+        labels, is_cached = self.labels(), self.runner.is_cacheable(evaluation) and not self._is_private
+        return {
+            "folder": str(self.runner.folder(evaluation)),
+            "labels": labels,
+            "is_kept": is_cached or labels["is_named"],
+        }
 
     def _read_conf(self, home: Home | None) -> Conf:
         project = home.conf if home else None
@@ -172,8 +165,8 @@ class Build:
             self.pins.forbid_memo()
         return conf
 
-    def _specials_of(self, tokenizer: Step) -> dict[str, Any]:
-        return read_json(self.runner.folder(tokenizer, ("specials.json",)) / "specials.json")
+    def _frozen_by(self, tokenizer: Step) -> Frozen:
+        return Frozen.open(self.runner.folder(tokenizer))
 
     def _prepare_to_score(self, *, with_model: bool) -> None:
         """Weights that have not been seen before will need torch, so they are hashed while it is being imported."""

@@ -1,11 +1,11 @@
 """Checks that span several steps. They can refuse or warn, but change no output, so they are in no cache key."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stages.config.graph import Step
+from stages.config.graph import Step, declarations
 from stages.config.resolve import Resolver
-from stages.config.splits import label_of
 from stages.libraries import library_version
 from stages.messages import UserError
 from stages.models.context import token_config
@@ -56,20 +56,21 @@ def version_warnings(runner: Runner, step: Step) -> list[str]:
     return warnings
 
 
-def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, step: Step, *, both: bool = False) -> None:
-    """The warning comes once the file has been read for both roles, or when `both` says that it is about to be."""
-    downloads = [resolver.step(f"download@{role}") for role in _roles_to_compare(resolver, step)]
-    if not downloads or any(download.skip_reason for download in downloads):
-        return
-    if runner.settings_file(downloads[0]) != runner.settings_file(downloads[1]):
-        return
-    records = [runner.stores[-1].runs(runner.key(download)) for download in downloads]
-    resolver.pins.watch(path for path in records if not path.exists())
-    if both or all(path.exists() for path in records):
-        resolver.warnings.append(
-            f"{label_of(resolver.config.dataset)} serves both for calibration and for evaluation, which flatters a "
-            "model calibrated on it. Set eval_dataset, or give a folder of files with train and test in their names."
-        )
+def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, steps: list[Step]) -> None:
+    """Warn once a dataset's only file has been read for both roles, or is about to be by these steps."""
+    downloads = [one for step in steps for one in step.upstream() if "rows" in one.externals]
+    keys = set(map(runner.key, downloads))
+    for download in (one for one in downloads if one.externals["rows"].value.shared):
+        other_role = "download@eval" if download.name == "download@train" else "download@train"
+        key = runner.key(replace(download, declaration=declarations()[other_role]))
+        record = runner.stores[-1].runs(key)
+        resolver.pins.watch([] if record.exists() else [record])
+        if key in keys or record.exists():
+            name = Path(next(iter(download.externals["rows"].files), "The dataset")).name
+            resolver.warnings.append(
+                f"{name} serves both for calibration and for evaluation, which flatters a model calibrated on it. Set "
+                "eval_dataset, or give a folder of files with train and test in their names."
+            )
 
 
 def _check_files_stand_for_the_object(resolver: Resolver, runner: Runner, step: Step) -> None:
@@ -87,14 +88,6 @@ def _check_files_stand_for_the_object(resolver: Resolver, runner: Runner, step: 
                 f"slow_tokenizer and recipes build the tokenizer from the files of {source.name}, but the one passed "
                 f"differs from them in {changed[0]}. Save it and pass the folder, or pass {source.name!r} itself."
             )
-
-
-def _roles_to_compare(resolver: Resolver, step: Step) -> tuple[str, ...]:
-    """Both roles if the step reads a dataset's only file. Otherwise the other role's files are not even looked for."""
-    rows = [earlier.externals["rows"].value for earlier in step.upstream() if "rows" in earlier.externals]
-    if any(located.shared for located in rows) and resolver.config.dataset == resolver.config.eval_dataset:
-        return ("train", "eval")
-    return ()
 
 
 def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) -> None:

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from stages.config.objects import Objects
 from stages.config.overrides import Overrides
-from stages.files import folder_until_exit
+from stages.files import TemporaryFolder, folder_until_exit
 from stages.messages import warn
 from stages.request.output import Output
+from stages.result import kept
+from stages.result.result import Result
 from stages.runner.memo import Memo, forget_all
 from stages.store.digests import Digests
-from stages.store.dvc_cache import Store, open_stores
+from stages.store.dvc_cache import Store
 from stages.store.home import Home
-from stages.store.model_names import ModelName, record_name
 
 if TYPE_CHECKING:
     from stages.request.build import Build
@@ -34,29 +35,35 @@ class Request:
     private_cache: Path | None = None  # a folder that is used in place of the home's cache
     quiet: tuple[str, ...] = ()  # steps that run without a message
     force: bool = False  # compute the stage again, even if it is cached
+    holds_result: bool = False  # the caller takes only the result of an evaluation, and not its folder
     forced: set[str] = field(default_factory=set)  # the keys that were computed again already, as in a sweep
 
-    def make(self, stage: str, copy_to: Path | None = None) -> list[Output]:
+    def make(self, stage: str) -> list[Output]:
         """Make the stage, and whatever it lacks upstream. The train branch's output comes last.
 
-        An output that is not cached, such as the scores of a model in memory, is copied to `copy_to`. By default that
-        is a folder that lasts until Python exits.
+        An output that is not cached, such as the scores of a model in memory, lasts until Python exits or, with
+        `holds_result`, for as long as its result.
         """
+        temporary = TemporaryFolder() if self.holds_result else None
 
         def make_outputs(build: "Build") -> list[dict[str, Any]]:
-            outputs = build.make(stage, self.forced if self.force else None)
-            for index, output in enumerate(outputs):
-                if build.is_temporary(output):
-                    folder = copy_to or Path(tempfile.mkdtemp(dir=folder_until_exit().path))
-                    shutil.copytree(output.folder, folder, dirs_exist_ok=True)
-                    outputs[index] = replace(output, path=str(folder))
-            return [asdict(output) for output in outputs]
+            def lasting(folder: str) -> str:
+                if not build.is_temporary(Path(folder)):
+                    return folder
+                copy = temporary.path if temporary else tempfile.mkdtemp(dir=folder_until_exit().path)
+                return str(shutil.copytree(folder, copy, dirs_exist_ok=True))
+
+            outputs = list(map(asdict, build.make(stage, self.forced if self.force else None)))
+            for output in outputs:
+                output["path"] = lasting(output["path"])
+                if output["evaluation"]:
+                    output["evaluation"]["folder"] = lasting(output["evaluation"]["folder"])
+            return outputs
 
         if self.force:
             forget_all(self._state)
         outputs = [Output(**fields) for fields in self.ask(["make", stage], make_outputs, self._are_intact)]
-        for output in outputs:
-            self.record_use(output)
+        outputs = [self.finish(output, temporary) for output in outputs]
         for message in dict.fromkeys(message for output in outputs for message in output.warnings):
             warn(message)
         return outputs
@@ -87,12 +94,19 @@ class Request:
             quiet=self.quiet,
         )
 
-    def record_use(self, output: Output) -> None:
-        """Keep the result from `clean`, and make an evaluation the newest under its model's name."""
+    def finish(self, output: Output, temporary: TemporaryFolder | None = None) -> Output:
+        """Mark the output as used, so that `clean` spares it, and keep the result in it."""
         with suppress(OSError):
             os.utime(output.record)
-        if output.evaluation and (not self.private_cache or output.evaluation["name"]["is_given"]):
-            record_name(open_stores(self.home)[-1], output.evaluation["tree"], ModelName(**output.evaluation["name"]))
+        if output.evaluation is None:
+            return output
+        folder = Path(output.evaluation["folder"])
+        location = temporary if temporary and folder == temporary.path else folder
+        result = Result.of_folder(location, output.evaluation["labels"])
+        if output.evaluation["is_kept"]:
+            result = kept.keep(kept.open_store(self.home), result)
+        leaks = result.notes[len(result.own_notes) :]
+        return replace(output, result=result, warnings=output.warnings + leaks)
 
     @property
     def _state(self) -> Path:
@@ -113,4 +127,5 @@ class Request:
         digests = Digests(self._state / "digests")
         files = [(Path(output["path"], name), md5) for output in outputs for name, md5 in output["files"].items()]
         are_cached = all(os.path.exists(output["record"]) for output in outputs)
+        are_cached &= all(os.path.exists(one["evaluation"]["folder"]) for one in outputs if one["evaluation"])
         return are_cached and all(digests.matches(path, md5) for path, md5 in files)

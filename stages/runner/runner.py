@@ -16,8 +16,8 @@ from stages.messages import LoadError, UserError, say
 from stages.pipeline.runtime import Runtime
 from stages.store import locks
 from stages.store.dvc_cache import Listing, Store, files_under, hash_of, run_key
+from stages.store.outputs import StoredOutput, check_out, open_output, write_manifest
 from stages.store.remote import Remote
-from stages.store.results import StoredResult, check_out, open_result, write_manifest
 from stages.worker import Process, is_clean, process_for, run_in
 
 ALL_FILES = ("",)
@@ -32,7 +32,7 @@ class Runner:
     quiet: Collection[str] = ()  # steps that run without a message
 
     def __post_init__(self) -> None:
-        self._results: dict[Step, StoredResult] = {}
+        self._results: dict[Step, StoredOutput] = {}
         self.ran_in_caller: set[Step] = set()  # steps whose model or tokenizer only the caller's process could load
 
     def is_cacheable(self, step: Step) -> bool:
@@ -53,7 +53,7 @@ class Runner:
     def key(self, step: Step) -> str:
         return run_key(step.declaration.command, self._dependencies(step), step.declaration.output)
 
-    def result(self, step: Step, paths: tuple[str, ...] = ALL_FILES) -> StoredResult:
+    def result(self, step: Step, paths: tuple[str, ...] = ALL_FILES) -> StoredOutput:
         """The step's result, computed on a cache miss. The files under `paths` are there; others may be in a remote."""
         result = self._results.get(step)
         if result is None or not self._has_files(result, paths):
@@ -71,7 +71,7 @@ class Runner:
     def open_input(self, source: Input) -> Any:
         return source.open(self.folder(source.step, source.paths))
 
-    def compute(self, step: Step, *, force: bool = False) -> StoredResult:
+    def compute(self, step: Step, *, force: bool = False) -> StoredOutput:
         """Run the step. Without `force`, a result that another process stores meanwhile is taken instead."""
         inputs = None if step.skip_reason else self._open_inputs(step)
         process = self._process_for(step, inputs)
@@ -90,7 +90,7 @@ class Runner:
             return Process.CALLER
         return process_for(*vars(inputs).values())
 
-    def _compute(self, step: Step, inputs: Any, process: Process, force: bool) -> StoredResult:
+    def _compute(self, step: Step, inputs: Any, process: Process, force: bool) -> StoredOutput:
         store = self.stores[-1] if self.is_cacheable(step) else self.temporary
         key = self.key(step)
         with locks.locked(store, key, f"Waiting for another process that is making {step.name}"):
@@ -112,7 +112,7 @@ class Runner:
                 shutil.rmtree(work / "out", ignore_errors=True)
         for md5 in listing.values():  # removing the work folder changed the stamps of the files linked from it
             store.digests.remember(store.path(md5), md5)
-        result = open_result(store, record)
+        result = open_output(store, record)
         assert result
         self._results[step] = result
         return result
@@ -177,7 +177,7 @@ class Runner:
         listing, output = self.result(source.step, paths=()).listing, source.step.declaration.output
         return {f"{output}/{path}".rstrip("/"): hash_of(listing, path) for path in source.paths}
 
-    def find(self, step: Step, paths: tuple[str, ...]) -> StoredResult | None:
+    def find(self, step: Step, paths: tuple[str, ...]) -> StoredOutput | None:
         """The step's cached result, if there is one with the files under `paths`."""
         if not self.is_cacheable(step):
             return None
@@ -192,16 +192,16 @@ class Runner:
             return result
         return None
 
-    def _find_in(self, store: Store, key: str, paths: tuple[str, ...]) -> StoredResult | None:
+    def _find_in(self, store: Store, key: str, paths: tuple[str, ...]) -> StoredOutput | None:
         for record in store.records(key):
             with locks.clean_lock(store):
                 record.touch()
-            result = open_result(store, record)
+            result = open_output(store, record)
             if result and self._has_files(result, paths):
                 return result
         return None
 
-    def _has_files(self, result: StoredResult, paths: tuple[str, ...]) -> bool:
+    def _has_files(self, result: StoredOutput, paths: tuple[str, ...]) -> bool:
         hashes = list(_select(result.listing, paths).values())
         if self.remote and result.store is self.remote.store:
             self.remote.pull(hashes)

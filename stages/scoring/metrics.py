@@ -20,6 +20,10 @@ class Metric(NamedTuple):
     meaning: str
     in_summary: bool = False  # whether a command prints it
     needs_reference: bool = False
+    best: Callable[..., float] | None = min  # picks the best of several values; None if no value is better
+    of_model: bool = False  # it is the same on every text
+    is_count: bool = False
+    short: str = ""  # a heading for a narrow column
 
 
 # The metrics that a report shows, in its order.
@@ -54,12 +58,14 @@ METRICS = {
         ".2%",
         "The share of passages in which each token of the last word was the model's first choice.",
         in_summary=True,
+        best=max,
     ),
     "last_token_accuracy": Metric(
         "last-token accuracy",
         ".2%",
         "The share of passages whose last token was the model's first choice.",
         in_summary=True,
+        best=max,
     ),
     "perplexity_ratio": Metric(
         "perplexity ratio",
@@ -72,13 +78,19 @@ METRICS = {
     "kl_divergence": Metric(
         "KL divergence",
         ".4g",
-        "The mean KL(reference || model) over the whole vocabulary, in nats. It is 0 for identical predictions.",
+        "How far the model's predictions are from its reference's: the mean KL(reference || model) over the whole "
+        "vocabulary, in nats. It is 0 for identical predictions, and lower is better.",
+        short="KL",
         in_summary=True,
         needs_reference=True,
     ),
     "kl_p50": Metric("median KL", ".4g", "Half of the tokens have a smaller KL divergence.", needs_reference=True),
     "kl_p99": Metric(
-        "KL, 99th percentile", ".4g", "One token in a hundred has a larger KL divergence.", needs_reference=True
+        "99th percentile of KL",
+        ".4g",
+        "One token in a hundred has a larger KL divergence.",
+        needs_reference=True,
+        short="KL p99",
     ),
     "top1_agreement": Metric(
         "top-1 agreement",
@@ -86,6 +98,8 @@ METRICS = {
         "The share of tokens at which both have the same first choice.",
         in_summary=True,
         needs_reference=True,
+        best=max,
+        short="top-1",
     ),
     "answer_flips": Metric(
         "answers that flip",
@@ -94,6 +108,25 @@ METRICS = {
         in_summary=True,
         needs_reference=True,
     ),
+    "loss": Metric("loss", ".4f", "The mean negative natural logarithm of the true token's probability, in nats."),
+    "tokens_scored": Metric("tokens scored", ",.0f", "How many tokens were predicted.", best=None, is_count=True),
+    "size_bytes": Metric("size", "", "The bytes of the weights.", best=None, of_model=True, is_count=True),
+    "bits_per_weight": Metric(
+        "bits per weight",
+        ".2f",
+        "The size in bits over the number of weights, with embeddings and scales.",
+        best=None,
+        of_model=True,
+        is_count=True,
+    ),
+    "sparsity": Metric(
+        "sparsity",
+        ".1%",
+        "The share of zeros among the weights of the linear layers, the head aside.",
+        best=None,
+        of_model=True,
+        is_count=True,
+    ),
 }
 KL_PERCENTILES = {"kl_p50": 50, "kl_p90": 90, "kl_p95": 95, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
 COUNTS = ("tokens_scored", "words_scored", "bytes_scored", "windows")
@@ -101,7 +134,9 @@ SIZES = ("size_bytes", "parameters", "bits_per_weight")
 GLM_LOSS_CAP = 20
 
 # A protocol names its accuracy metric, and must not take the name of anything else in metrics.json.
-_OTHER_NAMES = [name for name in (*METRICS, "loss", "reference_perplexity") if not name.endswith("accuracy")]
+_OTHER_NAMES = [
+    name for name in (*METRICS, "reference_perplexity", "reference_sparsity") if not name.endswith("accuracy")
+]
 RESERVED_NAMES = (
     *(name + suffix for name in _OTHER_NAMES for suffix in ("", "_low", "_high")),
     *KL_PERCENTILES,
@@ -224,11 +259,13 @@ def _estimate(name: str, rate: _Rate, group_totals: dict[str, np.ndarray]) -> di
         return {}
     ratios = {name: numerators.sum() / denominators.sum()}
     if np.count_nonzero(denominators) > 1:
-        if rate.numerator in ("passage_correct", "passage_flips"):
-            interval = share_interval(numerators.sum(), denominators.sum())
-        else:
-            interval = ratio_interval(numerators, denominators)
-        ratios[f"{name}_low"], ratios[f"{name}_high"] = np.clip(interval, *rate.bounds)
+        low, high = ratio_interval(numerators, denominators)
+        if rate.bounds == (0, 1):  # a share. Its interval is no narrower than if all its trials were independent
+            least_low, least_high = share_interval(numerators.sum(), denominators.sum())
+            is_exact = rate.denominator == "passage"
+            low, high = (least_low, least_high) if is_exact else (min(low, least_low), max(high, least_high))
+        if high - low > 1e-12 * abs(high) or not numerators.any():  # a few groups that tie show no spread
+            ratios[f"{name}_low"], ratios[f"{name}_high"] = np.clip((low, high), *rate.bounds)
     with np.errstate(over="ignore"):
         return {key: _finite(rate.transform(ratio)) for key, ratio in ratios.items()}
 

@@ -37,6 +37,7 @@ class RunFacts(ResolvedOptions):
     transformers_version: str | None = None
     size_bytes: int | None = None
     parameters: int | None = None
+    sparsity: float | None = None
     notes: list[str] = field(default_factory=list)  # warnings for the user
 
 

@@ -13,8 +13,8 @@ from stages.store import locks
 from stages.store.digests import stamp
 from stages.store.dvc_cache import Record, Store, hash_of
 from stages.store.notes import is_note
+from stages.store.outputs import StoredOutput, all_outputs, is_of_stage, is_stage_run, open_output
 from stages.store.remote import Remote
-from stages.store.results import StoredResult, all_results, is_of_stage, is_stage_run, open_result
 
 DAY = 86400
 FIGURE_STAGES = ("score", "evaluate")  # these are small, and take the longest to make again
@@ -22,7 +22,7 @@ FIGURE_STAGES = ("score", "evaluate")  # these are small, and take the longest t
 
 def push(store: Store, remote: Remote) -> int:
     """Send every intact result that the remote lacks, and count the files. A record goes last, after its data."""
-    results = [result for result in all_results(store) if store.has_all(result.hashes)]
+    results = [result for result in all_outputs(store) if store.has_all(result.hashes)]
     files = {store.path(md5) for result in results for md5 in result.listing.values()}
     trees = {store.path(result.tree) for result in results}
     records = {result.record.path for result in results} | {
@@ -108,34 +108,13 @@ def find_garbage(store: Store, dvc_lock: Path, days: float, *, figures: bool) ->
     unused = {md5 for record in old for md5 in _hashes(store, record)} - needed
     paths = [record.path for record in old]
     paths += sorted(store.path(md5) for md5 in unused if store.path(md5).exists())
-    paths += _stale_state(store, [result for record in kept if (result := open_result(store, record))], cutoff)
+    paths += _stale_state(store, [result for record in kept if (result := open_output(store, record))], cutoff)
     if oldest_run is None:  # otherwise a run may be about to resume from these checkpoints
         paths += store.state.glob("work/*")
     return Garbage(old, paths)
 
 
-def remove_evaluations(store: Store, doomed: list[StoredResult]) -> None:
-    """Remove these evaluations' records, and those of scores that no other evaluation was made from."""
-    trees = {result.tree for result in doomed}
-    with locks.clean_lock(store):
-        records = store.records()
-        evaluations = [record for record in records if is_of_stage(record, "evaluate") and is_stage_run(record)]
-        old = [record for record in evaluations if record.outputs[0] in trees]
-        in_use = {_scores_of(record) for record in evaluations if record.outputs[0] not in trees}
-        unused = {_scores_of(record) for record in old} - in_use
-        scores = (open_result(store, record) for record in records if is_of_stage(record, "score"))
-        old += [result.record for result in scores if result and hash_of(result.listing, "data") in unused]
-        gone = {record.path for record in old}
-        needed = {md5 for record in records if record.path not in gone for md5 in _hashes(store, record)}
-        files = {store.path(md5) for record in old for md5 in _hashes(store, record) if md5 not in needed}
-        Garbage(old, [*gone, *files]).remove()
-
-
-def _scores_of(evaluation: Record) -> str | None:
-    return next((dep["md5"] for dep in evaluation.content["deps"] if dep["path"] == "out/score/data"), None)
-
-
-def _stale_state(store: Store, kept: list[StoredResult], cutoff: float) -> list[Path]:
+def _stale_state(store: Store, kept: list[StoredOutput], cutoff: float) -> list[Path]:
     kept_folders = {result.folder_name for result in kept}
     folders = [path for path in store.state.glob("results/[!.]*") if path.name not in kept_folders]
     entries = [*folders, *store.state.glob("memo/[!.]*"), *store.state.glob("digests/[!.]*")]

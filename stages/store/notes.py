@@ -10,7 +10,7 @@ from stages.store.dvc_cache import Record, Store
 class Note(NamedTuple):
     name: str
     fact: dict[str, Any]
-    time: float  # kept inside the note, since a transfer changes a file's time; 0 in format 1, which had none
+    time: float  # kept inside the note, since a transfer changes a file's time; 0 if it has none
     record: Record
 
 

@@ -49,12 +49,12 @@ class Remote:
     def pull_records(self, key: str | None = None) -> None:
         folder = self.store.runs(key) if key else self.store.root / "runs"
         intact = {record.path for record in self.store.records(key)}
-        self._transfer_all("Pulling records", self._get, [path for path in self.names(folder) if path not in intact])
+        self.fetch([path for path in self.names(folder) if path not in intact], lambda *_: True)
 
     def pull(self, hashes: Iterable[str]) -> int:
         """Fetch those of the objects that the remote has and the cache lacks, and count them."""
         missing = [md5 for md5 in set(hashes) if is_hash(md5) and not self.store.has(md5)]
-        self._transfer_all("Pulling", self._get, [self.store.path(md5) for md5 in missing])
+        self.fetch([self.store.path(md5) for md5 in missing], self._has_its_hash)
         return sum(map(self.store.has, missing))
 
     def pull_result(self, key: str) -> None:
@@ -68,17 +68,28 @@ class Remote:
     def push(self, paths: list[Path]) -> None:
         self._transfer_all("Pushing", self._put, paths)
 
-    def _get(self, path: Path) -> None:
-        source = self._remote_path(path)
-        if not self.fs.exists(source):
-            return
-        with suppress(FileNotFoundError), self.store.writing(path) as temporary:
-            self.fs.get_file(source, str(temporary))
-            is_object = path.is_relative_to(self.store.root / "files")
-            md5 = path.parent.name + path.name.removesuffix(".dir")
-            if is_object and not self.store.digests.matches(temporary, md5):
-                warn(f"{source} in the remote is damaged. Remove it there, and push it again.")
-                raise FileNotFoundError  # abandons the write
+    def fetch(self, paths: list[Path], is_intact: Callable[[Path, Path], bool]) -> None:
+        """`is_intact` is given each path, and the downloaded file that is to take its place."""
+
+        def get(path: Path) -> None:
+            source = self._remote_path(path)
+            if not self.fs.exists(source):
+                return
+            with suppress(FileNotFoundError), self.store.writing(path) as temporary:
+                self.fs.get_file(source, str(temporary))
+                if not is_intact(path, temporary):
+                    warn(f"{source} in the remote is damaged. Remove it there, and push it again.")
+                    raise FileNotFoundError  # abandons the write
+
+        self._transfer_all("Pulling", get, paths)
+
+    def check_exists(self) -> None:
+        with self._explain_failure():
+            if not self.fs.exists(self.root):
+                raise UserError(f"The {self.name} remote, {self.root}, does not exist. Check its URL, or push first.")
+
+    def _has_its_hash(self, path: Path, content: Path) -> bool:
+        return self.store.digests.matches(content, path.parent.name + path.name.removesuffix(".dir"))
 
     def _put(self, path: Path) -> None:
         target = self._remote_path(path)

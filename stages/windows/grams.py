@@ -23,6 +23,15 @@ def gram_hashes(ids: np.ndarray) -> np.ndarray:
     return hashes
 
 
+def is_varied(ids: np.ndarray) -> np.ndarray:
+    """For each 13-gram along the last axis, whether most of its tokens differ from the token before.
+
+    Indentation and rules of dashes do not, and are the same in unrelated texts.
+    """
+    changes = np.cumsum(np.diff(ids, prepend=ids[..., :1]) != 0, -1)
+    return changes[..., GRAM - 1 :] - changes[..., : max(ids.shape[-1] - GRAM + 1, 0)] > GRAM // 2 + 2
+
+
 def sample_grams(samples: np.ndarray) -> np.ndarray:
     """The sorted hashes of padded samples' 13-grams."""
     return np.sort(gram_hashes(samples)[samples[:, GRAM - 1 :] != PADDING])

@@ -34,7 +34,8 @@ def test_every_result_opens_whole_with_its_labels_and_in_its_order(expected, sou
         values = result.to_dict()
         assert {key: values[key] for key in old["values"]} == old["values"]
         assert result.nll.tolist() == old["nll"]
-    assert {"model", "saved", "w8", "w4", "by domain"} <= perplexities(run_here("report")).keys()
+    rows = perplexities(run_here("report")).keys()
+    assert {"model", "saved", "w8 against by domain", "w4 against by domain", "by domain"} <= rows
 
 
 def test_a_pickled_result_opens(expected):
@@ -44,6 +45,7 @@ def test_a_pickled_result_opens(expected):
     assert result.kl_divergence == old["values"]["kl_divergence"]
 
 
+@pytest.mark.newest  # the old project's tokenizer was saved by transformers 5
 @pytest.mark.filterwarnings("ignore:model is compared with itself")
 def test_a_reference_that_ran_under_a_patch_is_not_served_again(expected, capsys):
     (polluted,) = stages.results(name="model", reference="model")

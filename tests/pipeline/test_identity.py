@@ -60,8 +60,9 @@ def test_renaming_a_reference_or_a_corpus_runs_no_model_and_repeats_no_figure(se
     build("evaluate", **settings | {"dataset.path": "text"}, reference="original")
     assert steps() == ["evaluate"]
     folder = report()
-    assert [len(row) for row in perplexities(folder).values()] == [1]
-    assert len(commands_in(folder)) == 1 and "reference=original" in commands_in(folder)[0]
+    assert [len(row) for row in perplexities(folder).values()] == [1, 1]
+    of_reference, of_model = commands_in(folder)
+    assert "model=original" in of_reference and "reference=original" in of_model
 
 
 def test_a_null_row_a_chat_template_or_a_padding_token_runs_no_model(settings, steps):
@@ -198,8 +199,8 @@ def test_two_references_with_one_name_are_told_apart(settings):
     for name in ("model", "sibling"):
         shutil.copytree(name, f"runs/{name}/best")
         build("evaluate", **settings, reference=f"runs/{name}/best")
-    lines = [line.split() for line in (report() / "table.txt").read_text().splitlines()]
-    assert len({line[1] for line in lines if line[:1] == ["best"] and line[2] == "(reference)"}) == 2
+    itself, other, compared = perplexities(report())
+    assert itself == "model" and other.startswith("best (") and compared == f"model against {other}"
 
 
 @pytest.mark.filterwarnings("ignore:The hub did not answer")

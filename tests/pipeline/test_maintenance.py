@@ -14,17 +14,17 @@ import stages
 from stages import build
 from stages.store.dvc_cache import Store
 from stages.store.home import Home
-from stages.store.results import all_results
+from stages.store.outputs import all_outputs
 from tests.projects import contents, folder_of, perplexities, prose, ran, run_here, shell
 
 pytestmark = pytest.mark.usefixtures("project", "no_charts")
 
 
 def stored_stages():
-    return sorted(result.stage for result in all_results(Store.of(Home.find())))
+    return sorted(result.stage for result in all_outputs(Store.of(Home.find())))
 
 
-def test_clean_keeps_figures_unless_it_is_asked_to_remove_them(settings, steps):
+def test_clean_keeps_scores_unless_it_is_asked_to_remove_them_and_always_keeps_results(settings, steps):
     build("evaluate", **settings)
     before = perplexities(run_here("report"))
     run_here("cache", "clean", "--older-than", "0")
@@ -33,7 +33,7 @@ def test_clean_keeps_figures_unless_it_is_asked_to_remove_them(settings, steps):
     build("evaluate", **settings)
     assert "score" not in steps()
     run_here("cache", "clean", "--older-than", "0", "--figures")
-    assert stored_stages() == [] and perplexities(run_here("report")) == {}
+    assert stored_stages() == [] and perplexities(run_here("report")) == before
 
 
 def test_clean_spares_the_inputs_of_a_run_in_progress(settings, during_scoring):
@@ -49,7 +49,7 @@ def test_clean_spares_the_inputs_of_a_run_in_progress(settings, during_scoring):
 
 def test_clean_reads_the_lock_file_of_a_version_aware_remote(settings):
     build("sample", **settings)
-    (sample,) = (result for result in all_results(Store.of(Home.find())) if result.stage == "sample")
+    (sample,) = (result for result in all_outputs(Store.of(Home.find())) if result.stage == "sample")
     files = [
         {"relpath": name, "md5": md5, "cloud": {"team": {"version_id": "1"}}} for name, md5 in sample.listing.items()
     ]

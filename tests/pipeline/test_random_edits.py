@@ -22,11 +22,8 @@ from transformers import AutoModelForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import stages
-from stages.cli.report import stored_figures
 from stages.messages import DataWarning, UserError
-from stages.reporting.columns import arrange
-from stages.store.dvc_cache import open_stores
-from stages.store.home import Home
+from stages.reporting.study import Study as Report
 from stages.worker import clean_process
 from tests.projects import prose, run_here
 
@@ -202,9 +199,8 @@ class Study:
 
 
 def reported_under(model):
-    columns = arrange(stored_figures(open_stores(Home.find())))
-    rows = [(label, figure) for column in columns for figure, label in column.labels.items() if figure.model == model]
-    return [figure.metrics["loss"] for label, figure in rows if "superseded" not in label and "earlier" not in label]
+    rows = [row for row in Report.of(stages.results(superseded=True)).rows if not row.is_outdated]
+    return [result.loss for row in rows for result in row.results if result.name == model]
 
 
 @pytest.mark.parametrize("remote", ["directory"], indirect=True)

@@ -1,6 +1,7 @@
 """Recipes, slow tokenizers and samples of unequal length, through the commands and the API."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -112,15 +113,9 @@ def test_a_project_s_own_recipe_is_used_and_checked(project, text, cause):
 
 def test_a_sweep_of_recipes_shows_in_one_table_why_they_differ(llama, capsys, no_charts):
     run_here("evaluate", "-m", "recipe=gptq,wanda,spinquant,llm_pruner")
-    lines = capsys.readouterr().err.partition("settings in which they differ")[2].strip().splitlines()
-    header = lines[0].replace("tokens scored", "tokens").split()
-    rows = {line.split()[0]: dict(zip(header, line.split(), strict=True)) for line in lines[2:]}
-    assert [(row["seqlen"], row["bos"], row["slow_tokenizer"]) for row in rows.values()] == [
-        ("256", "tokenizer", "true"),
-        ("256", "tokenizer", "true"),
-        ("256", "none", "-"),
-        ("128", "tokenizer", "true"),
-    ]
+    said = " ".join(capsys.readouterr().err.rpartition("\nPerplexity on")[2].split())
+    setups = re.findall(r"\): protocol=gptq, seqlen=(\d+), recipe=\S+, bos=(\w+).*?slow_tokenizer=(\w+)", said)
+    assert setups == [("256", "tokenizer", "true"), ("256", "none", "false"), ("128", "tokenizer", "true")], said
     report = run_here("report")
     figures = {column: figure for row in perplexities(report).values() for column, figure in row.items()}
     assert len(figures) == 3 and any("gptq+wanda" in column for column in figures)

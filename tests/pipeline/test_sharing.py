@@ -109,7 +109,7 @@ def test_list_verify_and_clean(project, settings, steps):
             os.utime(record.path, (0, 0))
     before = objects(store.root)
     assert "seed: 1" in command("cache", "clean", "--dry-run").stdout and objects(store.root) == before
-    assert "Removed 1 results" in command("cache", "clean").stderr
+    assert "Removed 1 outputs" in command("cache", "clean").stderr
     steps()
     build("chunk", **settings, role="train")
     assert steps() == []

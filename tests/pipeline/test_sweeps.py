@@ -12,7 +12,7 @@ from blake3 import blake3
 import stages
 from stages.files import hash_file
 from stages.models.checkpoint import Checkpoint
-from tests.projects import perplexity_in, run_here, shell
+from tests.projects import perplexities, perplexity_in, run_here, shell
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -68,8 +68,12 @@ def test_a_folder_that_is_written_anew_during_a_sweep_is_loaded_again(loads, mon
 
 def test_a_reference_in_another_dtype_has_a_row_of_its_own(no_charts):
     run_here("evaluate", "-m", "reference=sibling", "dtype=float32,bfloat16")
-    table = (run_here("report") / "table.txt").read_text()
-    assert "sibling (dtype=float32) (reference)" in table and "sibling (dtype=bfloat16) (reference)" in table
+    assert list(perplexities(run_here("report"))) == [
+        "sibling (dtype=float32)",
+        "sibling (dtype=bfloat16)",
+        "model (dtype=float32) against sibling (dtype=float32)",
+        "model (dtype=bfloat16) against sibling (dtype=bfloat16)",
+    ]
 
 
 @pytest.mark.parametrize("size", [0, 63, 64, 65, 1000])

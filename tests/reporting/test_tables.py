@@ -1,67 +1,101 @@
+"""The main table: its rows, its columns, its notes and its formats."""
+
 import csv
 import math
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from stages.reporting.write import write_report
+import stages
 from tests.projects import contents
-from tests.reporting.folders import evaluation
+from tests.reporting.folders import candidate, evaluation, plain, sheet, written
 
 FILES = ["model_card.md", "report.html", "results.csv", "table.csv", "table.md", "table.tex", "table.txt"]
+TABLES = [name for name in FILES if name != "results.csv"]
 
 
-def report(root, *figures):
-    """The terminal's text, and each file's."""
-    summary = write_report(list(figures), [], root / "out")
-    return summary, {path.name: path.read_text("utf-8") for path in sorted((root / "out").glob("*.*"))}
+def grid(files):
+    """The cells of table.md, with its headings."""
+    lines = [line for line in files["table.md"].splitlines() if line.startswith("| ") and "| --- |" not in line]
+    return [[plain(cell) for cell in line[2:-2].split(" | ")] for line in lines]
 
 
-def lines_of(summary, title="Models by datasets"):
-    """The rows of the table with this title."""
-    blocks = summary.split("\n\n")
-    lines = blocks[1 + [block.startswith(title) for block in blocks].index(True)].splitlines()
-    return lines[1 + [line.startswith("--") for line in lines].index(True) :]
+def said_once(files, note):
+    return {name: plain(files[name]).count(note) for name in TABLES} == dict.fromkeys(TABLES, 1)
 
 
-def sheet(files):
-    return {row["model"]: row for row in csv.DictReader(files["table.csv"].splitlines())}
+@pytest.fixture
+def pruned(tmp_path):
+    return [
+        candidate(tmp_path, name, loss + shift, dataset=dataset)
+        for name, loss in (("wanda", 2.5), ("sparsegpt", 2.25))
+        for dataset, shift in (("wikitext2", 0), ("ptb", 1 if name == "sparsegpt" else 0))
+    ]
 
 
-def test_the_same_results_give_the_same_bytes_in_any_order_folder_or_style(tmp_path):
+def test_the_same_results_give_the_same_bytes_in_any_folder_or_style(tmp_path):
     import matplotlib
 
-    def figures():
-        return [evaluation(tmp_path, "a"), evaluation(tmp_path, "b", 4, reference="a")]
+    def files():
+        return written(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", 4, reference="a"))
 
-    first, charts = report(tmp_path, *figures()), contents(tmp_path / "out/figures")
+    first, charts = files(), contents(tmp_path / "out/figures")
     with matplotlib.rc_context({"font.size": 30, "text.usetex": True}):
-        assert report(tmp_path, *reversed(figures())) == first and contents(tmp_path / "out/figures") == charts
+        assert files() == first and contents(tmp_path / "out/figures") == charts
         assert matplotlib.rcParams["font.size"] == 30
-    assert not any(str(tmp_path) in text for text in first[1].values())
+    assert not any(str(tmp_path) in text for text in first.values())
 
 
 def test_importing_the_report_loads_nothing_heavy():
-    code = "import sys, stages.reporting.write; print({'matplotlib', 'jinja2', 'torch'} & set(sys.modules))"
+    heavy = {"matplotlib", "jinja2", "torch", "pandas"}
+    code = f"import sys, stages.reporting.write; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.usefixtures("no_charts")
 class TestTables:
-    def test_models_by_datasets_with_intervals_and_commands(self, tmp_path):
-        figures = [evaluation(tmp_path, "a"), evaluation(tmp_path, "b", 4), evaluation(tmp_path, "b", 2, dataset="ptb")]
-        summary, files = report(tmp_path, *figures)
-        assert list(files) == FILES and "Warning" not in summary
-        assert [" ".join(line.split()) for line in lines_of(summary)] == [
-            "a - 20.09 [12.02, 33.57]",
-            "b 7.39 [4.42, 12.35] 54.60 [32.67, 91.25]",
+    def test_the_reference_comes_first_then_the_models_and_texts_as_asked_with_the_best_marked(self, tmp_path, pruned):
+        files = written(tmp_path, *pruned)
+        assert list(files) == FILES and grid(files) == [
+            ["model", "size", "WikiText-2 perplexity", "WikiText-2 KL", "PTB perplexity", "PTB KL"],
+            ["original", "4.00 MB", "7.39", "", "7.39", ""],
+            ["wanda", "1.00 MB", "12.18", "0.5000", "**12.18**", "**0.5000**"],
+            ["sparsegpt", "1.00 MB", "**9.49**", "**0.2500**", "25.79", "1.250"],
         ]
-        assert r"| a | - | 20.09 \[12.02, 33.57\] |" in files["table.md"]
-        assert r"a & - & 20.09$^{+\textrm{13.48}}_{-\textrm{8.07}}$ \\" in files["table.tex"]
-        assert float(sheet(files)["b"]["ptb, gptq, seqlen=32, perplexity"]) == pytest.approx(math.exp(2), rel=1e-12)
-        assert sheet(files)["a"]["ptb, gptq, seqlen=32, perplexity"] == ""
-        assert all(figure.command in text for figure in figures for text in list(files.values())[1:])
+        assert r"sparsegpt & 1.00 MB & \textbf{9.49} & \textbf{0.2500} & 25.79 & 1.250 \\" in files["table.tex"]
+        assert files["table.tex"].count(r"\begin{tabular}") == files["table.tex"].count(r"\caption") == 1
+        assert re.search(r"^sparsegpt +1.00 MB +9.49\* +0.2500\* +25.79 +1.250$", files["table.txt"], re.MULTILINE)
+        assert float(sheet(files)["wanda"]["ptb, gptq, seqlen=32, perplexity"]) == pytest.approx(math.exp(2.5))
+        assert all(result.command in files[name] for result in pruned for name in FILES if name != "table.tex")
+
+    def test_metrics_and_intervals_are_chosen(self, tmp_path):
+        files = written(tmp_path, candidate(tmp_path, "a", 3), metrics=["top1_agreement", "perplexity"], intervals=True)
+        assert grid(files)[0] == ["model", "top-1", "perplexity"] and grid(files)[2][2] == "20.09 [12.02, 33.57]"
+        assert r"20.09$^{+\textrm{13.48}}_{-\textrm{8.07}}$ \\" in files["table.tex"]
+        for metrics, message in ((["kl"], "Did you mean kl_"), (["accuracy"], "No result has accuracy"), ([], "empty")):
+            with pytest.raises(stages.UserError, match=message):
+                written(tmp_path, candidate(tmp_path, "a", 3), metrics=metrics)
+
+    def test_a_data_frame_has_the_same_table(self, pruned):
+        frame = stages.table(pruned, ["perplexity", "kl_divergence"])
+        assert list(frame.index) == ["original", "wanda", "sparsegpt"] and frame.equals(stages.table(pruned))
+        assert list(frame.columns) == [(a, b) for a in ("wikitext2", "ptb") for b in ("perplexity", "kl_divergence")]
+        assert frame["ptb", "kl_divergence"].tolist() == pytest.approx([0, 0.5, 1.25])
+        assert frame.loc["original", ("ptb", "perplexity")] == pytest.approx(math.exp(2))
+        assert stages.table(pruned, intervals=True).loc["wanda", ("ptb", "perplexity_low")] == pruned[1].perplexity_low
+        assert stages.table([]).empty
+
+    def test_the_model_card_says_all_that_its_reader_needs(self, tmp_path):
+        run = {"engine": "llama_cpp", "engine_build": "0.3.38", "dtype": None, "reference_commit": "c" * 40}
+        result = candidate(tmp_path, "Q4_K_M", 2.5, reference="team/model", own_notes=["9 rows were cut."], **run)
+        card = plain(written(tmp_path, result, metrics=["perplexity"])["model_card.md"])
+        assert "| model | size | bits per weight | perplexity | KL | KL p99 | top-1 |" in card
+        assert "| Q4_K_M | 1.00 MB | 8.00 | 12.18 | 0.5000 | 0.5469 | 50.00% |" in card
+        facts = [f"team/model, at commit {'c' * 40}", "llama-cpp-python 0.3.38", "lmstages 1.2.3", result.command]
+        assert all(fact in card for fact in [*facts, "9 rows were cut.", "-by-size-wikitext2.png)"])
 
     @pytest.mark.parametrize(
         ("key", "value", "shown"),
@@ -75,105 +109,115 @@ class TestTables:
         ],
     )
     def test_a_differing_setting_gets_its_own_column_and_is_named(self, tmp_path, key, value, shown):
-        _, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", **{key: value}))
-        assert all(f"they differ in {key}." in files[name].replace("\\_", "_") for name in FILES if "csv" not in name)
-        a, b = ({name for name, value in row.items() if value} - {"model"} for row in sheet(files).values())
+        files = written(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", **{key: value}))
+        assert said_once(files, f"they differ in {key}.")
+        a, b = ({name for name, value in row.items() if value} - {"model", "notes"} for row in sheet(files).values())
         assert not a & b and all(shown in name for name in b)
 
     def test_labels_and_a_new_key_that_is_off_part_no_columns(self, tmp_path):
         renamed = {"dataset": "mine", "text": "1234", "protocol": "own", "budget": None, "shuffle": False}
-        summary, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", **renamed))
-        assert "Warning" not in summary
+        files = written(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", **renamed))
+        assert "Note" not in files["table.txt"]
         assert all(row["wikitext2 / mine, gptq / own, seqlen=32, perplexity"] for row in sheet(files).values())
 
     def test_equal_settings_that_scored_other_tokens_share_no_column(self, tmp_path):
-        summary, _ = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", windows=2))
-        assert "they differ in scored_tokens" in summary and "scored_tokens=62:" in summary
+        files = written(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", windows=2))
+        assert said_once(files, "they differ in scored_tokens") and "scored_tokens=62:" in files["table.txt"]
 
-    def test_another_version_of_the_scorer_is_marked_unless_it_repeats_a_figure(self, tmp_path):
-        old = evaluation(tmp_path, "a", scorer="1", recency=0)
-        summary, files = report(tmp_path, old, evaluation(tmp_path, "a", scorer="2", recency=1))
-        assert list(sheet(files)) == ["a"] and "scorer" not in summary
-        summary, files = report(tmp_path, old, evaluation(tmp_path, "a", 4, scorer="2", recency=1))
-        assert list(sheet(files)) == ["a", "a (earlier run 1)"] and "differ in scorer" in summary
-        assert sheet(files)["a"]["wikitext2, gptq, seqlen=32, perplexity: notes"] == "scorer=2"
+    def test_another_version_of_the_scorer_is_noted_unless_it_repeats_a_number(self, tmp_path):
+        old = evaluation(tmp_path, "a", scorer="1", asked_at=1)
+        files = written(tmp_path, old, evaluation(tmp_path, "a", scorer="2", asked_at=2))
+        assert list(sheet(files)) == ["a"] and "scorer" not in files["table.txt"]
+        files = written(tmp_path, old, evaluation(tmp_path, "a", 4, scorer="2", asked_at=2))
+        assert list(sheet(files)) == ["a", "a (earlier run 1)"]
+        assert said_once(files, "versions of the scorer: 2 for a; 1 for a (earlier run 1).")
 
-    def test_mixed_tokenizers_are_marked_and_get_bits_per_byte(self, tmp_path):
-        summary, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", tokenizer="bbbb"))
-        assert all(
-            "tokenizer=aaaa" in files[name] and "tokenizer=bbbb" in files[name]
-            for name in FILES
-            if name != "results.csv"
-        )
-        assert "differ in tokenizer" in summary
-        bits = sheet(files)["b"]["wikitext2, gptq, seqlen=32, bits per byte"]
-        assert float(bits) == pytest.approx(3 / 4 / math.log(2))
+    def test_mixed_tokenizers_are_noted_and_compete_in_bits_per_byte(self, tmp_path):
+        files = written(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "b", 4, tokenizer="bbbb"))
+        assert said_once(files, "different tokenizers: aaaa for a; bbbb for b.")
+        assert grid(files)[1] == ["a", "20.09", f"**{3 / 4 / math.log(2):.4f}**"]
+
+    def test_a_column_of_several_engines_says_what_ran_each_row(self, tmp_path):
+        gguf = evaluation(tmp_path, "q4", engine="llama_cpp", engine_build="0.3.38", dtype=None)
+        files = written(tmp_path, gguf, evaluation(tmp_path, "a"), evaluation(tmp_path, "onnx", dtype=None))
+        for words in ("q4 ran on llama.cpp", "a ran in torch in float32", "onnx ran outside torch"):
+            assert said_once(files, words)
+
+    def test_a_result_s_own_note_is_in_every_format_with_its_rows(self, tmp_path):
+        cut = evaluation(tmp_path, "a", own_notes=["3 conversations were cut."])
+        assert said_once(written(tmp_path, cut, evaluation(tmp_path, "b")), "a: 3 conversations were cut.")
 
     def test_no_result_hides_another_under_the_same_name(self, tmp_path):
-        _, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "a", dtype="float16"))
-        assert list(sheet(files)) == ["a (dtype=float16)", "a (dtype=float32)"]
-        _, files = report(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "a", 4))
+        files = written(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "a", dtype="float16"))
+        assert list(sheet(files)) == ["a (dtype=float32)", "a (dtype=float16)"]
+        files = written(tmp_path, evaluation(tmp_path, "a"), evaluation(tmp_path, "a", 4))
         assert list(sheet(files)) == ["a", "a #2"]
 
-    def test_a_model_with_two_references_has_one_figure_and_two_comparisons(self, tmp_path):
-        summary, files = report(tmp_path, *(evaluation(tmp_path, "a", reference=name) for name in (None, "r", "s")))
-        assert list(sheet(files)) == ["a"] and "Warning" not in summary
-        assert [line.split()[0] for line in lines_of(summary, "Against")] == ["r", "a", "s", "a"]
+    def test_a_model_with_two_references_has_a_row_for_each(self, tmp_path):
+        files = written(tmp_path, *(evaluation(tmp_path, "a", reference=name) for name in (None, "r", "s")))
+        assert list(sheet(files)) == ["r", "s", "a against r", "a against s"]
 
-    def test_canonical_false_stands_beside_every_figure(self, tmp_path):
-        summary, files = report(tmp_path, evaluation(tmp_path, "a", canonical=False, reference="r"))
-        assert sum(line.count("canonical: false") for line in summary.splitlines() if line.startswith("a ")) == 1 + 4
-        assert all("canonical: false" in files[name] for name in FILES if name != "results.csv")
+    def test_a_text_that_is_not_canonical_is_said_once_in_words(self, tmp_path):
+        files = written(tmp_path, *(candidate(tmp_path, name, 3, canonical=False) for name in "abc"))
+        assert said_once(files, "WikiText-2: The text is a local copy that differs from the published split.")
 
     @pytest.mark.parametrize(("protocol", "metric"), [("lm_eval", "word perplexity"), ("lambada", "accuracy")])
     def test_a_protocol_leads_with_its_published_metric(self, tmp_path, protocol, metric):
-        _, files = report(tmp_path, evaluation(tmp_path, protocol=protocol))
-        assert list(sheet(files)["model"])[1] == f"wikitext2, {protocol}, seqlen=32, {metric}"
+        assert grid(written(tmp_path, evaluation(tmp_path, protocol=protocol)))[0][1] == metric
 
     def test_formulas_stay_text(self, tmp_path):
-        names = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", 'a,"b"']
-        _, files = report(tmp_path, *(evaluation(tmp_path, name, dataset="=2", command="=3") for name in names))
+        names, tags = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", 'a,"b"'], {"t": "@x"}
+        files = written(tmp_path, *(evaluation(tmp_path, one, dataset="=2", command="=3", tags=tags) for one in names))
         assert set(sheet(files)) == {"'=1+1", "'+1", "'-1", "'@SUM(A1)", "' =1", 'a,"b"'}
         assert sheet(files)["'+1"]["'=2, gptq, seqlen=32, perplexity: command"] == "'=3"
+        row = next(csv.DictReader(files["results.csv"].splitlines()))
+        assert (row["name"], row["tags.t"]) == ("'=1+1", "'@x")
 
     def test_markup_and_control_characters_stay_text(self, tmp_path):
         name = "[x]*_|<b>&$%#{}\\--\n\x1b\udcff"
-        summary, files = report(tmp_path, evaluation(tmp_path, name, command="echo '```\n\\end \udcff'"))
-        assert r"--\n\x1b\udcff  20.09" in summary
+        files = written(tmp_path, evaluation(tmp_path, name, command="echo '```\n\\end \udcff'"))
+        assert r"--\n\x1b\udcff  20.09" in files["table.txt"]
         assert r"| \[x\]\*\_\|\<b\>\&\$%\#{}\\--\\n\\x1b\\udcff | 20.09" in files["table.md"]
         assert files["table.md"].endswith("``````sh\necho '```\n\\end \\udcff'\n``````\n")
         escaped = r"{[}x{]}{*}\_\textbar{}\textless{}b\textgreater{}\&\$\%\#\{\}\textbackslash{}-{}-\textbackslash{}n"
-        assert f"\n{escaped}" in files["table.tex"] and "\n% \\end " in files["table.tex"]
+        assert f"\n{escaped}" in files["table.tex"]
 
     def test_a_limit_across_tokenizers_is_said_to_cover_different_text(self, tmp_path):
         for limit in (None, 4):
-            summary, _ = report(tmp_path, *(evaluation(tmp_path, name, tokenizer=name, limit=limit) for name in "ab"))
-            assert ("another place in the text" in summary) == bool(limit)
+            files = written(tmp_path, *(evaluation(tmp_path, name, tokenizer=name, limit=limit) for name in "ab"))
+            assert ("another place in the text" in plain(files["table.txt"])) == bool(limit)
 
     def test_a_wide_table_is_folded_for_the_terminal(self, tmp_path):
-        summary, _ = report(tmp_path, *(evaluation(tmp_path, "a", dataset=f"set{number}") for number in range(7)))
-        assert [line.count("20.09") for line in summary.splitlines() if line.startswith("a ")] == [5, 2]
-        assert max(map(len, summary.splitlines())) <= 120
+        files = written(tmp_path, *(evaluation(tmp_path, "a", dataset=f"set{number}") for number in range(10)))
+        assert [line.count("20.09") for line in files["table.txt"].splitlines() if line.startswith("a ")] == [7, 3]
+        assert max(map(len, files["table.txt"].splitlines())) <= 120
 
     def test_wide_characters_keep_the_columns_aligned(self, tmp_path):
-        summary, _ = report(tmp_path, evaluation(tmp_path, "abcdef"), evaluation(tmp_path, "模型"))
-        assert [line.index("20.09") for line in lines_of(summary)] == [8, 6]
+        text = written(tmp_path, evaluation(tmp_path, "abcdefgh"), evaluation(tmp_path, "模型"))["table.txt"]
+        assert [line.index("20.09") for line in text.splitlines() if "20.09" in line] == [10, 8]
+
+    @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
+    @pytest.mark.parametrize("package, long", [("booktabs,graphicx", "a very long name " * 4), ("array", "")])
+    def test_the_latex_compiles_and_fits_a_page(self, tmp_path, package, long):
+        names = ("Q4_K_M & 5%", f"[w3]{long}", "α≤λ é")
+        written(tmp_path, *(candidate(tmp_path, name, 2.1, own_notes=["A note: 5% & $."]) for name in names))
+        tables = ["table", *(f"tables/{path.stem}" for path in (tmp_path / "out/tables").glob("*.tex") if long)]
+        body = "".join(rf"\input{{{name}}}" for name in tables)
+        source = rf"\documentclass{{article}}\usepackage{{{package}}}\begin{{document}}{body}\end{{document}}"
+        (tmp_path / "out/paper.tex").write_text(source)
+        words = ["pdflatex", "-halt-on-error", "paper"]
+        done = subprocess.run(words, cwd=tmp_path / "out", capture_output=True, errors="replace")
+        assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
 
 
 @pytest.mark.filterwarnings("error")
 def test_overflow_and_a_single_window_are_reported(tmp_path):
-    figures = [
-        evaluation(tmp_path, "模型 $^$", 800),
-        evaluation(tmp_path, "b", windows=1, dataset="wiki"),
-        evaluation(tmp_path, "c", 30),
-    ]
-    summary, files = report(tmp_path, *figures)
-    assert lines_of(summary)[0].split() == ["b", "20.09", "-"]
-    assert "overflow" in summary and "1.07e+13" in summary
+    huge, single = evaluation(tmp_path, "模型 $^$", 800), evaluation(tmp_path, "b", windows=1, dataset="wiki")
+    files = written(tmp_path, huge, single, evaluation(tmp_path, "c", 30), intervals=True)
+    assert grid(files)[2] == ["b", "-", "20.09"] and "overflow" in grid(files)[1][1] and "1.07e+13" in grid(files)[3][1]
     assert sheet(files)["模型 $^$"]["wikitext2, gptq, seqlen=32, perplexity: notes"] == "overflow"
 
 
 def test_an_empty_report_says_what_to_run(tmp_path):
-    summary, files = report(tmp_path)
-    assert list(files) == FILES
-    assert "python -m stages.evaluate" in summary and "python -m stages.evaluate" in files["report.html"]
+    files = written(tmp_path)
+    assert list(files) == FILES and all("evaluate" in files[name] for name in ("table.txt", "report.html"))

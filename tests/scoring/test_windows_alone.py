@@ -65,6 +65,7 @@ def test_recurrent_gemma_forgets_the_last_batch(tmp_path):
 
 @pytest.mark.parametrize("batch_size", [1, 5])
 def test_dynamic_rope_follows_each_window_s_own_length(tmp_path, batch_size):
+    pytest.importorskip("transformers", "4.40")  # before that, Llama's own causal mask is too small for these windows
     model = tiny(max_position_embeddings=16, rope_scaling={"type": "dynamic", "factor": 4.0})
     plan = Plan.of([0, 10, 70, 100, 150], [60, 40, 40, 17, 9])
     assert_as_alone(model, tmp_path, alone(model, plan), plan, seqlen=64, batch_size=batch_size)

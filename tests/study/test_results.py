@@ -68,7 +68,7 @@ def test_for_one_name_and_definition_the_newest_stands():
     assert [one.perplexity for one in stages.results(superseded=True) if one.superseded] == [old.perplexity]
     rows = (run_here("report") / "table.csv").read_text().splitlines()[1:]
     assert len(rows) == 2 and rows[0].startswith("w4,") and rows[1].startswith('"w4 (superseded')
-    assert str(elsewhere.perplexity) in rows[0] and str(new.perplexity) in rows[0]
+    assert str(new.perplexity) in rows[0] and all(str(one.perplexity) in rows[1] for one in (old, elsewhere))
     assert in_memory(1, "w4").perplexity == stages.results(seqlen=32)[0].perplexity == old.perplexity
 
 
@@ -102,7 +102,7 @@ def test_a_result_can_be_removed_or_computed_again(capsys):
     run_here("cache", "remove", "llama", "--where", "seqlen=32")
     assert [one.settings["seqlen"] for one in stages.results()] == [16]
     evaluate("llama")
-    assert ran(capsys.readouterr().err) == ["score", "evaluate"] and len(stages.results()) == 2
+    assert ran(capsys.readouterr().err) == [] and len(stages.results()) == 2
     with pytest.raises(SystemExit, match="No result has name=nothing"):
         run_here("cache", "remove", "nothing")
 
@@ -144,7 +144,7 @@ def test_the_report_filters_averages_and_writes_where_it_is_told():
     out = run_here("report", "--where", "tags.bits=4", "--over", "seed", "--out", "four")
     assert out == Path("four").absolute() and [row["name"] for row in sheet(out)] == ["w4-s0", "w4-s1"]
     one, other = (results[4, seed].kl_divergence for seed in (0, 1))
-    assert f"{(one + other) / 2:.4g} ± {abs(one - other) / 2**0.5:.2g}" in (out / "table.txt").read_text("utf-8")
+    assert f"{(one + other) / 2:#.4g} ± {abs(one - other) / 2**0.5:.2g}" in (out / "table.txt").read_text("utf-8")
     for flags, message in [
         ("--over colour", "No result has the tag"),
         ("--where tags.bits=5", "No result has tags.bits=5"),

@@ -21,8 +21,9 @@ from stages.models.pytorch.size import stored_values
 from stages.scoring.devices import devices_of, offloaded_weight
 
 _SHORT_PROBE = 8  # tokens
-_NOT_STATE = re.compile(  # the weights, and what only loading, placing or training sets
-    "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map)$|hook|_device$|_weights_keys|_initialized"
+_NOT_STATE = re.compile(  # the weights, and what only loading, placing, training or the last input sets
+    "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map|_cos_cached|_sin_cached)$"
+    "|hook|_device$|_weights_keys|_initialized"
 )
 _CHECKSUM_BLOCK = 1 << 24  # bytes summed at once
 
@@ -49,10 +50,10 @@ def checksum(model: nn.Module) -> str:
 
     The weights are summed on their own device, which is far quicker than hashing them.
     """
-    digest = hashlib.sha256(_structure(model) + repr(hooks(model)).encode())
     context = context_of(getattr(model, "config", None)).tokens
-    probe_length = _SHORT_PROBE if context is None else min(context, _SHORT_PROBE)
-    for tensor in (*_weights(model), *_probe(model, probe_length)):
+    outputs = _probe(model, min(context or _SHORT_PROBE, _SHORT_PROBE))  # first, since it may unpack the weights
+    digest = hashlib.sha256(_structure(model) + repr(hooks(model)).encode())
+    for tensor in chain(_weights(model), outputs):
         data = _bytes_of(tensor)
         words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
         sums = [int(block.sum(dtype=words.dtype)) for block in words.split(_CHECKSUM_BLOCK // 4)]

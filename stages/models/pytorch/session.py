@@ -14,7 +14,7 @@ from stages.models.pytorch.forward import evaluating, input_size, keeping_rope, 
 from stages.models.pytorch.fused_layers import fused_layers
 from stages.models.pytorch.network import split
 from stages.models.pytorch.plain import is_plain
-from stages.models.pytorch.size import count_parameters
+from stages.models.pytorch.size import count_parameters, sparsity
 from stages.models.pytorch.tail import find_tail, only_at
 from stages.scoring import batches
 from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
@@ -61,6 +61,7 @@ class TorchSession(LogitsSession):
             transformers_version=library_version("transformers") if hasattr(model, "config") else None,
             size_bytes=size_bytes,
             parameters=count_parameters(model),
+            sparsity=sparsity(model, self.network.output_layer),
         )
         working_type = facts.dtype or str(self.network.tried.dtype).removeprefix("torch.")
         if facts.logits == "float32" and not facts.fused and "float16" in working_type:

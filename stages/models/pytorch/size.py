@@ -1,4 +1,4 @@
-"""The size of a loaded model: the bytes that its weights take, and the count of parameters that they stand for."""
+"""The size of a loaded model: the bytes that its weights take, the parameters that they stand for, and its zeros."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stages.models.stored_tensors import NOT_A_WEIGHT
+from stages.scoring.devices import offloaded_weight
 
 
 def stored_values(value: Any) -> Iterator[Any]:
@@ -65,6 +66,32 @@ def count_parameters(model: nn.Module) -> int | None:
         else:
             counts |= {id(weight): weight.numel() for weight in layer.parameters(False)}
     return sum(counts.values()) or None
+
+
+def sparsity(model: nn.Module, head: nn.Module | None) -> float | None:
+    """The share of zeros in the linear layers and experts. None if some are packed, or have an adapter beside them."""
+    zeros = total = 0
+    for name, layer in model.named_modules():
+        if layer is head or isinstance(layer, nn.Embedding | nn.modules.conv._ConvNd) or name.endswith("lm_head"):
+            continue
+        for key, weight in _matrices(layer).items():
+            if type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point() or "lora_" in name:
+                return None
+            weight = offloaded_weight(layer, key) if weight.is_meta else weight
+            zeros, total = zeros + _count_zeros(weight), total + weight.numel()
+    return zeros / total if total else None
+
+
+def _matrices(layer: nn.Module) -> dict[str, Any]:
+    """A linear layer's matrix as it is used, so with any mask applied, or the stacked matrices of experts."""
+    if _matrix_size(layer) is not None:
+        return {"weight": getattr(layer, "weight", None)}
+    return {name: weight for name, weight in layer.named_parameters(recurse=False) if weight.ndim == 3}
+
+
+def _count_zeros(weight: Tensor) -> int:
+    dense = weight.detach().to_dense()
+    return dense.numel() - int(torch.count_nonzero(dense.float() if dense.itemsize == 1 else dense))
 
 
 def _matrix_size(layer: nn.Module) -> int | None:

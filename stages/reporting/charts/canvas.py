@@ -1,7 +1,8 @@
-"""What all charts share: their style, their colours, and their two file formats."""
+"""What all charts share: their style, their colours, and their file formats."""
 
 import io
 import re
+import textwrap
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#444444")
 GREY = "#aab1b9"
 LARGEST = 1e30  # drawn; an axis overflows long before a float does
 MOST_ROWS = 60  # of a chart that has one for each model
@@ -19,7 +20,7 @@ _STYLE = {
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "text.parse_math": False,
     "font.size": 9,
-    "axes.titlesize": 10,
+    "axes.titlesize": 9,
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -34,34 +35,39 @@ _STYLE = {
 @dataclass(frozen=True)
 class Chart:
     name: str  # of its files
-    svg: str
-    pdf: bytes
+    title: str  # what it shows, of which text and against which reference
+    files: dict[str, bytes]  # by suffix
 
     @property
     def inline(self) -> str:
         """For a page, which may not hold an id twice. Groups are numbered from 1 in each chart."""
-        return re.sub(r'<g id="[^"]*"', "<g", self.svg[self.svg.index("<svg") :])
+        svg = self.files["svg"].decode()
+        return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
 
 
-def render(name: str, inches: tuple[float, float], draw: Callable[[Any], None]) -> Chart:
+def render(name: str, title: str, inches: tuple[float, float], draw: Callable[[Any], None], png: bool = False) -> Chart:
     """`draw` is given a matplotlib figure. A fixed salt and no date make the bytes repeat."""
     import matplotlib.figure
     import matplotlib.style
 
-    svg, pdf = io.StringIO(), io.BytesIO()
+    svg, pdf, bitmap = io.StringIO(), io.BytesIO(), io.BytesIO()
     with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": name}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser draws the text with its own fonts
         canvas = matplotlib.figure.Figure(inches, layout="constrained")
+        canvas.suptitle(textwrap.fill(title, int(12 * inches[0])), x=0.01, ha="left", fontsize=10, weight="bold")
         draw(canvas)
         canvas.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
         canvas.set_layout_engine("none")
         canvas.savefig(pdf, format="pdf", metadata=dict.fromkeys(("CreationDate", "Creator", "Producer")))
-    return Chart(name, svg.getvalue(), pdf.getvalue())
+        if png:
+            canvas.savefig(bitmap, format="png", dpi=150, metadata={"Software": None})
+    files = {"svg": svg.getvalue().encode(errors="backslashreplace"), "pdf": pdf.getvalue(), "png": bitmap.getvalue()}
+    return Chart(name, title, {suffix: content for suffix, content in files.items() if content})
 
 
 def colours_for(ranked: list[str]) -> dict[str, str]:
-    """A colour for each model or, of many, for some from the best to the worst. The others are grey."""
-    places = np.unique(np.linspace(0, len(ranked) - 1, min(len(ranked), len(COLOURS))).round().astype(int))
+    """Colours for some of many models, from the best to the worst. The others are grey."""
+    places = np.linspace(0, len(ranked) - 1, len(COLOURS) - 2).round().astype(int)
     return {ranked[place]: colour for place, colour in zip(places, COLOURS, strict=False)}
 
 
@@ -87,7 +93,7 @@ def add_legend(canvas: Any, labels: list[str], colours: dict[str, str]) -> None:
     if others := len(labels) - len(entries):
         entries.append((f"{others} others", GREY))
     legend = canvas.legend(
-        [Line2D([], [], color=colour) for _, colour in entries], ["-"] * len(entries), loc="outside right upper"
+        [Line2D([], [], color=colour) for _, colour in entries], ["-"] * len(entries), loc="outside right center"
     )
     for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
         text.set_text(label)  # `legend` itself would drop a name that starts with an underscore

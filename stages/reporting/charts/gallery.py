@@ -5,81 +5,87 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from stages.reporting import tables
-from stages.reporting.charts import profiles
-from stages.reporting.charts.canvas import Chart, colours_for
-from stages.reporting.charts.size import by_size
+from stages.reporting.charts import profiles, tradeoff
+from stages.reporting.charts.canvas import Chart
 from stages.reporting.columns import Column
-from stages.reporting.figures import Figure
+from stages.reporting.rows import Row, Scores
+from stages.reporting.study import Study
+from stages.scoring.metrics import METRICS
 
 _FOLLOW_SEQLEN = ("seqlen", "stride", "scored_tokens")
 
 
 @dataclass
 class Gallery:
-    """The lists have an entry for each column."""
-
-    leading: list[list[Chart]] = field(default_factory=list)
-    details: list[list[Chart]] = field(default_factory=list)
-    by_seqlen: list[tuple[str, Chart]] = field(default_factory=list)  # each under its dataset's name
+    leading: list[Chart] = field(default_factory=list)  # those of the main table
+    details: dict[Column, list[Chart]] = field(default_factory=dict)
 
     @property
     def charts(self) -> list[Chart]:
-        return [chart for some in self.leading + self.details for chart in some] + [one for _, one in self.by_seqlen]
+        return [*self.leading, *(chart for charts in self.details.values() for chart in charts)]
 
 
-def draw_all(columns: list[Column]) -> Gallery:
+def file_stem(kind: str, column: Column, used: Counter[str]) -> str:
+    """Only plain characters of a user's text reach a file's name."""
+    stem = "-".join(re.findall("[a-z0-9]+", f"{kind} {column.dataset}".lower()))[:80]
+    used[stem] += 1
+    return stem if used[stem] == 1 else f"{stem}_{used[stem]}"
+
+
+def draw_all(study: Study, metrics: list[str] | None, x: str | None, series: str | None) -> Gallery:
     gallery, used = Gallery(), Counter[str]()
-    colours = colours_for(_best_first(columns))
-
-    def name(kind: str, column: Column) -> str:
-        """Only plain characters of a user's text reach a file's name."""
-        stem = "-".join([kind, *re.findall("[a-z0-9]+", column.dataset.lower())])[:80]
-        used[stem] += 1
-        return stem if used[stem] == 1 else f"{stem}_{used[stem]}"
-
-    for column in columns:
-        leading: list[Chart] = []
-        details = []
-        for contest in column.contests:
-            rows, metric = {column.labels[figure]: figure for figure in contest}, _size_metric(column)
-            kind = "kl" if column.by_reference else "quality"
-            leading += filter(None, [by_size(name(f"{kind}-by-size", column), column.title, rows, metric)])
-            if contest[0].breakdown["domains"]:
-                details.append(
-                    profiles.by_domain(name(f"{kind}-by-domain", column), rows, tables.domain_metric(column))
-                )
-            if column.by_reference:
-                details.append(profiles.by_position(name("kl-by-position", column), rows, colours))
-        details.append(profiles.intervals(name("intervals", column), column.rows, tables.headlines(column)[0], colours))
-        gallery.leading.append(leading)
-        gallery.details.append(details)
-    for column, series in _seqlen_series(columns):
-        gallery.by_seqlen.append((column.dataset, profiles.by_seqlen(name("kl-by-seqlen", column), series, colours)))
+    axis = tradeoff.Axis.of(study, x, series)
+    for column in study.columns:
+        details, ranking = [], tables.ranking_metric(study, column)
+        kind = "kl" if ranking == "kl_divergence" else "quality"
+        for contest in study.contests(column):
+            for metric in _leading_metrics(study, column, metrics, has_own_axis=x is not None):
+                word = "kl" if metric == "kl_divergence" else metric if x or metrics else "quality"
+                name = file_stem(f"{word}-by-{axis.word}", column, used)
+                gallery.leading += filter(None, [tradeoff.draw(name, column, contest, metric, axis)])
+            scores, where = _by_label(contest, column), _where(column, contest[0])
+            if contest[0].cells[column].domains:
+                details.append(profiles.by_domain(file_stem(f"{kind}-by-domain", column, used), where, scores, ranking))
+            if kind == "kl":
+                details.append(profiles.by_position(file_stem("kl-by-position", column, used), where, scores))
+        name, everyone = file_stem("intervals", column, used), _by_label(study.rows_in(column), column)
+        details.append(profiles.intervals(name, column.heading, everyone, tables.usual_metrics(column)[0]))
+        gallery.details[column] = details
+    for column, row, lines in _seqlen_series(study):
+        where = f"{column.dataset}, against {row.reference.label if row.reference else ''}"
+        gallery.details[column].append(profiles.by_seqlen(file_stem("kl-by-seqlen", column, used), where, lines))
     return gallery
 
 
-def _size_metric(column: Column) -> str:
-    if column.by_reference:
-        return "kl_divergence"
-    return "bits_per_byte" if "tokenizer" in column.mixed else "perplexity"
+def _leading_metrics(study: Study, column: Column, metrics: list[str] | None, has_own_axis: bool) -> list[str]:
+    if metrics:
+        return [name for name in metrics if not METRICS[name].is_count]
+    if has_own_axis:
+        return tables.usual_metrics(column)
+    if column.has_mixed_tokenizers:
+        return ["bits_per_byte"]
+    return [tables.ranking_metric(study, column)]
 
 
-def _best_first(columns: list[Column]) -> list[str]:
-    ranked = (sorted((figure.metrics["loss"], label) for label, figure in column.rows.items()) for column in columns)
-    return list(dict.fromkeys(label for pairs in ranked for _, label in pairs))
+def _by_label(rows: list[Row], column: Column) -> dict[str, Scores]:
+    return {row.label: row.cells[column] for row in rows}
 
 
-def _seqlen_series(columns: list[Column]) -> list[tuple[Column, dict[str, list[Figure]]]]:
-    """For the columns that differ only in the length of their windows, each model's figures against one reference."""
-    groups: dict[str, tuple[Column, dict[str, list[Figure]]]] = {}
-    for column in sorted(columns, key=lambda column: column.settings["seqlen"]):
-        settings = sorted((key, value) for key, value in column.settings.items() if key not in _FOLLOW_SEQLEN)
-        for contest in column.contests if column.by_reference else []:
-            _, series = groups.setdefault(repr([settings, column.references[contest[0]]]), (column, defaultdict(list)))
-            for figure in contest:
-                series[column.labels[figure]].append(figure)
-    return [(column, series) for column, series in groups.values() if any(map(_has_several_lengths, series.values()))]
+def _where(column: Column, row: Row) -> str:
+    return f"{column.heading}, against {row.reference.label}" if row.reference else column.heading
 
 
-def _has_several_lengths(figures: list[Figure]) -> bool:
-    return len({figure.definition.settings["seqlen"] for figure in figures}) > 1
+def _seqlen_series(study: Study) -> list[tuple[Column, Row, dict[str, list[Scores]]]]:
+    """For the columns that differ only in the length of their windows, each model's scores against one reference."""
+    groups: dict[tuple[str, Row], tuple[Column, Row, dict[str, list[Scores]]]] = {}
+    for column in sorted(study.columns, key=lambda column: column.settings["seqlen"]):
+        settings = repr(sorted((key, value) for key, value in column.settings.items() if key not in _FOLLOW_SEQLEN))
+        for row in (row for contest in study.contests(column) for row in contest):
+            if row.reference and "kl_divergence" in row.cells[column].metrics:
+                *_, lines = groups.setdefault((settings, row.reference), (column, row, defaultdict(list)))
+                lines[row.label].append(row.cells[column])
+    return [group for group in groups.values() if any(map(_has_several_lengths, group[2].values()))]
+
+
+def _has_several_lengths(line: list[Scores]) -> bool:
+    return len({scores.results[0].settings["seqlen"] for scores in line}) > 1

@@ -1,22 +1,25 @@
-"""How models' figures vary: with the choice of text, the position in a window, the domain and the window's length."""
+"""How models' scores vary: with the choice of text, the position in a window, the domain and the window's length."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from stages.reporting.charts.canvas import (
+    COLOURS,
     GREY,
     MOST_ROWS,
     Chart,
     add_legend,
+    colours_for,
     draw_lines,
     estimate,
     fit_scale,
     render,
     short,
 )
-from stages.reporting.figures import Figure
 from stages.reporting.formatting import heading, number, printable
+from stages.reporting.rows import Scores
 from stages.scoring.metrics import METRICS
 from stages.windows.plan import NO_PREFIX, Plan
 
@@ -24,7 +27,7 @@ BINS = 24
 FEWEST_TOKENS = 48  # in a bin
 MOST_DOMAINS = 24
 
-Rows = dict[str, Figure]
+Rows = dict[str, Scores]
 
 
 def loss_by_position(nll: np.ndarray, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
@@ -40,18 +43,19 @@ def loss_by_position(nll: np.ndarray, plan: Plan) -> tuple[np.ndarray, np.ndarra
     return np.bincount(bins, context) / np.bincount(bins), np.bincount(bins, nll) / np.bincount(bins)
 
 
-def intervals(name: str, rows: Rows, metric: str, colours: dict[str, str]) -> Chart:
-    """Each model's figure with its interval, beside its loss by position."""
+def intervals(name: str, where: str, rows: Rows, metric: str) -> Chart:
+    """Each model's metric with its interval, beside its loss by position."""
     shown = _first_rows(rows)
+    colours = _colours(shown, "perplexity")
 
     def draw(canvas: Any) -> None:
         left, right = canvas.subplots(1, 2, width_ratios=(2, 3), gridspec_kw={"wspace": 0.06})
-        values = np.array([estimate(figure.metrics, metric) for figure in shown.values()])
+        values = np.array([estimate(scores.metrics, metric) for scores in shown.values()])
         for row, (label, (value, *bounds)) in enumerate(zip(shown, values, strict=True)):
             left.plot(bounds, [row, row], color=colours.get(label, GREY), linewidth=2)
             left.plot(value, row, "o", color=colours.get(label, GREY))
         left.set_yticks(range(len(shown)), list(map(short, shown)))
-        bar = "standard deviation" if any(len(figure.members) > 1 for figure in rows.values()) else "95% interval"
+        bar = "standard deviation" if any(len(scores.results) > 1 for scores in rows.values()) else "95% interval"
         title = f"{heading(metric).capitalize()}, with its {bar}{_of_how_many(rows)}"
         left.set(ylim=(len(shown) - 0.5, -0.5), title=title)
         left.grid(axis="x")
@@ -59,38 +63,42 @@ def intervals(name: str, rows: Rows, metric: str, colours: dict[str, str]) -> Ch
             left.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
         else:
             fit_scale(left, "x", values, span=30)
-        lines = {label: loss_by_position(figure.array("nll"), figure.plan) for label, figure in shown.items()}
+        lines = {
+            label: loss_by_position(scores.array("nll"), scores.results[0].plan) for label, scores in shown.items()
+        }
         _along_context(right, lines, colours)
         right.set(title="Loss by position in the window", xlabel="tokens of context", ylabel="mean loss (nats)")
 
-    return render(name, (11, max(2.6, 1 + (0.35 if len(shown) < 12 else 0.22) * len(shown))), draw)
+    return render(name, where, (11, max(2.9, 1.3 + (0.35 if len(shown) < 12 else 0.22) * len(shown))), draw)
 
 
-def by_position(name: str, rows: Rows, colours: dict[str, str]) -> Chart:
+def by_position(name: str, where: str, rows: Rows) -> Chart:
     kl, extra = {}, {}
-    for label, figure in _first_rows(rows).items():
-        kl[label] = loss_by_position(figure.array("kl"), figure.plan)
-        extra[label] = loss_by_position(figure.array("nll") - figure.array("reference_nll"), figure.plan)
-    return _kl_and_extra_loss(name, kl, extra, colours, f"by position{_of_how_many(rows)}", "tokens of context")
+    for label, scores in _first_rows(rows).items():
+        kl[label] = loss_by_position(scores.array("kl"), scores.results[0].plan)
+        extra[label] = loss_by_position(scores.array("nll") - scores.array("reference_nll"), scores.results[0].plan)
+    colours = _colours(_first_rows(rows), "kl_divergence")
+    return _kl_and_extra_loss(name, where, kl, extra, colours, f"by position{_of_how_many(rows)}", "tokens of context")
 
 
-def by_seqlen(name: str, rows: dict[str, list[Figure]], colours: dict[str, str]) -> Chart:
-    """Each model has a figure for each length, from the shortest up."""
+def by_seqlen(name: str, where: str, rows: dict[str, list[Scores]]) -> Chart:
+    """Each model has scores for each length, from the shortest up."""
     kl, extra = {}, {}
-    for label, figures in list(rows.items())[:MOST_ROWS]:
-        lengths = [figure.definition.settings["seqlen"] for figure in figures]
-        kl[label] = lengths, [figure.metrics["kl_divergence"] for figure in figures]
-        extra[label] = lengths, [np.mean(figure.array("nll") - figure.array("reference_nll")) for figure in figures]
-    return _kl_and_extra_loss(name, kl, extra, colours, f"against seqlen{_of_how_many(rows)}", "seqlen")
+    for label, line in list(rows.items())[:MOST_ROWS]:
+        lengths = [scores.results[0].settings["seqlen"] for scores in line]
+        kl[label] = lengths, [scores.metrics["kl_divergence"] for scores in line]
+        extra[label] = lengths, [np.mean(scores.array("nll") - scores.array("reference_nll")) for scores in line]
+    colours = _colours({label: rows[label][-1] for label in kl}, "kl_divergence")
+    return _kl_and_extra_loss(name, where, kl, extra, colours, f"against seqlen{_of_how_many(rows)}", "seqlen")
 
 
-def by_domain(name: str, rows: Rows, metric: str) -> Chart:
+def by_domain(name: str, where: str, rows: Rows, metric: str) -> Chart:
     """A grid of models by domains. Of many domains, it has those with the most tokens."""
     from matplotlib.colors import LogNorm
 
-    shown, domains = _first_rows(rows), next(iter(rows.values())).breakdown["domains"]
+    shown, domains = _first_rows(rows), next(iter(rows.values())).domains
     names = sorted(sorted(domains, key=lambda one: -domains[one]["tokens_scored"])[:MOST_DOMAINS])
-    parts = [[figure.breakdown["domains"].get(one, {}) for one in names] for figure in shown.values()]
+    parts = [[scores.domains.get(one, {}) for one in names] for scores in shown.values()]
     values = np.array([[estimate(metrics, metric)[0] for metrics in row] for row in parts])
 
     def draw(canvas: Any) -> None:
@@ -114,10 +122,18 @@ def by_domain(name: str, rows: Rows, metric: str) -> Chart:
         axes.set(ylim=(len(shown), 0), title=f"{title} by domain{largest}{_of_how_many(rows)}")
         axes.spines[:].set_visible(False)
 
-    return render(name, (4 + 0.8 * len(names), 1.5 + 0.25 * len(shown)), draw)
+    return render(name, where, (4 + 0.8 * len(names), 1.8 + 0.25 * len(shown)), draw)
 
 
-def _kl_and_extra_loss(name: str, kl: Any, extra: Any, colours: dict[str, str], title: str, along: str) -> Chart:
+def _colours(rows: Rows, metric: str) -> dict[str, str]:
+    if len(rows) <= len(COLOURS):  # from the last, so that a model has one colour in charts with and without references
+        return dict(zip(reversed(rows), COLOURS, strict=False))
+    return colours_for(sorted(rows, key=lambda label: rows[label].metrics.get(metric) or math.inf))
+
+
+def _kl_and_extra_loss(
+    name: str, where: str, kl: Any, extra: Any, colours: dict[str, str], title: str, along: str
+) -> Chart:
     def draw(canvas: Any) -> None:
         for axes, lines, what in zip(canvas.subplots(1, 2), (kl, extra), ("KL divergence", "Extra loss"), strict=True):
             _along_context(axes, lines, colours)
@@ -125,7 +141,7 @@ def _kl_and_extra_loss(name: str, kl: Any, extra: Any, colours: dict[str, str], 
             axes.set(title=f"{what} {title}", xlabel=along, ylabel="nats for each token")
         add_legend(canvas, list(kl), colours)
 
-    return render(name, (11, 3.4), draw)
+    return render(name, where, (11, 3.7), draw)
 
 
 def _along_context(axes: Any, lines: dict[str, Any], colours: dict[str, str]) -> None:

@@ -1,6 +1,8 @@
 """The definition of a result: everything that a reader needs in order to know what it may be compared with."""
 
-from dataclasses import asdict, dataclass, field, fields
+import json
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from typing_extensions import Self
@@ -8,6 +10,11 @@ from typing_extensions import Self
 from stages.run_options import RESOLVED_OPTIONS, of_reference
 
 RUN_FACTS = (*RESOLVED_OPTIONS, "transformers_version")  # recorded for the model, and again for the reference
+_BOTH_RUNS = (*RUN_FACTS, *of_reference(dict.fromkeys(RUN_FACTS)))
+
+
+def is_on(value: Any) -> bool:
+    return value is not None and value is not False
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,14 @@ class ModelFacts:
     scorer: str | None = None  # the version of the score stage
     run: dict[str, Any] = field(default_factory=dict)  # the `RUN_FACTS` of the model and of the reference
 
+    @classmethod
+    def names(cls) -> set[str]:
+        return {field.name for field in fields(cls)} - {"run"} | set(_BOTH_RUNS)
+
+    def options(self, prefix: str = "") -> dict[str, Any]:
+        """The model's options or, with the prefix `reference_`, the reference's."""
+        return {name: self.run[prefix + name] for name in RESOLVED_OPTIONS}
+
     def get(self, name: str) -> Any:
         return self.run[name] if name in self.run else getattr(self, name)
 
@@ -54,9 +69,27 @@ class Definition:
         def take(kind: type) -> dict[str, Any]:
             return {field.name: settings.pop(field.name) for field in fields(kind) if field.name in settings}
 
-        run = {name: settings.pop(name, None) for name in (*RUN_FACTS, *of_reference(dict.fromkeys(RUN_FACTS)))}
+        run = {name: settings.pop(name, None) for name in _BOTH_RUNS}
         return cls(Labels(**take(Labels)), ModelFacts(**take(ModelFacts), run=run), settings)
+
+    @cached_property
+    def settings_key(self) -> str:
+        """Results that may be compared have the same. A setting that is off is as one that did not exist yet."""
+        settings = {key: value for key, value in self.settings.items() if is_on(value) or key == "canonical"}
+        return json.dumps(settings, sort_keys=True)
+
+    @cached_property
+    def reference_key(self) -> tuple[Any, ...] | None:
+        """The same for all results against one set of weights, run in one way."""
+        weights = self.model.reference_weights or self.labels.reference
+        return (weights, *(value or None for value in self.model.options("reference_").values())) if weights else None
+
+    @cached_property
+    def run_key(self) -> str:
+        """All of the definition but its labels, the model's weights, and the versions of the code."""
+        options = [value or None for value in self.model.options().values()]
+        return f"{self.settings_key}{[self.reference_key, self.model.tokenizer, self.model.bos_id, options]}"
 
     def flat(self) -> dict[str, Any]:
         """The form that a manifest and `Result.settings` hold."""
-        return asdict(self.labels) | self.model.flat() | self.settings
+        return vars(self.labels) | self.model.flat() | self.settings

@@ -1,9 +1,9 @@
-"""Stored results: their manifests, and the folders in which they are checked out."""
+"""The stages' cached outputs: their manifests, and the folders in which they are checked out."""
 
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,12 @@ from stages.store.digests import Digests
 from stages.store.dvc_cache import Listing, Record, Store, hash_of, is_hash
 from stages.store.locks import clean_lock
 
-FORMAT = 2
+FORMAT = 3
 COPIED = ("sample", "evaluate", "report")  # users may write to these, and a hard link would carry that into the cache
 
 
 @dataclass(frozen=True)
-class StoredResult:
+class StoredOutput:
     store: Store
     record: Record
     listing: Listing
@@ -55,7 +55,7 @@ def is_of_stage(record: Record, stage: str) -> bool:
     return record.command.startswith(f"python -m stages.{stage} ")
 
 
-def open_result(store: Store, record: Record) -> StoredResult | None:
+def open_output(store: Store, record: Record) -> StoredOutput | None:
     """The record's result, if its listing and manifest are here and agree. Its other files may be missing."""
     listing = store.listing(record.outputs[0]) if is_stage_run(record) else None
     if not listing or "manifest.json" not in listing or not store.has(listing["manifest.json"]):
@@ -66,21 +66,13 @@ def open_result(store: Store, record: Record) -> StoredResult | None:
         return None
     if not str(manifest.get("stage")).isalpha():  # it becomes a folder's name
         return None
-    return StoredResult(store, record, listing, manifest)
+    return StoredOutput(store, record, listing, manifest)
 
 
-def all_results(store: Store) -> list[StoredResult]:
+def all_outputs(store: Store) -> list[StoredOutput]:
     """One for each record, the last used first. Several records may hold the same folder."""
-    results = (open_result(store, record) for record in store.records())
+    results = (open_output(store, record) for record in store.records())
     return [result for result in results if result]
-
-
-def copy_into(store: Store, result: StoredResult, folder: Path) -> StoredResult:
-    """Put a result of another store, checked out in `folder`, into this one. Its record comes last."""
-    with clean_lock(store):
-        store.add(folder, result.listing, copy=True)
-        record = store.write_record(result.record.path.parent.name, result.record.content)
-    return replace(result, store=store, record=record)
 
 
 def write_manifest(folder: Path, digests: Digests, content: dict[str, Any]) -> Listing:
@@ -91,7 +83,7 @@ def write_manifest(folder: Path, digests: Digests, content: dict[str, Any]) -> L
     return outputs | {"manifest.json": digests.of(folder / "manifest.json", finished=True)}
 
 
-def check_out(result: StoredResult, writable: Store, part: Listing | None = None) -> Path:
+def check_out(result: StoredOutput, writable: Store, part: Listing | None = None) -> Path:
     """A folder with the result's files, or with only `part` of them. They must be in its store.
 
     It lies in that store's state folder. If that is read-only and lacks it, it lies in the state folder of `writable`.
@@ -110,7 +102,7 @@ def check_out(result: StoredResult, writable: Store, part: Listing | None = None
     return folder
 
 
-def check_out_into(folder: Path, result: StoredResult, listing: Listing) -> None:
+def check_out_into(folder: Path, result: StoredOutput, listing: Listing) -> None:
     """Make the folder or, if it exists, put back each file that is missing or changed."""
     store, copy = result.store, result.stage in COPIED
     if folder.exists():

@@ -1,0 +1,129 @@
+"""A study: results arranged as rows and columns, with the notes that qualify them. Every table is a view of it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stages.reporting.columns import Column, columns_of, grouped
+from stages.reporting.formatting import HEAD_ONLY, in_words, printable
+from stages.reporting.means import over_tag
+from stages.reporting.rows import Row, rows_of
+from stages.result.result import Result
+
+
+@dataclass(frozen=True)
+class Study:
+    results: list[Result]
+    columns: list[Column]
+    rows: list[Row]  # the references first
+    over: str | None = None  # the tag that was averaged over
+
+    @classmethod
+    def of(cls, results: list[Result], over: str | None = None) -> "Study":
+        columns, over = columns_of(results), over.removeprefix("tags.") if over else None
+        rows = rows_of(results, columns)
+        return cls(results, columns, over_tag(rows, over) if over else rows, over)
+
+    @property
+    def references(self) -> list[Row]:
+        return [row for row in self.rows if row.is_reference]
+
+    def rows_in(self, column: Column) -> list[Row]:
+        return [row for row in self.rows if column in row.cells]
+
+    def contests(self, column: Column) -> list[list[Row]]:
+        """The models that are ranked against each other: those with one reference, or else all."""
+        rows = [row for row in self.rows_in(column) if not (row.is_reference or row.is_outdated)]
+        compared = [row for row in rows if "kl_divergence" in row.cells[column].metrics]
+        return grouped(compared, lambda row: row.reference) or list(filter(None, [rows]))
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Each once, with the rows and columns that it is about."""
+        return [*self._result_notes(), *self._run_notes(), *self._column_notes()]
+
+    def _result_notes(self) -> list[str]:
+        places: dict[str, list[tuple[Row, Column]]] = defaultdict(list)
+        for row in self.rows:
+            for column, scores in row.cells.items():
+                for note in dict.fromkeys(note for result in scores.results for note in result.notes):
+                    places[printable(note)] += [] if scores.prefix else [(row, column)]
+        return [f"{self._describe(where)}: {note}" for note, where in places.items() if where]
+
+    def _describe(self, places: list[tuple[Row, Column]]) -> str:
+        rows, columns = (list(dict.fromkeys(side)) for side in zip(*places, strict=True))
+        texts = in_words([column.heading for column in columns])
+        everywhere = [row for column in columns for row in self.rows_in(column) if not row.cells[column].prefix]
+        if len(places) == len(everywhere):
+            return texts
+        models = in_words([row.label for row in rows])
+        return models if all(set(row.cells) <= set(columns) for row in rows) else f"{models} on {texts}"
+
+    def _run_notes(self) -> list[str]:
+        """A column compares models fairly only if they were run alike."""
+        notes = []
+        if len(ways := grouped(self.rows, how_it_ran)) > 1:
+            described = [f"{in_words([row.label for row in rows])} {how_it_ran(rows[0])}" for rows in ways]
+            notes.append(f"The rows were not all run in one way: {'; '.join(described)}.")
+        for key, name in (("scorer", "versions of the scorer"), ("transformers_version", "versions of transformers")):
+            if len(values := self._rows_by(key, self.columns)) > 1:
+                notes.append(f"The results come from different {name}: {_by_value(values)}.")
+        return notes
+
+    def _column_notes(self) -> list[str]:
+        notes = []
+        for neighbours in grouped(self.columns, lambda column: column.dataset):
+            if keys := neighbours[0].distinguishing:
+                notes.append(
+                    f"Do not compare across the columns of {neighbours[0].dataset}: they differ in {', '.join(keys)}."
+                )
+        if mixed := [column for column in self.columns if column.has_mixed_tokenizers]:
+            limit = " A limit on windows ends at another place in the text for each tokenizer."
+            notes.append(
+                f"The models on {in_words([column.heading for column in mixed])} have different tokenizers: "
+                f"{_by_value(self._rows_by('tokenizer', mixed))}. Across tokenizers, compare bits per byte."
+                + limit
+                * any(column.settings.get("limit") for column in mixed)
+            )
+        if copies := [column.heading for column in self.columns if _is_unremarked_copy(column)]:
+            notes.append(f"{in_words(copies)}: The text is a local copy that differs from the published split.")
+        heads = [one.heading for one in self.columns if any(result.metrics.get("head_only") for result in one.results)]
+        return notes + ([f"The windows of {in_words(heads)} are {HEAD_ONLY}"] if heads else [])
+
+    def _rows_by(self, key: str, columns: list[Column]) -> dict[Any, list[str]]:
+        labels: dict[Any, dict[str, None]] = defaultdict(dict)
+        for row in self.rows:
+            for scores in (row.cells[column] for column in columns if column in row.cells):
+                for result in scores.results:
+                    if (value := result.settings.get(scores.prefix + key)) is not None:
+                        labels[value][row.label] = None
+        return {value: list(names) for value, names in labels.items()}
+
+
+def _is_unremarked_copy(column: Column) -> bool:
+    is_said = any("not canonical" in note for result in column.results for note in result.own_notes)
+    return not column.settings["canonical"] and not is_said
+
+
+def _by_value(labels: dict[Any, list[str]]) -> str:
+    return "; ".join(f"{value} for {in_words(names)}" for value, names in labels.items())
+
+
+def how_it_ran(row: Row) -> str:
+    """The rest of a sentence whose subject is the row."""
+    options = dict(row.options)
+    engine, build, dtype = (options.pop(key) for key in ("engine", "engine_build", "dtype"))
+    if engine == "llama_cpp":
+        text = f"ran on llama.cpp (llama-cpp-python {build or 'of an unknown build'})"
+    elif dtype is None:
+        text = "ran outside torch, as a Python function"
+    else:
+        text = f"ran in torch in {dtype}" + (
+            ", unpacked from GGUF" if engine else f" with {build} kernels" * bool(build)
+        )
+    if options.pop("logits") == "model":
+        text += ", with logits as the model rounds them"
+    options.pop("trust_remote_code")
+    others = [f"{key}={str(value).lower()}" for key, value in options.items() if value]
+    return text + (f" with {in_words(others)}" if others else "")

@@ -1,0 +1,111 @@
+"""Whether two models really differ: paired intervals, from their kept losses on the same tokens."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stages.messages import UserError
+from stages.result.result import Result
+from stages.scoring.intervals import ratio_interval, t_percentile
+from stages.scoring.metrics import window_sums
+
+
+@dataclass(frozen=True)
+class Totals:
+    """One metric's totals in each independent part of the text, with a row for each run of the model."""
+
+    sums: np.ndarray
+    units: np.ndarray  # the tokens or passages of each part
+
+    @property
+    def variance(self) -> float:
+        """Of the mean over the runs."""
+        means = self.sums.sum(1) / self.units.sum()
+        return float(means.var(ddof=1) / len(means)) if len(means) > 1 else 0.0
+
+
+def totals(runs: Sequence[Result], prefix: str = "") -> dict[str, Totals]:
+    """`nll`, and `kl` and `correct` where they apply. With the prefix `reference_`, those of the runs' reference."""
+    first = runs[0]
+    plan, per_passage = first.plan, bool(first.settings.get("passage"))
+    # The windows are the parts of a lone document. A plan may have several entries for one window.
+    parts = plan.group if len(np.unique(plan.group)) > 1 else plan.start
+    parts = np.unique(parts, return_inverse=True)[1]
+    tokens = np.bincount(parts, plan.scored)
+    found: dict[str, Totals] = {}
+    for name in ("nll", "kl", "correct"):
+        if name == "kl" and prefix:
+            found[name] = Totals(np.zeros((1, len(tokens))), tokens)
+        elif f"{prefix}{name}.npy" in first.files and (name != "correct" or first.settings.get("accuracy")):
+            sums = [window_sums(run.array(prefix + name), plan) for run in runs]
+            if name == "correct" and per_passage:
+                sums = [correct == plan.scored for correct in sums]
+            units = np.bincount(parts) if per_passage and name != "kl" else tokens
+            found[name] = Totals(np.array([np.bincount(parts, one) for one in sums]), units)
+    return found
+
+
+def difference(first: Totals, second: Totals) -> tuple[float, float | None]:
+    """The first's mean less the second's, and the margin of its 95% interval, which covers the spread of runs too.
+
+    There is no margin where the parts are too few to show any spread, unless they do not differ at all.
+    """
+    excess = first.sums.mean(0) - second.sums.mean(0)
+    value = float(excess.sum() / first.units.sum())
+    if len(excess) < 2:
+        return value, None
+    margin = ratio_interval(excess, first.units)[1] - value
+    if margin <= 1e-12 * abs(value) and excess.any():
+        return value, None
+    if degrees := len(first.sums) + len(second.sums) - 2:
+        margin = math.hypot(margin, t_percentile(degrees) * math.sqrt(first.variance + second.variance))
+    return value, margin
+
+
+def differences(first: dict[str, Totals], second: dict[str, Totals]) -> dict[str, float | None]:
+    found: dict[str, float | None] = {}
+    for array, name in (("nll", "perplexity_ratio"), ("kl", "kl_difference"), ("correct", "accuracy_difference")):
+        value, margin = difference(first[array], second[array]) if array in first and array in second else (None, None)
+        for end, sign in (("", 0), ("_low", -1), ("_high", 1)):
+            bound = None if value is None or (sign and margin is None) else value + sign * (margin or 0)
+            found[name + end] = math.exp(min(bound, 700)) if array == "nll" and bound is not None else bound
+    return found
+
+
+class Comparison(dict[str, float | None]):
+    """Each entry is also an attribute. One that does not apply, or an interval from too few windows, is None."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"A comparison has no {name}, only {', '.join(self)}.")
+        return self[name]
+
+
+def compare(a: Result, b: Result) -> Comparison:
+    """`a` against `b`, paired on the same tokens: `perplexity_ratio`, `kl_difference` and `accuracy_difference`.
+
+    Each has `_low` and `_high`, its 95% interval. KL divergences are compared only if they are from one reference.
+    """
+    for result in (a, b):
+        if not isinstance(result, Result):
+            raise UserError(
+                f"compare takes two results, as stages.results() lists them, not a {type(result).__name__}."
+            )
+    if a.scored_digest != b.scored_digest:
+        ours, theirs = (one.definition.settings | {"tokenizer": one.settings.get("tokenizer")} for one in (a, b))
+        keys = [key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]]
+        raise UserError(
+            f"{a.name} and {b.name} were not scored on the same tokens: they differ in "
+            f"{', '.join(sorted(keys)) or 'their windows'}. Score both with the same text and settings."
+        )
+    first, second = totals([a]), totals([b])
+    if b.settings.get("reference_weights") == a.weights and "kl" not in first:  # a is b's reference
+        first["kl"] = totals([b], "reference_")["kl"]
+    elif a.settings.get("reference_weights") == b.weights and "kl" not in second:
+        second["kl"] = totals([a], "reference_")["kl"]
+    elif a.definition.reference_key != b.definition.reference_key:
+        first.pop("kl", None)
+    return Comparison(differences(first, second))
