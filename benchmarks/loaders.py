@@ -11,6 +11,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -24,7 +25,7 @@ from pyarrow import parquet, table
 from transformers import AutoTokenizer, GPT2Tokenizer  # noqa: F401  (transformers imports a class on first use)
 
 from benchmarks import texts
-from benchmarks.measure import CORPORA, Cost, command, row
+from benchmarks.measure import CORPORA, Cost, command, interleaved, row
 from stages.compat import aqlm, mistral
 from stages.corpus.detokenizers import DETOKENIZERS
 
@@ -156,8 +157,17 @@ def c4(data, quick):
     copies, rest = divmod(2500 if quick else C4_DOCUMENTS, len(lines))
     (data / C4).parent.mkdir()
     (data / C4).write_bytes(gzip.compress(b"".join(lines)) * copies + gzip.compress(b"".join(lines[:rest])))
-    (theirs,), (ours,) = (run(side, data, "c4", [0]) for side in ("theirs", "ours"))
-    compare("A draw from a C4-sized shard (a slice, repeated), empty cache", ours, theirs, 1)
+
+    def cold(side, with_tokenizer=False):
+        for cache in ("home", "datasets"):
+            shutil.rmtree(data / cache, ignore_errors=True)
+        if with_tokenizer:
+            command([sys.executable, "-m", "stages.tokenizer", f"model={GPT2}"], LMSTAGES_HOME=data / "home")
+        return run(side, data, "c4", [0])[0]
+
+    theirs, ours, second = interleaved(partial(cold, "theirs"), partial(cold, "ours"), partial(cold, "ours", True))
+    compare("A draw from a C4-sized shard (a slice, repeated), empty cache", ours, theirs, 3)
+    compare("The same with only the tokenizer in the cache", second, theirs, 3)
 
 
 def copy_wikitext(data, quick):

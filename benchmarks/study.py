@@ -69,9 +69,8 @@ def results(root):
     growth("`stages.results()` in a new process, on", listing, 10_000, 1000)
     os.environ["LMSTAGES_HOME"] = str(root / "home1000")
     chosen = stages.results()[::100]
-    print(
-        f"| Ten `remove()` calls among 1,000 results | | {timed(lambda: [one.remove() for one in chosen])} | | | 1 s | |"
-    )
+    removing = timed(lambda: [result.remove() for result in chosen])
+    print(f"| Ten `remove()` calls among 1,000 results | | {removing} | | | 1 s | |")
 
 
 def copy_results(source, home, times):

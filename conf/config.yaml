@@ -14,6 +14,9 @@ slow_tokenizer: null
 tokenizer_json: false
 no_legacy: false
 specials_as_text: null
+chat_template_kwargs: null
+as_originals: false
+bos: null
 seqlen: null
 whole_context: false
 stride: null
@@ -28,7 +31,6 @@ pad_id: null
 pad_to: null
 
 # Evaluation
-bos: null
 limit: null
 budget: null
 reference: null

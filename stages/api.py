@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stages.config.tags import flat_tags
+from stages.config.mappings import flat_entries
 from stages.loader_data import documents, draw, evaluation_ids, splits, tokens
 from stages.messages import UserError
 from stages.request.arguments import as_python_call, is_name, request_for_role, request_from
@@ -45,7 +45,7 @@ _NSAMPLES, _SEQLEN, _SEED = map(_DefaultNumber, (128, 2048, 0))
 
 def build(stage: str, **settings: Any) -> Path:
     """Make a stage and whatever it lacks upstream, and return its folder: the train branch's, where there are two."""
-    return request_from(settings).make(stage)[-1].folder
+    return replace(request_from(settings), is_strict=True).make(stage)[-1].folder
 
 
 def calibration(
@@ -64,9 +64,12 @@ def calibration(
 
     given = {"nsamples": nsamples, "seqlen": seqlen, "seed": seed}
     for name in [name for name, value in given.items() if isinstance(value, _DefaultNumber)]:
-        given[name] = None if settings.get("recipe") else int(given[name] or 0)
+        is_decided = settings.get("recipe") or (
+            name == "seqlen" and {"sample_seqlen", "whole_context"} & settings.keys()
+        )
+        given[name] = None if is_decided else int(given[name] or 0)
     request = request_for_role(dataset, tokenizer, "train", given | settings)
-    (output,) = replace(request, quiet=("chunk@train", "sample")).make("sample")  # these two take no time to speak of
+    (output,) = replace(request, quiet=("chunk@train", "sample"), is_strict=True).make("sample")
     ids = np.load(output.folder / "input_ids.npy")
     return list(map(torch.from_numpy, unpadded(ids))) if "lengths.npy" in output.files else torch.from_numpy(ids)
 
@@ -108,7 +111,7 @@ def perplexity(
     )
     if objects.call or objects.reference is not None or objects.model is not None:
         objects = replace(objects, call=call)
-    (output,) = replace(request, objects=objects, force=force, holds_result=True).make("evaluate")
+    (output,) = replace(request, objects=objects, force=force, holds_result=True, is_strict=True).make("evaluate")
     assert output.result
     return output.result
 
@@ -121,7 +124,7 @@ def results(
     A list stands for any of its values. With `superseded`, those that a newer one has replaced are listed too. With
     `removed`, only those that were removed are.
     """
-    wanted = {key: value for key, value in values.items() if value is not None} | flat_tags(tags or {})
+    wanted = {key: value for key, value in values.items() if value is not None} | flat_entries("tags", tags or {})
     found = kept.matching(kept.all_results(kept.open_store(Home.find())), wanted.items())
     return [one for one in found if one.removed == removed and (superseded or removed or not one.superseded)]
 

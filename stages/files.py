@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 from stages.messages import UserError
 
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HASHED_BLOCK = 1 << 18
 _PARALLEL_BLOCK = 1 << 26  # large, since between blocks the thread waits its turn to run Python
 
@@ -63,6 +64,13 @@ def _new_hash(algorithm: str, start: bytes) -> Any:
     from blake3 import blake3
 
     return blake3(start, max_threads=blake3.AUTO)
+
+
+def check_is_no_lfs_pointer(path: Path) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in {path.parent}.")
 
 
 def temporary_name(path: Path) -> Path:

@@ -6,6 +6,11 @@ from typing import Any
 
 from stages.messages import UserError
 
+STAGE_ORDER = (
+    *("tokenizer", "download", "detokenize", "tokenize", "chunk"),
+    *("sample", "reference", "score", "evaluate", "report"),
+)
+
 
 class Kind(Enum):
     DEFINING = "changes a result"
@@ -18,6 +23,7 @@ class Rules:
     help: str
     kind: Kind = Kind.DEFINING
     role: str | None = None  # the only branch that reads the key, if there is one
+    stage: str = "tokenizer"  # the first stage that reads the key
     choices: tuple[str, ...] = ()
     forbidden: tuple[str, ...] = ()
     at_least: int | None = None

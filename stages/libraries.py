@@ -1,9 +1,10 @@
 """Every difference between the supported versions of other libraries. The rest of the package asks for no version."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from stages.messages import UserError
@@ -137,3 +138,14 @@ def arrow_string_types() -> list[Any]:
     import pyarrow as pa
 
     return [getattr(pa, name)() for name in ("string", "large_string", "string_view") if hasattr(pa, name)]
+
+
+def free_memory() -> int:
+    """The bytes that are available, within the limit of a container or a Slurm job if there is one."""
+    import psutil
+
+    limits = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError):  # not Linux, or no limit
+        group = Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2]
+        limits.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text()))
+    return min(limits)

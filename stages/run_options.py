@@ -17,19 +17,25 @@ class RunOptions:
     """What a user can ask for."""
 
     dtype: str | None = key(
-        "auto", "The type of the weights; auto is float32 on a CPU, else the checkpoint's", choices=DTYPES, role="eval"
+        "auto",
+        "The type of the weights; auto is float32 on a CPU, else the checkpoint's",
+        choices=DTYPES,
+        role="eval",
+        stage="reference",
     )
     logits: str = key(
         "float32",
         "Keep a plain head's output in float32, or round it as the model does",
         choices=("float32", "model"),
         role="eval",
+        stage="reference",
     )
     engine: str | None = key(
         None,
         "What runs a GGUF file; null is llama_cpp if it is installed",
         choices=("llama_cpp", "transformers"),
         role="eval",
+        stage="reference",
     )
     trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
 

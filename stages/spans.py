@@ -9,7 +9,8 @@ import numpy as np
 
 from stages.files import json_bytes, read_json
 
-_ARRAYS = ("domains", "replies", "openings")
+RANGES = ("replies", "conversations", "openings")
+_ARRAYS = ("domains", *RANGES)
 Move = Callable[[np.ndarray], np.ndarray]
 
 
@@ -19,7 +20,8 @@ class Spans:
 
     names: list[str] | None = None  # of the domains
     domains: np.ndarray | None = None  # [start, index into names]: each run of one domain ends where the next starts
-    replies: np.ndarray | None = None  # [start, stop] of each of the assistant's turns
+    replies: np.ndarray | None = None  # [start, stop] of all that is scored: the assistant's turns, or unmasked ids
+    conversations: np.ndarray | None = None  # [start, stop] of each, which may be several documents
     openings: np.ndarray | None = None  # [start, stop] of each BOS that a chat template wrote, if it is to be removed
 
     @classmethod
@@ -55,7 +57,7 @@ class Spans:
         moved = self
         if self.domains is not None:
             moved = replace(moved, domains=np.stack([start(self.domains[:, 0]), self.domains[:, 1]], 1))
-        for name in ("replies", "openings"):
+        for name in RANGES:
             if (ranges := getattr(self, name)) is not None:
                 changes: dict[str, Any] = {name: np.stack([start(ranges[:, 0]), (stop or start)(ranges[:, 1])], 1)}
                 moved = replace(moved, **changes)

@@ -20,6 +20,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, BinaryIO, NamedTuple
 
@@ -91,6 +92,13 @@ def run_in(process: Process, function: Callable[..., Any], *arguments: Any) -> A
     if process is Process.CALLER or _is_clean:
         return function(*arguments)
     return _call_worker(Process.WITH_TORCH, function, arguments)
+
+
+def start_worker(process: Process) -> None:
+    """Start a worker ahead of its first call, unless one is idle."""
+    with _lock:
+        if not any(worker.is_idle and worker.process is process for worker in _workers):
+            _Worker(process)
 
 
 def _call_worker(process: Process, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -231,10 +239,15 @@ def serve(with_torch: bool) -> None:
     _forward_data_warnings(caller)
     collect_less_often()
     if not with_torch:
+        gc.set_threshold(200_000)  # most of its time goes on imports, which leave little garbage
         hidden = ["torch", "torchvision", "trio", *([] if find_spec("mistral_common") else ["PIL"])]
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
     threading.Thread(target=_read_calls, args=(requests, calls), daemon=True).start()
+    with suppress(Exception):  # a call that needs this reports the error
+        if not with_torch:
+            os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+            import_module("transformers.models.auto.tokenization_auto")
     while True:
         call = calls.get()
         caller.is_terminal = call.is_terminal

@@ -65,6 +65,7 @@ def no_worker():
     """What a worker process would run is run in this one, which has done the imports and has a test's patches."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(worker, "_call_worker", lambda _, function, values: function(*pickle.loads(pickle.dumps(values))))
+        patch.setattr("stages.request.build.start_worker", lambda _: None)
         yield
 
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from stages.config.tags import typed_tag
+from stages.config.mappings import typed_entry
 from stages.messages import UserError, say
 from stages.reporting.formatting import number, printable, setting
 from stages.result import kept, old_formats
@@ -65,7 +65,7 @@ def restore(store: ResultStore, arguments: Namespace) -> None:
 
 
 def rename(store: ResultStore, arguments: Namespace) -> None:
-    tags = {key: None if value == "null" else typed_tag(value) for key, value in conditions(arguments.tag)}
+    tags = {key: None if value == "null" else typed_entry("tags", value) for key, value in conditions(arguments.tag)}
     if arguments.new is None and not tags:
         raise UserError("Give the new name, or --tag.")
     results = _chosen(store, arguments, removed=False)

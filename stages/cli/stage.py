@@ -57,7 +57,8 @@ def main(
 def requests_from(words: Sequence[str], *, sweep: bool = False, defaults: bool = False) -> list[Request]:
     home = Home.find()
     params = {} if defaults else from_params(home.params)
-    return [Request(home, given, params, package_defaults=defaults) for given in from_words(words, sweep=sweep)]
+    each = from_words(words, sweep=sweep)
+    return [Request(home, given, params, package_defaults=defaults, is_strict=True) for given in each]
 
 
 def _keys_help() -> str:

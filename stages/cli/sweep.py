@@ -76,7 +76,7 @@ def outcomes(
 def make(stage: str, request: Request) -> list[Output]:
     with _running():
         if stage == "download":  # afterwards, everything up to `sample` must run offline
-            request.make("tokenizer")
+            replace(request, is_strict=False).make("tokenizer")
         return request.make(stage)
 
 

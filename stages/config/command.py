@@ -1,17 +1,20 @@
 """The command that reproduces an evaluation, whatever its reader's params.yaml and conf/ hold."""
 
+from collections.abc import Collection
+
 from stages.config.compose import Conf, compose
+from stages.config.mappings import MAPPINGS, flat_entries
 from stages.config.overrides import Overrides, to_word
 from stages.config.schema import GROUPS, KEYS, Config
-from stages.config.tags import flat_tags
+from stages.config.unread import why_unread
 from stages.keys import Kind
 from stages.run_options import OPTION_KEYS, ResolvedOptions
 
 
-def evaluate_command(config: Config, pinned: Overrides) -> str:
+def evaluate_command(config: Config, pinned: Overrides, unread: Collection[str] = ()) -> str:
     """It starts from the package's defaults, and gives each key that differs. `pinned` holds commits and seqlen.
 
-    A recipe is spelt out as the keys that it sets.
+    A recipe is spelt out as the keys that it sets. Keys that would be refused are left out, as are `unread`.
     """
     package = Conf.read()
     groups = {
@@ -21,10 +24,15 @@ def evaluate_command(config: Config, pinned: Overrides) -> str:
     defaults = compose(package, groups)
     values: Overrides = {"model": config.model} | groups
     for name, key in KEYS.items():
-        is_read = key.rules.role != "train" and key.rules.kind is not Kind.RUNNING and not name.startswith("dataset")
-        if is_read and name not in (*GROUPS, "recipe", "tags") and config.value(name) != defaults.value(name):
+        if key.rules.kind is Kind.RUNNING or name.startswith("dataset") or name in (*GROUPS, *MAPPINGS, "recipe"):
+            continue
+        is_read = key.rules.role != "train" and not why_unread(name, config, "evaluate") and name not in unread
+        if is_read and config.value(name) != defaults.value(name):
             values[name] = config.value(name)
-    values |= flat_tags(config.tags or {})
+    for name in (name for name in MAPPINGS if name not in unread):
+        values |= {
+            key: value for key, value in flat_entries(name, config.value(name) or {}).items() if key not in unread
+        }
     values |= {name: value for name, value in pinned.items() if value is not None}
     return " ".join(["python -m stages.evaluate --defaults", *(to_word(*item) for item in values.items())])
 

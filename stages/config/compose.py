@@ -19,10 +19,10 @@ from omegaconf.errors import OmegaConfBaseException
 from typing_extensions import Self
 from yaml import YAMLError
 
+from stages.config.mappings import MAPPINGS, entries_in, is_entry
 from stages.config.overrides import Overrides, merged
 from stages.config.recipes import Recipe
 from stages.config.schema import GROUPS, KEYS, Config
-from stages.config.tags import is_tag, tags_in
 from stages.config.validation import validate
 from stages.messages import UserError
 from stages.paths import TEMPLATE
@@ -98,7 +98,7 @@ def _with_implied_files(conf: Conf, weak: Overrides, given: Overrides) -> Overri
 
 def _compose(conf: Conf, overrides: Overrides) -> Config:
     groups = {group: _option(conf, group, overrides[group]) for group in GROUPS if overrides.get(group) is not None}
-    values = {key: value for key, value in overrides.items() if key not in GROUPS and not is_tag(key)}
+    values = {key: value for key, value in overrides.items() if key not in GROUPS and not is_entry(key)}
     if "eval_dataset" not in groups:
         values = {f"eval_{key}": value for key, value in values.items() if key.startswith("dataset.")} | values
     try:
@@ -108,7 +108,8 @@ def _compose(conf: Conf, overrides: Overrides) -> Config:
             config = _with_values(_run_hydra(conf, tuple(groups.items())), values)
     except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
         raise UserError(f"The configuration in {conf.folders[-1]} cannot be composed: {error}") from None
-    config["tags"] = (config["tags"] or {}) | tags_in(overrides) or None
+    for key in MAPPINGS:
+        config[key] = (config[key] or {}) | entries_in(key, overrides) or None
     return Config(**config | {group: kind(**config[group]) for group, kind in GROUPS.items()})
 
 

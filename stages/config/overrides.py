@@ -12,11 +12,12 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stages.config.mappings import MAPPINGS, flat_entries, is_entry, typed_entry
 from stages.config.schema import GROUPS, KEYS
-from stages.config.tags import flat_tags, is_tag, typed_tag
 from stages.messages import UserError
 
 Overrides = dict[str, Any]  # dotted key -> value
@@ -29,8 +30,8 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
     """`dataset={"name": "files", "path": p}` is `dataset=files dataset.path=p`."""
     flat: Overrides = {}
     for key, value in settings.items():
-        if key == "tags" and value is not None:
-            flat |= from_python(flat_tags(value))
+        if key in MAPPINGS and value is not None:
+            flat |= from_python(flat_entries(key, value))
         elif key in GROUPS and isinstance(value, Mapping):
             if "name" in value:
                 flat[key] = plain_value(value["name"])
@@ -42,7 +43,7 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
 
 def from_params(path: Path) -> Overrides:
     values = from_python(from_yaml(path.read_bytes(), str(path)))
-    values |= {key: typed_tag(value) for key, value in values.items() if is_tag(key)}
+    values |= {key: typed_entry(key, value) for key, value in values.items() if is_entry(key)}
     return {key: value for key, value in values.items() if value is not None or "." in key}
 
 
@@ -102,7 +103,9 @@ def to_word(key: str, value: Any) -> str:
         text = str(value)
     if key.endswith("separator"):
         text = text.translate({ord(plain): escaped for escaped, plain in _ESCAPES.items()})
-    if isinstance(value, str) and (text == "null" or _is_quoted(text) or (is_tag(key) and typed_tag(text) != text)):
+    if isinstance(value, str) and (
+        text == "null" or _is_quoted(text) or (is_entry(key) and typed_entry(key, text) != text)
+    ):
         text = f'"{text}"'
     return shlex.quote(f"{key}={text}")
 
@@ -118,12 +121,16 @@ def _in_hydra_s_grammar(value: Any) -> str:
 
 
 def _values(key: str, text: str, sweep: bool) -> list[Any]:
-    if is_tag(key) or KEYS[key].is_text:
+    if is_entry(key) or KEYS[key].is_text:
         # A comma parts a sweep's values, except within quotes or a glob's braces.
         pieces = re.findall(r"""'[^']*'|"[^"]*"|(?:\{[^}]*}|[^,])+""", text) if sweep and text else [text]
         return [
-            typed_tag(_text(key, one)) if is_tag(key) and not _is_quoted(one) else _text(key, one) for one in pieces
+            typed_entry(key, _text(key, one)) if is_entry(key) and not _is_quoted(one) else _text(key, one)
+            for one in pieces
         ]
+    if key in MAPPINGS:
+        with suppress(ValueError):  # JSON, as vLLM and llama.cpp take a template's arguments
+            return [json.loads(text)]
     if re.fullmatch(r"[\w.+-]+", text):  # the schema gives a plain word its type, which spares importing Hydra
         return [None if text.lower() == "null" else text]
     from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -166,7 +173,7 @@ def plain_value(value: Any) -> Any:
 
 def _as_count(key: str, value: Any) -> Any:
     """A count may be written as 1e5. A size is often worked out from bits, so it is rounded to whole bytes."""
-    if is_tag(key) or KEYS[key].type not in (int, int | None):
+    if is_entry(key) or KEYS[key].type not in (int, int | None):
         return value
     number = float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else value
     if isinstance(number, float) and math.isfinite(number) and (number.is_integer() or key == "size_bytes"):
@@ -175,7 +182,7 @@ def _as_count(key: str, value: Any) -> Any:
 
 
 def _checked_key(key: str) -> str:
-    if key not in KEYS and not is_tag(key):
+    if key not in KEYS and not is_entry(key):
         close = [name for name in KEYS if name.endswith(f".{key}")]
         close += difflib.get_close_matches(str(key), KEYS, 1)
         advice = f"Did you mean {close[0]}?" if close else "`python -m stages.sample --help` lists them."

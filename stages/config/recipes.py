@@ -12,6 +12,7 @@ from stages.messages import UserError
 
 # What all the repositories do, whatever defaults a project has.
 _COMMON = {"protocol": "gptq", "chunker": "pack", "eos_between": False, "nsamples": 128, "seed": 0}
+_COMMON |= {"as_originals": True}
 _TABLES = {"dataset": "calibration", "eval_dataset": "evaluation"}
 _ALWAYS_DECIDED = ("dataset", "eval_dataset", "protocol", "seqlen", "slow_tokenizer", "tokenizer_json", "no_legacy")
 

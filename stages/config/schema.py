@@ -4,12 +4,12 @@
 running, it is part of the definition of each result whose stages read it.
 """
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.corpus.documents import DETOKENIZE_BY, DOCUMENTS, LINE_FORMATS
-from stages.corpus.sources import SOURCES
+from stages.corpus.sources import OWN_DATA, SOURCES
 from stages.keys import Kind, Rules, key
 from stages.run_options import DTYPES, RunOptions
 from stages.scoring.metrics import RESERVED_NAMES
@@ -20,7 +20,6 @@ from stages.windows.sampler_names import SAMPLERS
 from stages.windows.samplers import MOST_SAMPLES
 
 _MOST_LENGTH = 2**31  # tokens in a window
-_OWN_DATA = ("files", "hub")
 
 
 @dataclass(kw_only=True)
@@ -33,8 +32,8 @@ class Dataset:
     id: str | None = key(None, "A dataset of the hub, as OWNER/NAME", sources=("hub",))
     subset: str | None = key(None, "One of that dataset's subsets", sources=("hub",))
     revision: str | None = key(None, "A branch or commit of that dataset; null is main", sources=("hub",))
-    text_field: str | None = key(None, "The field that holds the text; null is text, else messages", sources=_OWN_DATA)
-    lines: bool = key(False, "Make each line of a text file a row", sources=_OWN_DATA)
+    text_field: str | None = key(None, "The field that holds the text; null is text, else messages", sources=OWN_DATA)
+    lines: bool = key(False, "Make each line of a text file a row", sources=OWN_DATA)
     validation_share: float = key(
         0.0005, "The share of rows held out where there is no split to evaluate on", at_least=0, at_most=1
     )
@@ -42,36 +41,56 @@ class Dataset:
     split_by_content: bool = key(False, "Pick each of those rows by its own content, so that new rows move none")
     splits_from_names: bool = key(True, "Let words in files' names mark the splits", sources=("files",))
     domain: str | None = key(
-        None, "What labels a document: folder, file or a field's name", sources=_OWN_DATA, role="eval"
+        None, "What labels a document: folder, file or a field's name", sources=OWN_DATA, role="eval"
     )
-    line_format: str = key("plain", "The corpus whose file layout the rows follow", choices=LINE_FORMATS)
+    line_format: str = key(
+        "plain", "The corpus whose file layout the rows follow", choices=LINE_FORMATS, stage="detokenize"
+    )
     documents: str | None = key(
-        None, "How rows become documents; null is joined, unless something needs them apart", choices=DOCUMENTS
+        None,
+        "How rows become documents; null is joined, unless something needs them apart",
+        choices=DOCUMENTS,
+        stage="detokenize",
     )
-    separator: str = key("\n\n", "The text between joined rows")
+    separator: str = key("\n\n", "The text between joined rows", stage="detokenize")
     detokenizer: str | None = key(
-        None, "Undo a corpus's word splitting, or strip its rows", choices=tuple(DETOKENIZERS)
+        None, "Undo a corpus's word splitting, or strip its rows", choices=tuple(DETOKENIZERS), stage="detokenize"
     )
-    detokenize_by: str = key("row", "The unit that the detokenizer is given", choices=DETOKENIZE_BY)
+    detokenize_by: str = key("row", "The unit that the detokenizer is given", choices=DETOKENIZE_BY, stage="detokenize")
     encoding: str = key("tokenizer", "The model's tokenizer, or text8's 27 symbols", choices=("tokenizer", "text8"))
-    sampler: str = key("stream", "How calibration windows are drawn", choices=SAMPLERS, role="train")
-    train_rows: int | None = key(None, "Calibrate or train on the first so many rows", at_least=1, role="train")
+    sampler: str = key(
+        "stream", "How calibration windows are drawn", choices=SAMPLERS, role="train", stage="detokenize"
+    )
+    train_rows: int | None = key(
+        None, "Calibrate or train on the first so many rows", at_least=1, role="train", stage="detokenize"
+    )
     validation_samples: int | None = key(
         None,
         "How many more samples a split sampler draws from the last tenth",
         at_least=1,
         at_most=MOST_SAMPLES,
         role="train",
+        stage="sample",
     )
     slow_tokenizer: bool | None = key(None, "The default of slow_tokenizer for this dataset's text")
-    defer: bool = key(False, "Tokenize only the documents that are drawn", kind=Kind.RUNNING)
-    protocol: str = key("gptq", "The protocol to use unless one is chosen", role="eval")
-    eval_rows: int | None = key(None, "Evaluate on the first so many rows", at_least=1, role="eval")
+    defer: bool = key(False, "Tokenize only the documents that are drawn", kind=Kind.RUNNING, stage="tokenize")
+    protocol: str = key("gptq", "The protocol to use unless one is chosen", role="eval", stage="detokenize")
+    eval_rows: int | None = key(None, "Evaluate on the first so many rows", at_least=1, role="eval", stage="detokenize")
     eval_draws: int | None = key(
-        None, "Evaluate on so many random spans of documents", at_least=1, at_most=MOST_SAMPLES, role="eval"
+        None,
+        "Evaluate on so many random spans of documents",
+        at_least=1,
+        at_most=MOST_SAMPLES,
+        role="eval",
+        stage="detokenize",
     )
     eval_windows: int | None = key(
-        None, "Cut the evaluation text after so many times seqlen tokens", at_least=1, at_most=2**31, role="eval"
+        None,
+        "Cut the evaluation text after so many times seqlen tokens",
+        at_least=1,
+        at_most=2**31,
+        role="eval",
+        stage="chunk",
     )
     sources: Any = key(None, "A mixture's datasets and their weights", sources=("mixture",))
 
@@ -84,15 +103,16 @@ class Protocol:
     detokenize: bool = key(False, "Use the detokenizer that suits the dataset, if it has one")
     drop_final_newline: bool = key(False, "Take one line feed off the end of each document")
     passage: str | None = key(None, "The rule that finds a passage's target", choices=PASSAGE_RULES)
-    accuracy: str | None = key(None, "Also measure accuracy, under this name", forbidden=RESERVED_NAMES)
-    words: str = key("split", "The rule by which words are counted", choices=("split", "harness", "glm"))
+    accuracy: str | None = key(None, "Also measure accuracy, under this name", forbidden=RESERVED_NAMES, stage="score")
+    words: str = key("split", "The rule by which words are counted", choices=("split", "harness", "glm"), stage="chunk")
     seqlen: int | None = key(
         None,
         "The default window length; null is 2048, or the model's context for rolling windows",
         at_least=1,
         at_most=_MOST_LENGTH,
+        stage="chunk",
     )
-    stride: int | None = key(None, "The default stride; null for a protocol with no overlap", at_least=1)
+    stride: int | None = key(None, "The default stride; null for a protocol with no overlap", at_least=1, stage="chunk")
     bos: str = key("tokenizer", "The default place of BOS", choices=BOS)
     specials_as_text: bool = key(False, "Whether special tokens are read as plain text by default")
 
@@ -101,7 +121,9 @@ class Protocol:
 class Config(RunOptions):
     dataset: Dataset = key(MISSING, "A file in conf/dataset/")
     eval_dataset: Dataset = key(MISSING, "Another dataset for evaluation; null is the same", role="eval")
-    protocol: Protocol = key(MISSING, "A file in conf/protocol/; null is the dataset's", role="eval")
+    protocol: Protocol = key(
+        MISSING, "A file in conf/protocol/; null is the dataset's", role="eval", stage="detokenize"
+    )
     recipe: str | None = key(None, "A file in conf/recipe/: one repository's calibration and evaluation")
     model: str = key("openai-community/gpt2", "A hub id, a folder, a GGUF file or org/repo:Q4_K_M")
     revision: str | None = key(None, "A branch, tag or commit of the model; null is main")
@@ -112,60 +134,93 @@ class Config(RunOptions):
     tokenizer_json: bool = key(False, "Unless slow, take tokenizer.json as it is, as transformers 4 did")
     no_legacy: bool = key(False, "Build a slow Llama tokenizer with legacy=False, whatever its files say")
     specials_as_text: bool | None = key(
-        None, "Read text such as <unk> as plain text; null is the protocol's choice, else false"
+        None, "Read text such as <unk> as plain text; null is the protocol's choice, else false", stage="tokenize"
+    )
+    chat_template_kwargs: Any = key(
+        None, "Arguments of the chat template, as in chat_template_kwargs.enable_thinking=false", stage="detokenize"
+    )
+    as_originals: bool = key(
+        False, "As the papers' code does, double a text's own BOS and let a template drop text", stage="detokenize"
     )
     seqlen: int | None = key(
         None,
         "Window length; null is the protocol's, else sample_seqlen, or the model's context if that is smaller",
         at_least=1,
         at_most=_MOST_LENGTH,
+        stage="chunk",
     )
     sample_seqlen: int = key(
-        2048, "The default length of a sample or training chunk", at_least=1, at_most=_MOST_LENGTH, role="train"
+        2048,
+        "The default length of a sample or training chunk",
+        at_least=1,
+        at_most=_MOST_LENGTH,
+        role="train",
+        stage="chunk",
     )
-    whole_context: bool = key(False, "Make the model's context the default of seqlen")
+    whole_context: bool = key(False, "Make the model's context the default of seqlen", stage="chunk")
     stride: int | None = key(
-        None, "For a protocol that overlaps, else for training chunks; null is the protocol's, else none", at_least=1
+        None,
+        "For a protocol that overlaps, else for training chunks; null is the protocol's, else none",
+        at_least=1,
+        stage="chunk",
     )
-    nsamples: int = key(128, "The number of calibration samples", at_least=1, at_most=MOST_SAMPLES, role="train")
-    seed: int = key(0, "The seed of the calibration draw", at_least=0, role="train")
-    chunker: str = key("pack", "How training chunks are cut", choices=CHUNKERS, role="train")
-    eos_between: bool = key(False, "Put EOS after each document of the train branch", role="train")
+    nsamples: int = key(
+        128, "The number of calibration samples", at_least=1, at_most=MOST_SAMPLES, role="train", stage="sample"
+    )
+    seed: int = key(0, "The seed of the calibration draw", at_least=0, role="train", stage="sample")
+    chunker: str = key("pack", "How training chunks are cut", choices=CHUNKERS, role="train", stage="detokenize")
+    eos_between: bool = key(False, "Put EOS after each document of the train branch", role="train", stage="detokenize")
     pad_id: int | None = key(
-        None, "Pads short chunks; null is the padding token, else EOS, else 0", at_least=0, role="train"
+        None, "Pads short chunks; null is the padding token, else EOS, else 0", at_least=0, role="train", stage="chunk"
     )
     pad_to: int | None = key(
-        None, "The width of a padded chunk; null is seqlen", at_least=1, at_most=_MOST_LENGTH, role="train"
+        None,
+        "The width of a padded chunk; null is seqlen",
+        at_least=1,
+        at_most=_MOST_LENGTH,
+        role="train",
+        stage="chunk",
     )
-    bos: str | None = key(None, "Where a BOS stands; null is the protocol's choice", choices=BOS, role="eval")
+    bos: str | None = key(
+        None, "Where a BOS stands; null is the protocol's choice, else the tokenizer's", choices=BOS, stage="detokenize"
+    )
     limit: int | None = key(
-        None, "Score only the first so many windows, documents or passages", at_least=1, role="eval"
+        None, "Score only the first so many windows, documents or passages", at_least=1, role="eval", stage="chunk"
     )
     budget: int | None = key(
-        None, "Score about so many tokens, spread over the text and its domains", at_least=1, role="eval"
+        None, "Score about so many tokens, spread over the text and its domains", at_least=1, role="eval", stage="chunk"
     )
     reference: str | None = key(None, "A second model to compare with", role="eval")
     reference_revision: str | None = key(None, "A branch, tag or commit of the reference; null is main", role="eval")
     reference_dtype: str | None = key(
-        None, "The reference's own dtype; null is dtype, or that of a model in memory", choices=DTYPES, role="eval"
+        None,
+        "The reference's own dtype; null is dtype, or that of a model in memory",
+        choices=DTYPES,
+        role="eval",
+        stage="reference",
     )
     name: str | None = key(
-        None, "What a report calls the result; null is the model's name", kind=Kind.LABEL, role="eval"
+        None, "What a report calls the result; null is the model's name", kind=Kind.LABEL, role="eval", stage="evaluate"
     )
-    tags: Any = key(None, "More labels, as in tags.bits=4", kind=Kind.LABEL, role="eval")
+    tags: Any = key(None, "More labels, as in tags.bits=4", kind=Kind.LABEL, role="eval", stage="evaluate")
     size_bytes: int | None = key(
         None,
         "The size that the model would ship at; null is that of its weights",
         kind=Kind.LABEL,
         at_least=1,
         role="eval",
+        stage="evaluate",
     )
 
     role: str | None = key(
         None, "The branch of a stage before sample; null is both", choices=("train", "eval"), kind=Kind.RUNNING
     )
-    device: str | None = key(None, "cpu, cuda, cuda:1 or auto; null is CUDA if present", kind=Kind.RUNNING)
-    batch_size: int | None = key(None, "Windows in a batch; null has one chosen", at_least=1, kind=Kind.RUNNING)
+    device: str | None = key(
+        None, "cpu, cuda, cuda:1 or auto; null is CUDA if present", kind=Kind.RUNNING, role="eval", stage="reference"
+    )
+    batch_size: int | None = key(
+        None, "Windows in a batch; null has one chosen", at_least=1, kind=Kind.RUNNING, role="eval", stage="reference"
+    )
     workers: int | None = key(
         None, "Tokenizing threads, or parts in flight on Ray; null is all cores", at_least=1, kind=Kind.RUNNING
     )
@@ -198,7 +253,10 @@ def _all_keys() -> dict[str, Key]:
         for declared in fields(kind):
             name = prefix + declared.name
             value_type = str if name in GROUPS else declared.type  # a group is given by its file's name
-            keys[name] = Key(value_type, declared.default, declared.metadata["rules"])
+            rules = declared.metadata["rules"]
+            if kind is Protocol:
+                rules = replace(rules, role="eval", stage=rules.stage.replace("tokenizer", "detokenize"))
+            keys[name] = Key(value_type, declared.default, rules)
     return keys
 
 

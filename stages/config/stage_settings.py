@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from stages.config.schema import KEYS, Config
 from stages.config.splits import RoleData, dataset_of
-from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
+from stages.corpus.sources import MAY_HOLD_CONVERSATIONS, OWN_DATA
 from stages.keys import Kind
 from stages.messages import NoSuchRole, UserError
 from stages.pipeline import chunk, detokenize, download, tokenize, tokenizer
@@ -65,6 +65,10 @@ def for_tokenizer(config: Config, role: str) -> tokenizer.Settings:
 
 def for_download(config: Config, role: str, data: RoleData) -> download.Settings:
     settings = fill(download.Settings, config, role, domain=data.dataset.domain if role == "eval" else None)
+    if role == "train" and data.dataset.source not in OWN_DATA and data.located.key.get("text_field") == "text":
+        text = for_detokenize(config, role)
+        is_drawn = text.documents == "rows" and not (text.detokenizer or text.train_rows)
+        settings = replace(settings, may_stay_unparsed=is_drawn and for_tokenize(config, role).defer)
     if "carve" in data.located.key:
         return settings
     return replace(settings, validation_share=None, split_seed=None, split_by_content=False)
@@ -90,6 +94,7 @@ def for_detokenize(config: Config, role: str) -> detokenize.Settings:
     if detokenizer and (documents, detokenize_by, dataset.line_format) == ("rows", "article", "wikitext"):
         raise UserError("dataset.detokenize_by=article joins rows, so it cannot go with dataset.documents=rows.")
 
+    may_be_chat = dataset.source in MAY_HOLD_CONVERSATIONS
     joins_rows = documents == "joined" or (documents == "file" and dataset.line_format == "plain")
     return fill(
         detokenize.Settings,
@@ -104,17 +109,21 @@ def for_detokenize(config: Config, role: str) -> detokenize.Settings:
         drop_final_newline=is_eval and protocol.drop_final_newline,
         count_words=is_eval and not needs_rows_apart and not protocol.passage and protocol.windows != "replies",
         find_replies=is_eval and protocol.windows == "replies",
-        find_bos=is_eval and _bos(config) != "tokenizer" and dataset.source in MAY_HOLD_CONVERSATIONS,
+        find_bos=may_be_chat and _bos(config, role) != "tokenizer",
+        chat_template_kwargs=config.chat_template_kwargs if may_be_chat else None,
+        as_originals=may_be_chat and config.as_originals,
     )
 
 
 def for_tokenize(config: Config, role: str) -> tokenize.Settings:
     dataset = dataset_of(config, role)
+    common: dict[str, Any] = {
+        "sources": None,
+        "add_special_tokens": _bos(config, role) == "tokenizer",
+        "drops_repeats": dataset.source in OWN_DATA and not config.as_originals,
+    }
     if role == "eval":
-        defer = dataset.defer and _eval_draws(config) is not None
-        return fill(
-            tokenize.Settings, config, role, defer=defer, sources=None, add_special_tokens=_bos(config) == "tokenizer"
-        )
+        return fill(tokenize.Settings, config, role, defer=dataset.defer and _eval_draws(config) is not None, **common)
     is_packed = config.chunker == "pack" and not config.eos_between
     needs_text = dataset.sampler == "characters"
     if needs_text and not is_packed:
@@ -127,8 +136,7 @@ def for_tokenize(config: Config, role: str) -> tokenize.Settings:
         defer=needs_text or (dataset.defer and can_defer and dataset.encoding == "tokenizer"),
         specials_as_text=bool(config.specials_as_text),
         passage=None,
-        sources=None,
-        add_special_tokens=True,
+        **common,
     )
 
 
@@ -136,7 +144,7 @@ def for_train_chunk(config: Config, seqlen: int) -> chunk.TrainSettings:
     if config.pad_to and config.pad_to < seqlen:
         raise UserError(f"pad_to={config.pad_to} is less than seqlen={seqlen}. Raise it, or leave it out.")
     stride = config.stride if config.protocol.stride is None else None  # a protocol that overlaps takes it for itself
-    return fill(chunk.TrainSettings, config, "train", seqlen=seqlen, stride=stride)
+    return fill(chunk.TrainSettings, config, "train", seqlen=seqlen, stride=stride, bos=_bos(config, "train"))
 
 
 def for_eval_chunk(config: Config, seqlen: int) -> chunk.EvalSettings:
@@ -160,8 +168,8 @@ def for_eval_chunk(config: Config, seqlen: int) -> chunk.EvalSettings:
     )
 
 
-def _bos(config: Config) -> str:
-    return config.protocol.bos if config.bos is None else config.bos
+def _bos(config: Config, role: str) -> str:
+    return config.bos or (config.protocol.bos if role == "eval" else "tokenizer")
 
 
 def _eval_draws(config: Config) -> int | None:

@@ -2,6 +2,7 @@
 
 from stages.config.schema import GROUPS, KEYS, Config, Dataset
 from stages.messages import UserError
+from stages.result.labels import check_tags
 from stages.windows.sampler_names import SPLIT_SAMPLERS
 
 _READ_BY_A_MIXTURE = ("name", "source", "sources", "split", "eval_split")
@@ -15,6 +16,7 @@ def validate(config: Config) -> None:
     _check_dataset("dataset", config.dataset)
     _check_dataset("eval_dataset", config.eval_dataset)
     _check_sampler(config.dataset)
+    check_tags(config.tags or {})
     if config.name is not None and not config.name.strip():
         raise UserError("name is empty. Give one, or leave it out.")
     if config.protocol.windows == "replies" and config.protocol.documents != "rows":

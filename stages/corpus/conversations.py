@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -18,6 +18,13 @@ _SPEAKERS = {
     **{role: role for role in ("system", "developer", "ipython", "function")},
 }
 _CONTENTS = {"content", "tool_calls", "function_call"}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_TRAINED_ON = ("weight", "loss", "train", "training")  # as OpenAI, ms-swift and Axolotl mark a turn
+_FALSE = (False, "false", "False", "FALSE")
+OPTIONAL_FIELDS = (
+    *("tools", "functions", "system", "system_prompt", "input", "context", "history", "chosen", "rejected"),
+    *("completion", "response", "label", "kto_tag", "chat_template_kwargs", "documents", *_REASONING),
+)
 
 
 class Message(TypedDict, total=False):
@@ -25,6 +32,7 @@ class Message(TypedDict, total=False):
 
     role: str
     content: str
+    weight: int  # 0 for a reply that is only context
     tool_calls: list[dict[str, Any]]  # each like {"type": "function", "function": {"name": ..., "arguments": {...}}}
 
 
@@ -32,6 +40,7 @@ class Message(TypedDict, total=False):
 class Conversation:
     messages: list[Message]
     tools: list[Any] = field(default_factory=list)
+    arguments: dict[str, Any] = field(default_factory=dict)  # for the chat template
     parts_left_out: list[str] = field(default_factory=list)  # the types of images and other content that is no text
     ends_with_chosen: bool = False  # whether its last reply is the better of a preference pair
 
@@ -41,53 +50,121 @@ class Conversation:
         return [message["role"] for message in self.messages if message["role"] not in _SPEAKERS]
 
     def to_json(self) -> str:
-        """The stored row: the messages alone, unless there are tools."""
-        stored = {"messages": self.messages, "tools": self.tools} if self.tools else self.messages
+        """The stored row: the messages alone, unless there are tools or arguments."""
+        more = {name: value for name, value in (("tools", self.tools), ("arguments", self.arguments)) if value}
+        stored = {"messages": self.messages} | more if more else self.messages
         return json.dumps(stored, ensure_ascii=False) if self.messages else ""
 
 
 Fields = Callable[[str], Any]  # a record's value for a field, or None
 
 
-def from_turns(turns: Any, get: Fields) -> Conversation:
-    """OpenAI's or ShareGPT's list of turns, with the record's system prompt and tools. Raises ValueError otherwise."""
-    turns = [_parsed(turn) for turn in _as_list(turns)]
-    conversation = Conversation([], _as_list(get("tools") or get("functions") or []))
+def from_turns(get: Fields, name: str) -> Conversation:
+    """OpenAI's or ShareGPT's list of turns. If they end with a question, its reply may be in a field of its own."""
+    turns = [_parsed(turn) for turn in _as_list(get(name))]
+    answer = next((field for field in ("chosen", "completion", "response") if field != name and get(field)), None)
+    if turns and answer and _with_role_and_content(turns[-1])["role"] not in ("assistant", "function_call"):
+        return _conversation(turns + _reply_turns(get(answer), turns), get, is_pair=answer == "chosen")
+    return _conversation(turns, get, is_pair=name == "chosen")
+
+
+def from_exchange(get: Fields, question: str, answer: str) -> Conversation:
+    """Each of the two is text, or messages. Text that spells messages counts as those only if both do."""
+    asked, said = get(question), get(answer)
+    if answer == "chosen" or (_turns_in(asked) and _turns_in(said)):
+        asked, said = _turns_in(asked) or asked, _turns_in(said) or said
+    contexts = [get(name) for name in ("input", "context") if name != question and get(name)]
+    earlier = [turn for context in contexts for turn in _turns_in(context)]
+    if not isinstance(asked, list):
+        passages = [_text(get("input"))] if question != "input" and get("input") and not _turns_in(get("input")) else []
+        passages += _passages(get("context")) if get("context") and not _turns_in(get("context")) else []
+        asked = [{"role": "user", "content": "\n".join(filter(None, [_text(asked), *dict.fromkeys(passages)]))}]
+    turns = said if isinstance(said, list) else [said if is_turn(said) else {"role": "assistant", "content": said}]
+    is_whole = answer == "chosen" and any(_with_role_and_content(turn)["role"] == "user" for turn in turns)
+    return _conversation(turns if is_whole else earlier + asked + turns, get, is_pair=answer == "chosen")
+
+
+def from_openai_pair(get: Fields, question: str, answer: str) -> Conversation:
+    """OpenAI's format for preferences, in which `input` holds the messages and the tools."""
+    asked = _from_cell(get(question))
+    turns = _as_list(asked["messages"]) + _as_list(get(answer))
+    return _conversation(turns, lambda name: asked.get(name, get(name)), is_pair=True)
+
+
+def _conversation(turns: list[Any], get: Fields, *, is_pair: bool) -> Conversation:
+    """The turns, with what the record's other fields say about them. Raises ValueError if they are malformed."""
+    conversation = Conversation([], _as_list(get("tools") or get("functions") or []), ends_with_chosen=is_pair)
     if not get("tools") or any("from" in turn for turn in turns if isinstance(turn, dict)):  # these are bare functions
         conversation.tools = [_as_function(_parsed(tool)) for tool in conversation.tools]
-    for turn in turns:
-        _add_turn(turn, conversation)
     if not turns:
         return conversation
-    if conversation.messages[-1]["role"] != "assistant" and get("chosen"):
-        conversation.ends_with_chosen = True
-        for turn in _chosen_turns(get("chosen"), turns):
-            _add_turn(turn, conversation)
+    opening = turns[:1] if _with_role_and_content(turns[0])["role"] == "system" else []
+    history = _history(get("history"))
+    if history and turns[: len(history)] != history:
+        turns = opening + history + turns[len(opening) :]
     system = get("system") or get("system_prompt")
-    if system and conversation.messages[0]["role"] != "system":
-        _add_turn({"role": "system", "content": system}, conversation)
-        conversation.messages.insert(0, conversation.messages.pop())
+    if system and _with_role_and_content(turns[0])["role"] != "system":
+        turns = [{"role": "system", "content": system}, *turns]
+    for turn in turns:
+        _add_turn(turn, conversation)
+    last: Any = conversation.messages[-1]
+    reasoning = next((get(name) for name in _REASONING if isinstance(get(name), str) and get(name)), None)
+    if reasoning and last["role"] == "assistant" and reasoning not in last["content"]:
+        last.setdefault("reasoning_content", reasoning)
+    if _is_false(get("kto_tag")) or (get("completion") is not None and _is_false(get("label"))):
+        last["weight"] = 0  # KTO's mark of a reply that is not wanted
+    arguments = dict(_from_cell(get("chat_template_kwargs") or {}))
+    with suppress(ValueError):
+        arguments |= {"documents": _as_list(get("documents"))} if get("documents") else {}
+    conversation.arguments = {name: value for name, value in arguments.items() if value is not None}
     return conversation
 
 
-def from_alpaca(get: Fields) -> Conversation:
-    asked = "\n".join(_text(part) for part in (get("instruction"), get("input") or get("context")) if part)
-    exchanges = [*_as_list(get("history") or []), (asked, _answer(get, "output"))]
+def _history(value: Any) -> list[Any]:
+    """Earlier turns: messages, pairs of a question and its answer, or texts that alternate. Text is the user's."""
+    with suppress(ValueError):
+        value = _from_cell(value)
     turns = []
-    for question, answer in exchanges:
-        turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    return from_turns(turns, get)
+    for entry in [value] if value and isinstance(value, str) else _as_list(value or []):
+        if is_turn(entry):
+            turns.append(entry)
+        elif isinstance(entry, dict):
+            roles = {"question": "user", "prompt": "user", "query": "user", "answer": "assistant"}
+            roles |= {"response": "assistant", **_SPEAKERS}
+            turns += [{"role": roles[name.lower()], "content": text} for name, text in entry.items()]
+        else:
+            for text in [entry] if isinstance(entry, str) else entry:
+                turns.append({"role": ("user", "assistant")[len(turns) % 2], "content": text})
+    return turns
 
 
-def from_completion(get: Fields) -> Conversation:
-    """Each of the two is text, or a list of messages. Text that spells messages counts as those only in both."""
-    prompt, answer = get("prompt"), _answer(get, "completion")
-    if (asked := _turns_in(prompt)) and (answered := _turns_in(answer)):
-        return from_turns(asked + answered, get)
-    turns: list[Any] = []
-    for role, value in (("user", prompt), ("assistant", answer)):
-        turns += value if isinstance(value, list) else [{"role": role, "content": value}]
-    return from_turns(turns, get)
+def _passages(context: Any) -> list[str]:
+    """A table's cell may spell a list of passages. Any other text is one passage."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(listed := _from_cell(context), list) and all(isinstance(one, str) for one in listed):
+            return listed or [str(context)]
+    return [context] if isinstance(context, str) else list(_strings_in(context))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """The text in a field's value, without the roles of any messages in it."""
+    with suppress(ValueError, RecursionError):
+        value = _from_cell(value) if isinstance(value, str) and value.startswith(("[", "{")) else value
+    return _strings_in(value)
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _strings_in([item for key, item in value.items() if key not in ("role", "from", "type")])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings_in(item)
+
+
+def _is_false(value: Any) -> bool:
+    return isinstance(value, bool | str) and value in _FALSE
 
 
 def is_turn(value: Any) -> bool:
@@ -106,9 +183,9 @@ def _is_said(key: str, turn: dict[str, Any]) -> bool:
     return speaker is not None and turn.get(speaker) is not None
 
 
-def _chosen_turns(chosen: Any, earlier: list[Any]) -> list[Any]:
-    """The better reply of a preference pair: its text, its messages, or the whole conversation with it."""
-    turns = _turns_in(chosen) or [{"role": "assistant", "content": chosen}]
+def _reply_turns(reply: Any, earlier: list[Any]) -> list[Any]:
+    """A reply's field holds its text, its messages, or the whole conversation with it."""
+    turns = _turns_in(reply) or [{"role": "assistant", "content": reply}]
     return turns[len(earlier) :] if turns[: len(earlier)] == earlier else turns
 
 
@@ -122,6 +199,8 @@ def _turns_in(value: Any) -> list[Any]:
 
 def _add_turn(turn: Any, conversation: Conversation) -> None:
     message = _with_role_and_content(turn)
+    if any(message.get(name) in (0, "0", *_FALSE) for name in _TRAINED_ON):
+        message["weight"] = 0
     if message["role"] == "function_call":
         message |= {"role": "assistant", "content": "", "tool_calls": message["content"]}
     calls = _parsed(message.get("tool_calls") or message.pop("function_call", None) or [])
@@ -176,10 +255,6 @@ def _as_function(entry: Any) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise ValueError("a tool or a call is not an object")
     return entry if "function" in entry else {"type": "function", "function": entry}
-
-
-def _answer(get: Fields, name: str) -> Any:
-    return get(name) if get(name) is not None else get("response")
 
 
 def _parsed(value: Any) -> Any:

@@ -14,6 +14,7 @@ from stages.corpus import fetch, filenames, hub, pydocs, streams
 from stages.corpus.readers.fields import NO_DOMAIN, Reading
 from stages.corpus.readers.rows import read_file
 from stages.corpus.splitting import held_out, held_out_by_content
+from stages.corpus.unparsed import UnparsedRows, write_unparsed
 from stages.messages import UserError, progress
 from stages.ragged import Ragged
 from stages.spans import Spans
@@ -54,8 +55,24 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
         "canonical": caveat is None,
         "chat": reading.kind == "chat",
         "ids": reading.kind == "ids",
+        "masked": reading.has_masks,
+        "read_by_line": reading.lines == "plain" and "text" in reading.formats,
         "notes": [*filter(None, [caveat]), *_notes(reading)],
     }
+
+
+def write_lines(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[str, Any] | None:
+    """Store a published shard unparsed, if it is one file of plain JSON Lines, and count its rows."""
+    paths = [Path(path) for path in local["paths"]]
+    if len(paths or key["files"]) != 1 or "carve" in key or not (paths or "repo" in key["origin"]):
+        return None
+    out.mkdir(parents=True, exist_ok=True)
+    md5 = write_unparsed((paths or _fetch(key, local["copy"], out))[0], out)
+    if (rows := UnparsedRows.open(out)) is None:
+        return None
+    caveat = _why_not_canonical(key, rows)
+    counts = {"rows": len(rows), "empty_rows": 0, "null_rows": 0, "chat": False, "ids": False, "masked": False}
+    return counts | {"canonical": caveat is None, "notes": [caveat] if caveat else [], "md5": md5}
 
 
 def _notes(reading: Reading) -> list[str]:
@@ -99,9 +116,19 @@ def _read(
                 rows_per_file[-1] += len(ends)
                 bar.update(len(values))
                 yield values, ends
+    if "published" not in key and "caveat" not in key:
+        _check_text_field_was_read(reading, paths[0])
     if not size:
         others = f" or the {len(paths) - 1} files after it" if paths[1:] else ""
         raise UserError(f"There is no text in {paths[0]}{others}: every row is empty or null, or there are none.")
+
+
+def _check_text_field_was_read(reading: Reading, path: Path) -> None:
+    if reading.text_field not in (None, "text") and reading.formats == {"text"}:
+        raise UserError(
+            f"{path} is plain text, which has no field {reading.text_field!r}. If it holds JSON or a table, end its "
+            "name with .jsonl, .csv or the like. Otherwise leave dataset.text_field out."
+        )
 
 
 def _fetch(key: dict[str, Any], copy: list[str] | None, scratch: Path) -> list[Path]:
@@ -118,13 +145,13 @@ def _fetch(key: dict[str, Any], copy: list[str] | None, scratch: Path) -> list[P
     return [fetch.fetch(origin, name, digest, scratch, advice) for name, digest in files]
 
 
-def _why_not_canonical(key: dict[str, Any], rows: Ragged) -> str | None:
+def _why_not_canonical(key: dict[str, Any], rows: Ragged | UnparsedRows) -> str | None:
     """Why these rows may not be the published split's; None if they are, or if nothing was published."""
     if not (published := key.get("published")):
         return key.get("caveat")
     if published["rows"] not in (None, len(rows)):
         reason = f"it has {len(rows):,} rows, not {published['rows']:,}"
-    elif published["sha256"] is None:
+    elif published["sha256"] is None or isinstance(rows, UnparsedRows):
         reason = "its hash is not the published file's, and there is no other way to check it"
     else:
         digest = hashlib.sha256()

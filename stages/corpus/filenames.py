@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from stages.messages import UserError
 
-COMPRESSIONS = ("gz", "bz2", "xz", "zst", "lz4", "zip")
+COMPRESSIONS = {name: name for name in ("gz", "bz2", "xz", "zst", "lz4", "zip")} | {"gzip": "gz", "zstd": "zst"}
 FORMATS = {
     **dict.fromkeys(("txt", "text", "md", "rst", "raw", "tokens", "utf8"), "txt"),
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
@@ -29,7 +29,7 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 def kind(name: str) -> tuple[str | None, str | None]:
     """The format and the compression, each None where the name states none that is known."""
     suffixes = ["", *os.path.basename(name).lower().split(".")[1:]]
-    compression = suffixes.pop() if suffixes[-1] in COMPRESSIONS else None
+    compression = COMPRESSIONS[suffixes.pop()] if suffixes[-1] in COMPRESSIONS else None
     return FORMATS.get(suffixes[-1]), compression
 
 
@@ -38,6 +38,10 @@ def is_about_the_data(name: str) -> bool:
     *folders, file = name.split("/")
     is_hidden = file.startswith(".") or any(folder.startswith((".", "__")) for folder in folders)
     return is_hidden or bool(_ABOUT_THE_DATA.fullmatch(file))
+
+
+def is_dvc_file(name: str) -> bool:
+    return name.endswith(".dvc") or os.path.basename(name) in ("dvc.yaml", "dvc.lock")
 
 
 def is_data(name: str) -> bool:
@@ -73,5 +77,6 @@ def _as_regex(pattern: str) -> str:
 
 def no_data(where: str, names: Iterable[str]) -> UserError:
     causes = {(".py",): "is a loading script, and those are never run", (".tar", ".tar.gz", ".tgz"): "is a tar archive"}
+    causes |= {(".dvc",): "is DVC's pointer: `dvc pull` fetches its data", (".xlsx", ".xls"): "must be saved as CSV"}
     found = [f" {name} {cause}." for name in names for suffix, cause in causes.items() if name.endswith(suffix)]
     return UserError(f"{where} has no data files.{''.join(found[:1])} Set dataset=files and dataset.path to {NEEDED}.")

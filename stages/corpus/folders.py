@@ -5,7 +5,6 @@ import os
 import posixpath
 import re
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 from stages.corpus import filenames
@@ -38,18 +37,28 @@ def find(given: str) -> Found:
     path = Path(os.path.abspath(os.path.expanduser(given)))
     if path.is_file():
         return Found(str(path.parent), [path.name], [], [])
-    root = path if path.is_dir() else Path(*takewhile(lambda part: not _MAGIC.search(part), path.parts))
-    pattern = "**" if path.is_dir() else path.relative_to(root).as_posix()
+    root, pattern = (path, "**") if path.is_dir() else _root_and_pattern(given)
     names, folders = _walk(str(root), pattern) if root.is_dir() else ([], [])
     matched = names if path.is_dir() else filenames.matching(pattern, names)
     if not matched and not path.is_dir():
-        raise UserError(f"dataset.path={given} matches no file (looked for {path}).")
-    data = _saved_rows_only(root, names, matched)
+        pointer = next((f"{one}.dvc" for one in (path, *path.parents[:-1]) if os.path.isfile(f"{one}.dvc")), None)
+        advice = f" `dvc pull {pointer}` fetches it." if pointer else ""
+        raise UserError(f"dataset.path={given} matches no file (looked for {path}).{advice}")
+    data = [name for name in _saved_rows_only(root, names, matched) if not filenames.is_dvc_file(name)]
     if path.is_dir():
         data = list(filter(filenames.is_data, data))
     elif pattern.endswith("*") and any(map(filenames.has_records, data)):  # `data/*` does not mean the dataset's card
         data = [name for name in data if not filenames.is_about_the_data(name)]
     return Found(str(root), data, sorted(set(matched) - set(data)), folders, "dataset_dict.json" in names)
+
+
+def _root_and_pattern(given: str) -> tuple[Path, str]:
+    """Only what the user typed is a pattern, and of that not the folders that exist under their very names."""
+    parts = list(Path(os.path.normpath(given)).parts)
+    root = Path(os.path.expanduser(parts.pop(0)) if given.startswith("~") else "")
+    while len(parts) > 1 and (not _MAGIC.search(parts[0]) or (root / parts[0]).is_dir()):
+        root /= parts.pop(0)
+    return Path(os.path.abspath(root)), "/".join(parts)
 
 
 def _walk(root: str, pattern: str) -> tuple[list[str], list[str]]:

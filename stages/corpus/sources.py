@@ -14,9 +14,9 @@ from stages.messages import UserError
 
 SOURCES = ("pydocs", *CORPORA, "files", "hub")
 ALL = "all"  # as a split: every row
-_OWN_DATA = ("files", "hub")
+OWN_DATA = ("files", "hub")
 _MOST_LISTED = 100  # files in a cache key. Beyond that it holds one digest of them all
-MAY_HOLD_CONVERSATIONS = (*_OWN_DATA, *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
+MAY_HOLD_CONVERSATIONS = (*OWN_DATA, *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ def splits(query: SplitQuery, pins: Pins) -> list[str]:
 
 def locate(query: SplitQuery, pins: Pins) -> Located:
     source, split = _source(query, pins), query.split
-    if split == ALL and query.source in _OWN_DATA:
+    if split == ALL and query.source in OWN_DATA:
         return replace(source.locate(ALL), shared=source.splits == ["train"])
     if split == "eval" and "eval" not in source.splits:
         fallback = "train" if source.one_file else "validation"
@@ -114,7 +114,7 @@ def _files(query: SplitQuery, pins: Pins) -> _Source:
         key, local = _labelled({"contents": _contents(digests)}, {"paths": list(digests)}, query, names, found.root)
         others = {other: names for other, names in files.items() if split not in (other, ALL)}
         others["left out"] = sorted(set(found.left_out) - set(everything))
-        warnings = _doubts(query, others["left out"], [] if split == ALL else files.get("train", []))
+        warnings = _doubts(query, found.root, others["left out"], [] if split == ALL else files.get("train", []))
         return Located(key, local, found.folders, files=digests, names=names, others=others, warnings=warnings)
 
     return _Source(list(files), locate, one_file=len(everything) == 1 and not found.is_dataset_dict)
@@ -130,10 +130,14 @@ def _by_split(found: folders.Found, from_names: bool) -> dict[str, list[str]]:
     return split_names.by_split(found.data) if from_names and len(found.data) > 1 else {"train": found.data}
 
 
-def _doubts(query: SplitQuery, left_out: list[str], train: list[str]) -> list[str]:
+def _doubts(query: SplitQuery, root: str, left_out: list[str], train: list[str]) -> list[str]:
     """Warnings about files that the user may have meant otherwise."""
     warnings = []
-    unknown = [name for name in left_out if not (filenames.is_about_the_data(name) or filenames.is_data(name))]
+    pointers = [os.path.join(root, name) for name in left_out if name.endswith(".dvc")]
+    if absent := [pointer for pointer in pointers if not os.path.exists(pointer.removesuffix(".dvc"))]:
+        warnings.append(f"The data of {absent[0]} is not here, and is left out. `dvc pull` fetches it.")
+    is_known = (filenames.is_about_the_data, filenames.is_data, filenames.is_dvc_file)
+    unknown = [name for name in left_out if not any(test(name) for test in is_known)]
     if unknown:
         warnings.append(
             f"{query.path}: left out {len(unknown)} of its files, such as {unknown[0]}, that are not "

@@ -1,14 +1,15 @@
 """Make calibration samples or tokens, and write them in another tool's format."""
 
 import argparse
-import json
+from dataclasses import replace
 from pathlib import Path
 
 from stages.cli.errors import run_command
 from stages.cli.stage import requests_from
 from stages.cli.sweep import make
 from stages.export import megatron, samples
-from stages.messages import UserError
+from stages.files import read_json
+from stages.messages import UserError, say
 
 
 def main() -> None:
@@ -34,7 +35,8 @@ def main() -> None:
             raise UserError(f"{destination} holds something other than a saved dataset. Name a new folder.")
         samples.to_dataset(_folder("sample", settings)).save_to_disk(destination)
     elif arguments.format == "text":
-        samples.write_text(_folder("sample", settings), destination)
+        command = samples.write_text(_folder("sample", settings), destination)
+        say(f"To make the importance matrix, run:\n  {command}")
     else:
         eod = _eos(settings) if arguments.append_eod else None
         megatron.write_megatron(_folder("tokenize", ["role=train", *settings]), destination, eod)
@@ -51,7 +53,8 @@ def _occupied(path: Path) -> bool:
 
 
 def _eos(settings: list[str]) -> int:
-    eos = json.loads((_folder("tokenizer", settings) / "specials.json").read_bytes())["eos"]
+    (request,) = requests_from(settings)
+    eos = read_json(replace(request, is_strict=False).make("tokenizer")[-1].folder / "specials.json")["eos"]
     if eos is None:
         raise UserError("This tokenizer has no EOS token. Leave out --append-eod.")
     return eos

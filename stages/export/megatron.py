@@ -10,13 +10,14 @@ from stages.files import atomic_file
 from stages.messages import UserError
 from stages.ragged import Ragged
 from stages.windows.chunkers import separated
+from stages.windows.specials import lacks_eos
 
 DTYPE_CODES = {"<u2": 8, "<i4": 4, "<i8": 5}
 LONGEST = 2**31 - 1  # the index holds lengths as int32
 
 
 def write_megatron(folder: Path | str, prefix: Path | str, eod: int | None = None) -> None:
-    """Write a tokenize folder as `PREFIX.bin` and `PREFIX.idx`, with `eod` after each document that has tokens."""
+    """Write a tokenize folder as `PREFIX.bin` and `PREFIX.idx`, with `eod` after each document that lacks it."""
     counts = manifest_of(folder, "tokenize")["counts"]
     if counts.get("deferred"):
         raise UserError(DEFERRED)
@@ -34,15 +35,15 @@ def write_indexed(tokens: Ragged, vocab_size: int, prefix: Path | str, eod: int 
     else:
         dtype = "<i8"
     filled = tokens.lengths > 0
-    lengths = tokens.lengths[filled] + (eod is not None)
+    gets_eod = filled & (eod is not None and lacks_eos(tokens, eod))
+    lengths = (tokens.lengths + gets_eod)[filled]
     if not len(lengths):
         raise UserError("The dataset has no tokens to export. Check its path and text field.")
     if lengths.max() > LONGEST:
         raise UserError(f"Megatron's documents hold at most {LONGEST} tokens. Split this text: dataset.documents=rows.")
 
     with atomic_file(f"{prefix}.idx") as index, atomic_file(f"{prefix}.bin") as data:
-        ends = tokens.offsets[1:][filled] if eod is not None else np.empty(0, np.int64)
-        for block, _ in separated(tokens, ends, eod or 0, dtype):
+        for block, _ in separated(tokens, tokens.offsets[1:][gets_eod], eod or 0, dtype):
             data.write(block.data)
         index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, DTYPE_CODES[dtype], len(lengths), len(tokens) + 1))
         index.write(lengths.astype("<i4").data)

@@ -1,6 +1,7 @@
 """Calibration samples in the forms that quantizers take."""
 
 import os
+import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -34,31 +35,43 @@ def to_dataset(samples: Any) -> Any:
     return Dataset.from_dict({name: pa.ListArray.from_arrays(ids.offsets, values) for name, values in columns.items()})
 
 
-def write_text(folder: Path | str, destination: Path | str) -> None:
+def write_text(folder: Path | str, destination: Path | str) -> str:
     """A sample folder as UTF-8 text for `llama-imatrix -f`, with a blank line between samples.
 
     Special tokens are kept as their text, except a leading BOS: llama.cpp puts its own at the head of every chunk.
+    Returns the command that reads the file.
     """
     samples = [row.tolist() for row in _load(folder)]
-    added, decode = _decoding((Path(folder) / "backend.json").read_text("utf-8"))
+    added, decode, specials = _decoding((Path(folder) / "backend.json").read_text("utf-8"))
     texts = [decode(ids[1:] if ids[:1] == added else ids) for ids in samples]
     with atomic_file(destination) as file:
         # A window may begin or end inside a character, whose bytes decode to U+FFFD.
         file.write(("\n\n".join(text.strip("\ufffd") for text in texts) + "\n").encode())
+    flags = [
+        "-c",
+        str(max(map(len, samples))),
+        *["--parse-special"] * any(special in text for text in texts for special in specials),
+    ]
+    return shlex.join(["llama-imatrix", "-m", "MODEL.gguf", "-f", os.fspath(destination), "-o", "imatrix.gguf", *flags])
 
 
-def _decoding(backend_json: str) -> tuple[list[int], Callable[[list[int]], str]]:
-    """The id that the tokenizer puts first, if any, and a function that decodes ids, special ones too."""
+def _decoding(backend_json: str) -> tuple[list[int], Callable[[list[int]], str], list[str]]:
+    """The id that the tokenizer puts first, if any, a function that decodes ids, and the text of the special tokens."""
     from tokenizers import Tokenizer
 
     if backend_json.startswith(MARK):
         rules = rules_of(backend_json)
         space = " " if rules.adds_space else ""
-        return rules.before, lambda ids: b"".join(map(rules.spell, ids)).decode(errors="replace").removeprefix(space)
+
+        def decode(ids: list[int]) -> str:
+            return b"".join(map(rules.spell, ids)).decode(errors="replace").removeprefix(space)
+
+        return rules.before, decode, [token["content"] for token in rules.added_tokens if token["special"]]
     if '"model":' not in backend_json:
         raise UserError("Only samples of a tokenizer with a `tokenizers` backend can be exported as text.")
     tokenizer = Tokenizer.from_str(backend_json)
-    return tokenizer.encode("").ids[:1], partial(tokenizer.decode, skip_special_tokens=False)
+    specials = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+    return tokenizer.encode("").ids[:1], partial(tokenizer.decode, skip_special_tokens=False), specials
 
 
 def _load(folder: Any) -> list[np.ndarray]:

@@ -12,13 +12,15 @@ from torch.utils.data import BatchSampler, Dataset, DistributedSampler, Sampler
 from stages.export.manifests import DEFERRED, manifest_of
 from stages.messages import UserError
 from stages.ragged import Ragged
+from stages.spans import Spans
+from stages.windows.pieces import range_at
 from stages.windows.plan import NO_PREFIX, Plan
 
 
 class ChunkDataset(Dataset[dict[str, torch.Tensor]]):
     """Item `i` is window `i`: `input_ids`, `attention_mask` and unshifted `labels`, all int64 and of one length.
 
-    Labels are -100 on padding and on tokens that are only context. The files are mapped, never loaded.
+    Labels are -100 on padding and on tokens that are only context or were masked. The files are mapped, never loaded.
     """
 
     def __init__(self, folder: Path | str) -> None:
@@ -28,6 +30,7 @@ class ChunkDataset(Dataset[dict[str, torch.Tensor]]):
         self.folder = Path(folder).absolute()
         self.ids = Ragged.open(self.folder / "data").values
         self.plan = Plan.open(self.folder / "data/plan.npy")
+        self.scored = Spans.open(self.folder / "data").replies
         self.pad_id = counts["pad_id"]
         longest = int((self.plan.length + (self.plan.prefix != NO_PREFIX)).max(initial=0))
         self.width = max(counts.get("width", counts["seqlen"]), longest)
@@ -41,6 +44,9 @@ class ChunkDataset(Dataset[dict[str, torch.Tensor]]):
         ids = np.pad(window, (0, self.width - len(window)), constant_values=self.pad_id)
         real = place < len(window)
         scored = real & (place >= len(window) - self.plan.length[index] + self.plan.score_from[index])
+        if self.scored is not None:
+            first = self.plan.start[index] + self.plan.length[index] - len(window)
+            scored &= range_at(first + place, self.scored) >= 0
         item = {"input_ids": ids, "attention_mask": real.astype(np.int64), "labels": np.where(scored, ids, -100)}
         return {name: torch.from_numpy(column) for name, column in item.items()}
 

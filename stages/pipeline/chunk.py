@@ -10,13 +10,13 @@ from stages.files import json_bytes
 from stages.messages import UserError
 from stages.pipeline.records import Counts, Provenance, TokenFacts
 from stages.pipeline.runtime import Runtime
-from stages.pipeline.token_source import TokenSource, open_tokens
+from stages.pipeline.token_source import EagerTokens, TokenSource, open_tokens
 from stages.ragged import Ragged, RaggedWriter
 from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
-from stages.windows import chunkers, protocols
+from stages.windows import chunkers, protocols, specials
 from stages.windows.budget import within_budget
-from stages.windows.pieces import Pieces, around_replies, glm_totals
+from stages.windows.pieces import Pieces, around_replies, by_conversation, glm_totals, range_at
 from stages.windows.plan import Plan
 from stages.windows.samplers import Rng, from_documents
 
@@ -32,6 +32,7 @@ class TrainSettings:
     eos_between: bool
     pad_id: int | None
     pad_to: int | None
+    bos: str = "tokenizer"
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,26 @@ def evaluation_ids(settings: EvalSettings, tokens: TokenSource, rng: Rng | None 
 
 
 def _plan_training(settings: TrainSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    facts = replace(TokenFacts.load(inputs.tokenize), seqlen=settings.seqlen)
-    source, data, eos = inputs.tokenize / "data", out / "data", inputs.tokenizer.frozen.specials["eos"]
-    if not settings.eos_between:
-        runtime.link_all(source, data)
-    elif eos is None:
+    source, data, tokenizer = inputs.tokenize / "data", out / "data", inputs.tokenizer
+    special_ids = tokenizer.frozen.specials
+    bos, eos = special_ids.get("bos"), special_ids["eos"]
+    if settings.bos in ("document", "window"):
+        bos = specials.bos_token(special_ids | {"bos": bos})
+    if settings.eos_between and eos is None:
         raise UserError("This tokenizer has no EOS token to put between documents. Set eos_between=false.")
-    else:
-        chunkers.write_with_separator(Ragged.open(source), eos, data)
+    facts = replace(TokenFacts.load(inputs.tokenize), seqlen=settings.seqlen)
+    if settings.bos != "tokenizer":
+        facts = replace(facts, bos=settings.bos, bos_id=bos)
+    edit = specials.Edit(np.empty(0, np.int64), bos=bos or 0, eos=eos or 0)
+    if not facts.deferred:
+        ids = Ragged.open(source)
+        if settings.bos == "document":
+            edit = replace(edit, gets_bos=(ids.lengths > 0) & ~specials.has_at(ids, 0, bos))
+        elif settings.bos != "tokenizer":
+            edit = replace(edit, removed=specials.opening_bos(ids, bos))
+        if settings.eos_between:
+            edit = replace(edit, gets_eos=specials.lacks_eos(ids, eos, tokenizer.decoder().spell))
+    _copy_with(edit, source, data, runtime)
 
     provenance = replace(Provenance.load(inputs.tokenize), eos_id=eos if settings.eos_between else None)
     counts = facts.save(out) | provenance.save(out)
@@ -92,22 +105,43 @@ def _plan_training(settings: TrainSettings, inputs: Inputs, out: Path, runtime: 
     counts["width"] = settings.seqlen if settings.pad_to is None else settings.pad_to
     if facts.deferred:
         return counts
-    plan, chunk_counts = chunkers.chunk(Ragged.open(data).offsets, settings.chunker, settings.seqlen, settings.stride)
-    plan.save(data / "plan.npy")
+    has_prefix = settings.bos == "window"
+    stride = settings.stride and min(settings.stride, settings.seqlen - 1) if has_prefix else settings.stride
+    plan, chunk_counts = chunkers.chunk(
+        Ragged.open(data).offsets, settings.chunker, settings.seqlen - has_prefix, stride
+    )
+    (replace(plan, prefix=np.full(len(plan), bos)) if has_prefix else plan).save(data / "plan.npy")
     return counts | chunk_counts
+
+
+def _copy_with(edit: specials.Edit, source: Path, data: Path, runtime: Runtime) -> None:
+    if edit:
+        edit.write(Ragged.open(source), Spans.open(source), data).save(data)
+    else:
+        runtime.link_all(source, data)
+        Spans.open(source).save(data)
+        if (source / "context.npy").exists():
+            runtime.link(source / "context.npy", data / "context.npy")
 
 
 def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     source, data, tokenizer = inputs.tokenize / "data", out / "data", inputs.tokenizer
     selected = evaluation_ids(settings, open_tokens(inputs.tokenize, lambda: tokenizer))
-    spans = Spans.open(source)
-    if settings.eval_draws and spans:
+    if settings.eval_draws and Spans.open(source):
         raise UserError("dataset.eval_draws takes random spans, which have no domains or replies. Use budget instead.")
     if settings.eval_draws:
         with RaggedWriter(data, np.min_scalar_type(tokenizer.vocab_size)) as writer:
             writer.write(selected.values, [len(selected.values)])
     else:
-        runtime.link_all(source, data)
+        # Unless `bos` leaves that to the tokenizer, the plan adds any BOS. So one that the text has is taken out.
+        own_bos = None if settings.bos == "tokenizer" else tokenizer.frozen.specials["bos"]
+        _copy_with(specials.Edit(specials.opening_bos(Ragged.open(source), own_bos)), source, data, runtime)
+        selected = evaluation_ids(settings, EagerTokens(Ragged.open(data)))
+    spans = Spans.open(data)
+    if settings.windows == "replies" and spans.replies is None:
+        raise UserError(
+            "protocol=chat needs conversations. If the rows have both kinds, set dataset.text_field=messages."
+        )
 
     whole_plan = protocols.plan(
         selected.offsets,
@@ -116,20 +150,21 @@ def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime:
         stride=settings.stride,
         bos=settings.bos,
         specials=tokenizer.frozen.specials,
-        context=np.load(source / "context.npy") if (source / "context.npy").exists() else None,
+        context=np.load(data / "context.npy") if (data / "context.npy").exists() else None,
     )
+    if spans.conversations is not None:
+        whole_plan = by_conversation(whole_plan, selected.offsets, spans.conversations)
     head = whole_plan.first_groups(settings.limit)
     plan = _chosen_windows(head, spans, settings.budget)
     plan.save(data / "plan.npy")
-    spans.save(data)
     counts = {"windows": len(plan), "stride": settings.stride, "pad_id": _default_pad_id(tokenizer)}
     counts |= _measure_text(settings, Pieces.of(plan, spans).plan, inputs, data)
     provenance = Provenance.load(inputs.tokenize)
     is_cut_short = len(head) < len(whole_plan) or selected.offsets[-1] < len(selected.values)
     if is_cut_short and not settings.eval_draws:  # the first of some random spans are still random
         provenance = replace(provenance, head_only=True)
-    if spans.replies is not None:
-        notes = _count_conversations(head, plan, selected.offsets, settings, data)
+    if spans.conversations is not None:
+        notes = _count_conversations(head, plan, selected.offsets, spans.conversations, settings, data)
         provenance = replace(provenance, notes=provenance.notes + notes)
     return TokenFacts(tokenizer.vocab_size, seqlen=settings.seqlen).save(out) | provenance.save(out) | counts
 
@@ -139,7 +174,8 @@ def _chosen_windows(plan: Plan, spans: Spans, budget: int | None) -> Plan:
         plan = around_replies(plan, spans)
         if not len(plan):
             raise UserError(
-                "No conversation has a reply of the assistant's within seqlen. Raise it, or check the roles."
+                "No conversation has a reply of the assistant's within seqlen, and no other token is to be scored. "
+                "Raise seqlen, or check the rows' roles, weights and labels."
             )
     if budget is None:
         return plan
@@ -151,16 +187,18 @@ def _chosen_windows(plan: Plan, spans: Spans, budget: int | None) -> Plan:
     return plan[within_budget(tokens, domain, budget)]
 
 
-def _count_conversations(head: Plan, plan: Plan, offsets: np.ndarray, settings: EvalSettings, data: Path) -> list[str]:
+def _count_conversations(
+    head: Plan, plan: Plan, offsets: np.ndarray, conversations: np.ndarray, settings: EvalSettings, data: Path
+) -> list[str]:
     """Write how many conversations there were and how many were cut, and return the warnings."""
     windows = head if settings.budget is None else head[np.isin(head.start, plan.start)]
-    document_ends = offsets[np.searchsorted(offsets, windows.start, "right")]
-    cut, unscored = int((windows.start + windows.length < document_ends).sum()), len(windows) - len(plan)
-    (data / "conversations.json").write_bytes(json_bytes({"conversations": len(windows), "conversations_cut": cut}))
-    notes = [f"{cut:,} of {len(windows):,} conversations were cut at seqlen={settings.seqlen}."] if cut else []
-    return notes + (
-        [f"Conversations with no reply within seqlen, and so not scored: {unscored:,}."] if unscored else []
-    )
+    windows = windows[range_at(windows.start, conversations) >= 0]
+    is_cut = windows.start + windows.length < offsets[np.searchsorted(offsets, windows.start, "right")]
+    count, cut = len(np.unique(windows.group)), len(np.unique(windows.group[is_cut]))
+    unscored = len(np.setdiff1d(windows.group, plan.group))
+    (data / "conversations.json").write_bytes(json_bytes({"conversations": count, "conversations_cut": cut}))
+    notes = [f"{cut:,} of {count:,} conversations were cut at seqlen={settings.seqlen}."] * bool(cut)
+    return notes + [f"Conversations with no reply within seqlen, and so not scored: {unscored:,}."] * bool(unscored)
 
 
 def _measure_text(settings: EvalSettings, plan: Plan, inputs: Inputs, data: Path) -> Counts:

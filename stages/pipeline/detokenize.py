@@ -3,17 +3,20 @@
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from stages.corpus.documents import Layout, row_starts, write_documents
+from stages.corpus.unparsed import FILES, UnparsedRows
 from stages.files import digest_of
-from stages.messages import UserError
 from stages.pipeline.records import DERIVED, Counts, Provenance, TextFacts
 from stages.pipeline.runtime import Runtime
 from stages.ragged import Ragged
-from stages.spans import Spans
-from stages.tokens.chat import ChatTemplate, Rendered, write_rendered
+from stages.spans import RANGES, Spans
+from stages.tokens.chat import ChatTemplate
+from stages.tokens.given_ids import scored_ranges
+from stages.tokens.rendering import Rendered, Renderer
 
 LIBRARIES = ()
 
@@ -31,6 +34,8 @@ class Settings:
     count_words: bool = field(metadata=DERIVED)
     find_replies: bool = field(default=False, metadata=DERIVED)
     find_bos: bool = field(default=False, metadata=DERIVED)  # that a chat template writes, so that it can be removed
+    chat_template_kwargs: dict[str, Any] | None = None
+    as_originals: bool = field(default=False, metadata=DERIVED)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Inputs:
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     facts, rows = TextFacts.load(inputs.download), inputs.download / "data"
+    if unparsed := UnparsedRows.open(rows):
+        runtime.link_all(rows, out / "data")
+        text = digest_of(runtime.md5(rows / FILES[0]))[:12]
+        return facts.save(out) | replace(Provenance.load(inputs.download), text=text, documents=len(unparsed)).save(out)
     row_count = len(Ragged.open(rows))
     layout = Layout(
         documents=settings.documents,
@@ -52,25 +61,24 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         drop_final_newline=settings.drop_final_newline,
         count=settings.count_words,
     )
-    if settings.find_replies and not facts.chat:
-        raise UserError(
-            "protocol=chat needs conversations. If the rows have both kinds, set dataset.text_field=messages."
-        )
     if facts.ids:
         layout = Layout(documents=settings.documents, separator="", head=layout.head)
-    found, labels = Rendered(), Spans.open(rows)
+    used, labels = min(row_count, layout.head or row_count), Spans.open(rows)
+    found = _unmasked(Ragged.open(rows), used) if facts.masked else Rendered(list(range(used)) if labels else [])
     with tempfile.TemporaryDirectory(dir=out) as rendered:
         if facts.chat:
-            found = write_rendered(Ragged.open(rows), inputs.tokenizer, Path(rendered), settings.find_replies)
-            rows = Path(rendered)
-            layout = replace(layout, separator="")  # a template ends each conversation itself
+            options = {"find_replies": settings.find_replies, "as_originals": settings.as_originals}
+            renderer = Renderer(inputs.tokenizer, settings.chat_template_kwargs or {}, **options)
+            found, rows = renderer.write(Ragged.open(rows), used, Path(rendered)), Path(rendered)
+            layout = replace(layout, separator="", head=None)  # a template ends each conversation itself
         if write_documents(Ragged.open(rows), layout, out / "data") is None:
             runtime.link_all(rows, out / "data")
-        if labels or settings.find_replies or (settings.find_bos and found.openings):
-            starts = row_starts(Ragged.open(rows), layout, Ragged.open(out / "data"))
-            _spans(settings, starts, labels, found).save(out / "data")
+        if labels or facts.masked or (facts.chat and (settings.find_replies or settings.find_bos)):
+            documents = Ragged.open(out / "data")
+            starts = np.append(row_starts(Ragged.open(rows), layout, documents), len(documents.values))
+            _spans(settings, facts, starts, labels, found).save(out / "data")
     documents, provenance = Ragged.open(out / "data"), Provenance.load(inputs.download)
-    texts = [path for path in (out / "data").iterdir() if path.name not in ("replies.npy", "openings.npy")]
+    texts = [path for path in (out / "data").iterdir() if path.stem not in RANGES]
     provenance = replace(
         provenance,
         notes=provenance.notes + list(found.notes.values()),
@@ -82,16 +90,24 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     return facts.save(out) | provenance.save(out)
 
 
-def _spans(settings: Settings, starts: np.ndarray, labels: Spans, found: Rendered) -> Spans:
-    """`starts` has the first byte of each row that is used."""
+def _unmasked(rows: Ragged, count: int) -> Rendered:
+    ranges = [(row, start, stop) for row in range(count) for start, stop in scored_ranges(rows[row]).tolist()]
+    return Rendered(list(range(count)), ranges)
+
+
+def _spans(settings: Settings, facts: TextFacts, starts: np.ndarray, labels: Spans, found: Rendered) -> Spans:
+    """`starts` has the first byte of each row or rendered document, and then the end of the last."""
 
     def placed(ranges: list[tuple[int, int, int]]) -> np.ndarray:
-        used = np.array([one for one in ranges if one[0] < len(starts)], np.int64).reshape(-1, 3)
-        return used[:, 1:] + starts[used[:, :1]]
+        array = np.array(ranges, np.int64).reshape(-1, 3)
+        return array[:, 1:] + starts[array[:, :1]]
 
     spans = Spans()
     if labels.names and labels.domains is not None:
-        spans = Spans.of_rows(starts, labels.names, labels.domains[: len(starts), 1])
-    if settings.find_replies:
+        spans = Spans.of_rows(starts[:-1], labels.names, labels.domains[found.rows, 1])
+    if facts.masked or (facts.chat and settings.find_replies):
         spans = replace(spans, replies=placed(found.replies))
+    if facts.chat and settings.find_replies:
+        edges = np.unique(starts[np.flatnonzero(np.diff(found.rows, prepend=-1, append=-1))])
+        spans = replace(spans, conversations=np.stack([edges[:-1], edges[1:]], 1))
     return replace(spans, openings=placed(found.openings)) if settings.find_bos and found.openings else spans

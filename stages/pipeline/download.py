@@ -1,11 +1,12 @@
 """Fetch or open a dataset's files, check them, and store their rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from stages.corpus.download import write_rows
+from stages.corpus.download import write_lines, write_rows
 from stages.corpus.sources import Located
-from stages.pipeline.records import Counts, Provenance, TextFacts
+from stages.corpus.unparsed import FILES
+from stages.pipeline.records import DERIVED, Counts, Provenance, TextFacts
 from stages.pipeline.runtime import Runtime
 
 LIBRARIES = ("pyarrow",)
@@ -21,6 +22,7 @@ class Settings:
     split_seed: int | None
     split_by_content: bool = False
     domain: str | None = None
+    may_stay_unparsed: bool = field(default=False, metadata=DERIVED)  # since only drawn rows will be read
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,11 @@ class Inputs:
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    counts = write_rows(inputs.rows.key, inputs.rows.local, out / "data")
-    TextFacts(counts["chat"], counts["ids"]).save(out)
+    source = (inputs.rows.key, inputs.rows.local, out / "data")
+    counts = (write_lines(*source) if settings.may_stay_unparsed else None) or write_rows(*source)
+    if md5 := counts.pop("md5", None):
+        runtime.remember_md5(out / "data" / FILES[0], md5)
+    TextFacts(counts["chat"], counts["ids"], counts["masked"]).save(out)
     Provenance(counts["canonical"], counts["notes"], counts["empty_rows"], counts["null_rows"], counts["chat"]).save(
         out
     )

@@ -54,7 +54,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
     glm = read_json(data / "glm.json") if (data / "glm.json").exists() else None
     metrics = _summarize(settings, arrays, pieces, text, glm) | _sizes(scoring)
-    if spans.replies is not None:
+    if spans.conversations is not None:
         metrics |= read_json(data / "conversations.json")
     flags = {"canonical": provenance.canonical, "head_only": provenance.head_only}
     (out / "metrics.json").write_bytes(json_bytes(metrics | flags))

@@ -33,6 +33,7 @@ class JsonRecord:
 class TextFacts(JsonRecord):
     chat: bool  # whether the rows are conversations
     ids: bool = False  # whether they are ids, each written as a decimal number and a space
+    masked: bool = False  # whether some of those ids are not scored
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class TokenFacts(JsonRecord):
     vocab_size: int
     deferred: bool = False  # the values are still text, and a document is tokenized only when it is drawn
     encoder: dict[str, bool] | None = None  # the options with which that is done
-    seqlen: int = 0  # set by the chunk stage
+    drops_repeats: bool = False  # whether it then takes out a BOS or EOS that the text has already
+    seqlen: int = 0  # this and the rest are set by the chunk stage
+    bos: str = "tokenizer"  # where the train branch has a BOS
+    bos_id: int | None = None
 
 
 @dataclass(frozen=True)

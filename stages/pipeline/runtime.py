@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stages.executor import Executor
 
-DOCUMENT_FILES = ("values.npy", "offsets.npy")
+DOCUMENT_FILES = ("values.npy", "offsets.npy", "rows.jsonl")
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,10 @@ class Runtime:
     batch_size: int | None
     link: Callable[[Path, Path], None]  # a hard link where possible, and otherwise a copy
     md5: Callable[[Path], str]  # of a finished file; the cache reuses it
+    remember_md5: Callable[[Path, str], None]  # of a file that was hashed as it was written
 
-    def link_all(self, source: Path, target: Path, names: tuple[str, ...] = DOCUMENT_FILES) -> None:
-        """Put an input's files into the output unchanged. The cache then stores them once."""
-        for name in names:
-            self.link(source / name, target / name)
+    def link_all(self, source: Path, target: Path) -> None:
+        """Put an input's documents into the output unchanged. The cache then stores them once."""
+        for name in DOCUMENT_FILES:
+            if (source / name).exists():
+                self.link(source / name, target / name)

@@ -8,24 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from stages.messages import UserError
-from stages.pipeline.records import DERIVED, Counts, Provenance
+from stages.libraries import free_memory
+from stages.messages import UserError, in_units
+from stages.pipeline.records import DERIVED, Counts, Provenance, TokenFacts
 from stages.pipeline.runtime import Runtime
 from stages.pipeline.token_source import LazyTokens, open_tokens
+from stages.ragged import Ragged
 from stages.tokens import given_ids
 from stages.tokens.tokenizer import Tokenizer
 from stages.windows import samplers
 from stages.windows.characters import from_characters
 from stages.windows.grams import degeneracy
 from stages.windows.mixture import interleave
-from stages.windows.plan import Plan
-from stages.windows.rows import ROW_SAMPLERS, Rows, unpadded
+from stages.windows.plan import NO_PREFIX, Plan
+from stages.windows.rows import ROW_SAMPLERS, Rows, unpadded, with_first_token
 from stages.windows.sampler_names import DOCUMENT_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS
 from stages.windows.samplers import Samples
 from stages.windows.torch_file import write_torch_file
 
 LIBRARIES = ("tokenizers",)
 PREVIEW_TOKENS = 64
+_BYTES_BESIDE_A_SAMPLE = 1000  # its entries in lists and in samples.pt's index
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,20 @@ class Inputs:
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
+    needed = settings.nsamples * (settings.seqlen * 8 + _BYTES_BESIDE_A_SAMPLE) * (2 if inputs.sources else 1)
+    too_large = UserError(
+        f"nsamples={settings.nsamples} of seqlen={settings.seqlen} takes about {in_units(needed)} of memory, which is "
+        "more than is free. Draw fewer. To train on a whole corpus, use the chunk stage, which maps its files."
+    )
+    if needed > free_memory():
+        raise too_large
+    try:
+        return _write_samples(settings, inputs, out)
+    except MemoryError:
+        raise too_large from None
+
+
+def _write_samples(settings: Settings, inputs: Inputs, out: Path) -> Counts:
     if inputs.sources:
         ids = interleave([np.load(source / "input_ids.npy") for source in inputs.sources], settings.seed)
         provenance = Provenance.combined([Provenance.load(source) for source in inputs.sources])
@@ -70,21 +87,28 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     write_torch_file(out / "samples.pt", rows)
     (out / "backend.json").write_bytes(inputs.tokenizer.frozen.backend.encode())
     provenance = replace(provenance, notes=provenance.notes + degeneracy(ids))
-    counts["preview"] = inputs.tokenizer.decoder().decode(rows[0][:PREVIEW_TOKENS])
+    spelt = map(inputs.tokenizer.decoder().spell, rows[0][:PREVIEW_TOKENS].tolist())
+    counts["preview"] = b"".join(spelt).decode(errors="replace")
     measured = provenance.for_definition() | {"eos_id": provenance.eos_id}
     return provenance.save(out) | counts | {"definition": settings.definition | measured}
 
 
 def draw(settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], rng: samplers.Rng) -> Samples:
     """The samples of a chunk folder, then any for validation. The drop-in loaders call this with their own `rng`."""
+    facts, (ids, counts) = TokenFacts.load(chunk), _draw(settings, chunk, tokenizer, rng)
+    return with_first_token(ids, facts.bos_id) if facts.bos == "window" and facts.bos_id is not None else ids, counts
+
+
+def _draw(settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], rng: samplers.Rng) -> Samples:
     tokens, nsamples, seqlen = open_tokens(chunk, tokenizer), settings.nsamples, settings.seqlen
     if settings.sampler == "characters":
-        if not isinstance(tokens, LazyTokens):
+        if not isinstance(tokens, LazyTokens) or not isinstance(tokens.texts, Ragged):
             raise UserError("dataset.sampler=characters draws from text, but these rows are ids.")
-        return from_characters(tokens.texts, tokens.encoder.encode, nsamples, seqlen, rng)
+        return from_characters(tokens.texts, tokens.encode, nsamples, seqlen, rng)
     if settings.sampler in ROW_SAMPLERS:
         provenance = Provenance.load(chunk)
         has_own_specials = provenance.chat or provenance.encoding == given_ids.ENCODING
+        has_own_specials |= TokenFacts.load(chunk).bos != "tokenizer"
         _, closing = tokenizer().encoder(add_special_tokens=not has_own_specials).added_ids()
         with tokens.rows() as rows:
             return ROW_SAMPLERS[settings.sampler](replace(rows, closing=len(closing)), nsamples, seqlen, settings.seed)
@@ -99,7 +123,8 @@ def draw(settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], rn
         plan = samplers.from_split_stream(len(ids), nsamples, settings.validation_samples or 0, seqlen, rng)
     else:
         chunks = Plan.open(chunk / "data/plan.npy")
-        plan, skipped = samplers.from_chunks(chunks, nsamples, seqlen, rng), int((chunks.length != seqlen).sum())
+        plan = samplers.from_chunks(chunks, nsamples, seqlen, rng)
+        skipped = int((chunks.length + (chunks.prefix != NO_PREFIX) != seqlen).sum())
     return samplers.gather(ids, plan, seqlen), {"skipped": skipped}
 
 

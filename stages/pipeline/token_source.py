@@ -7,12 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from stages.corpus.unparsed import UnparsedRows
 from stages.messages import UserError, progress
 from stages.pipeline.records import TokenFacts
 from stages.ragged import Ragged
 from stages.tokens.encoder import Encoder
 from stages.tokens.tokenizer import Tokenizer
+from stages.windows import specials
 from stages.windows.rows import Rows
+
+_USUAL_DRAW = 1 << 22  # bytes of documents that a draw tokenizes
 
 
 class TokenSource(ABC):
@@ -40,8 +44,18 @@ class EagerTokens(TokenSource):
 class LazyTokens(TokenSource):
     """A draw from C4 reads a few thousand documents of several hundred thousand, so only those are tokenized."""
 
-    def __init__(self, texts: Ragged, encoder: Encoder) -> None:
-        self.texts, self.encoder = texts, encoder
+    def __init__(self, texts: Ragged | UnparsedRows, encoder: Encoder, facts: TokenFacts) -> None:
+        self.texts, self._encoder, self._facts = texts, encoder, facts
+        self._added = encoder.added_ids() if facts.drops_repeats else ([], [])
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids that the tokenize and chunk stages would have stored."""
+        ids, facts = self._encoder.encode(text), self._facts
+        if any(self._added):
+            ids = np.delete(ids, specials.repeats(Ragged.of([ids], ids.dtype), *self._added))
+        if facts.bos != "tokenizer" and ids[:1].tolist() == [facts.bos_id]:
+            ids = ids[1:]
+        return np.r_[facts.bos_id, ids] if facts.bos == "document" and len(ids) else ids
 
     def all_ids(self) -> Ragged:
         raise UserError("This dataset is tokenized only as it is drawn from. Add dataset.defer=false.")
@@ -49,17 +63,18 @@ class LazyTokens(TokenSource):
     @contextmanager
     def rows(self) -> Iterator[Rows]:
         with progress("Tokenizing drawn documents", None, "doc") as bar:
+            self._encoder.expected_bytes = min(int(self.texts.lengths.sum()), _USUAL_DRAW)
 
             def encode(index: int) -> np.ndarray:
                 bar.update()
-                return self.encoder.encode(self.texts.text(index))
+                return self.encode(self.texts.text(index))
 
-            yield Rows(encode, self.encoder.most_tokens(self.texts.lengths))
+            yield Rows(encode, self._encoder.most_tokens(self.texts.lengths) + (self._facts.bos == "document"))
 
 
 def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer]) -> TokenSource:
     """The tokens of a tokenize or chunk folder. `tokenizer` is called only if they are deferred."""
-    facts, documents = TokenFacts.load(folder), Ragged.open(folder / "data")
+    facts, data = TokenFacts.load(folder), folder / "data"
     if facts.encoder is None:
-        return EagerTokens(documents)
-    return LazyTokens(documents, tokenizer().encoder(**facts.encoder))
+        return EagerTokens(Ragged.open(data))
+    return LazyTokens(UnparsedRows.open(data) or Ragged.open(data), tokenizer().encoder(**facts.encoder), facts)

@@ -1,5 +1,6 @@
 """Tokenize the documents into one flat array of ids. C4 and RedPajama pass through, to be tokenized as drawn."""
 
+import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from stages.tokens.alignment import TokenEnds, in_tokens
 from stages.tokens.passages import encode_passages
 from stages.tokens.tokenizer import Tokenizer
 from stages.tokens.writer import write_tokens
+from stages.windows import specials
 
 LIBRARIES = ("tokenizers",)
 
@@ -28,6 +30,7 @@ class Settings:
     passage: str | None  # the rule that divides each document into a context and a target
     add_special_tokens: bool = field(metadata=DERIVED)
     sources: list[str] | None = None  # the names of a mixture's
+    drops_repeats: bool = field(default=False, metadata=DERIVED)  # of the BOS or EOS that the text has already
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     provenance = replace(Provenance.load(inputs.detokenize), encoding=settings.encoding, tokenizer=tokenizer.digest)
     if settings.defer and not facts.ids and not spans:
         runtime.link_all(source, data)
-        return TokenFacts(tokenizer.vocab_size, deferred=True, encoder=options).save(out) | provenance.save(out)
+        deferred = TokenFacts(tokenizer.vocab_size, True, options, settings.drops_repeats)
+        return deferred.save(out) | provenance.save(out)
 
     documents = Ragged.open(source)
     if facts.ids:
@@ -69,28 +73,27 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         np.save(data / "context.npy", context_lengths)
     else:
         encoder = tokenizer.encoder(workers=runtime.executor.workers, **options)
-        specials = write_tokens(encoder, documents, data, runtime.executor)
-        provenance = replace(provenance, special_tokens_in_text=specials)
+        in_text = write_tokens(encoder, documents, data, runtime.executor)
+        provenance = replace(provenance, special_tokens_in_text=in_text)
     if spans:
         ends_of = given_ids.token_ends if facts.ids else TokenEnds(tokenizer, **options)
-        _without_openings(in_tokens(spans, documents, Ragged.open(data), ends_of), data).save(data)
+        spans = in_tokens(spans, documents, Ragged.open(data), ends_of)
+    if spans.openings is not None:  # `bos` asks for another BOS than the chat template's, or for none
+        spans = _remove(spans.openings[:, 1] - 1, replace(spans, openings=None), data)
+    elif settings.drops_repeats and options["add_special_tokens"] and not facts.ids:
+        added = tokenizer.encoder(workers=runtime.executor.workers, **options).added_ids()
+        spans = _remove(specials.repeats(Ragged.open(data), *added), spans, data)
+    spans.save(data)
     provenance = replace(provenance, tokens=len(Ragged.open(data).values))
     return TokenFacts(tokenizer.vocab_size).save(out) | provenance.save(out)
 
 
-def _without_openings(spans: Spans, data: Path) -> Spans:
-    """Take out the BOS that a chat template wrote, where `bos` asks for another or for none."""
-    if spans.openings is None:
-        return spans
-    ids, removed = Ragged.open(data), spans.openings[:, 1] - 1
-
-    def moved(positions: np.ndarray) -> np.ndarray:
-        return positions - np.searchsorted(removed, positions)
-
-    _write(Ragged(np.delete(np.array(ids.values), removed), moved(np.array(ids.offsets))), data)
-    if (data / "context.npy").exists():
-        np.save(data / "context.npy", np.load(data / "context.npy") - 1)
-    return replace(spans, openings=None).moved(moved)
+def _remove(positions: np.ndarray, spans: Spans, data: Path) -> Spans:
+    if len(positions):
+        spans = specials.Edit(positions).write(Ragged.open(data), spans, data.with_name("edited"))
+        shutil.copytree(data.with_name("edited"), data, copy_function=shutil.move, dirs_exist_ok=True)
+        data.with_name("edited").rmdir()
+    return spans
 
 
 def _write(tokens: Ragged, data: Path) -> None:

@@ -13,7 +13,7 @@ WINDOWS = {
     "overlapping": "Windows overlap as in GLM's evaluation, and each scores only its new tokens.",
     "passages": "Each passage is one window, and only its ending is scored.",
     "documents": "Each document is scored alone, in windows that do not overlap.",
-    "replies": "Each conversation is one window, and only the assistant's replies are scored.",
+    "replies": "Only the assistant's replies are scored, each after the conversation up to it.",
 }
 _NAMED_AFTER = {
     "gptq": " It is named after the GPTQ paper's evaluation, and says nothing of how a model was quantized.",
@@ -43,6 +43,7 @@ SETTINGS = {
     "detokenizer": "The corpus's splitting of words and punctuation was undone, by this rule.",
     "detokenize_by": "The unit of text that the detokenizer was given.",
     "drop_final_newline": "One line feed was taken off the end of each document.",
+    "chat_template_kwargs": "The arguments that the chat template was given, such as whether the model thinks.",
     "encoding": "What turned the text into tokens.",
     "specials_as_text": "Text such as <unk> was read as plain text, and not as a special token.",
     "slow_tokenizer": "The tokens are those of the slow tokenizer of transformers 4, which most papers' code loads.",

@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from stages.background import in_background
-from stages.config.compose import Conf, combine, conf_folders
+from stages.config.compose import Conf, combine, compose, conf_folders
 from stages.config.graph import Step, declarations
 from stages.config.objects import Objects
 from stages.config.overrides import Overrides
-from stages.config.resolve import Resolver
+from stages.config.unread import roles_of
 from stages.files import TemporaryFolder, digest_of
+from stages.keys import STAGE_ORDER
 from stages.messages import NoSuchRole, UserError
 from stages.models.model import WEIGHTS_HASH, hash_weights
-from stages.request import checks
+from stages.request import checks, ignored
 from stages.request.file_use import file_summary, held_out_warnings
 from stages.request.output import Output
+from stages.request.resolve import Resolver
 from stages.request.slow_check import slow_tokenizer_warnings
 from stages.runner.pins import RecordingPins
 from stages.runner.runner import Runner
@@ -27,8 +28,7 @@ from stages.store import locks
 from stages.store.dvc_cache import Store, open_stores
 from stages.store.home import Home
 from stages.store.remote import Remote
-from stages.tokens.frozen import Frozen
-from stages.worker import Process, run_in
+from stages.worker import Process, process_for, run_in, start_worker
 
 LARGE_WEIGHTS = 1 << 28  # bytes; fewer are hashed in a moment
 STAGES_WITH_MODELS = ("reference", "score", "evaluate", "report")
@@ -45,20 +45,22 @@ class Build:
         package_defaults: bool = False,
         store: Store | None = None,
         quiet: Collection[str] = (),
+        is_strict: bool = False,
     ) -> None:
         """`store` replaces the home's cache and remote."""
         self._home, self._is_private = home, store is not None
+        self._checked = given if is_strict else {}  # the keys that are refused if they would be ignored
         self.stores = [store] if store else open_stores(home)
         self.pins = RecordingPins(self.stores)
         conf = self._read_conf(None if package_defaults else home)
         self.pins.watch(home.dvc_configs)
         overrides = combine(conf, params, given, objects.tokenizer_name)
-        self.resolver = Resolver(conf, overrides, objects, self.pins, self._frozen_by)
-        config = self.resolver.config
+        config = compose(conf, overrides)
         if store is None and (config.pull or os.environ.get("LMSTAGES_PULL") == "1"):
             self.pins.remote = Remote(home, self.stores[-1])
         self._temporary = TemporaryFolder()
         self.runner = Runner(self.stores, Store.private(self._temporary.path), self.pins.remote, config, quiet)
+        self.resolver = Resolver(conf, overrides, objects, self.pins, self.runner)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -74,13 +76,17 @@ class Build:
 
         With `forced`, the stage is computed again unless its key is in that set, to which the key is then added.
         """
+        names = _step_names(stage, self.resolver.config.role)
         if stage in STAGES_WITH_MODELS:
             self._prepare_to_score(with_model=stage != "reference")
-        steps = [self.resolver.step(name) for name in _step_names(stage, self.resolver.config.role)]
+        self._refuse_ignored_keys(stage)
+        self._start_the_tokenizer_s_worker(stage)
+        steps = list(map(self.resolver.step, names))
         possible = [step for step in steps if not step.skip_reason]
         if not possible:
             raise NoSuchRole(steps[-1].skip_reason)
         self._overlap_first_steps(possible[0])
+        ignored.refuse(stage, self._checked, ignored.by_rows(self.resolver.config, self.runner, possible))
         for step in possible:
             if forced is not None:
                 self._run_again(step, forced)
@@ -102,6 +108,7 @@ class Build:
     def run_reference(self, forced: set[str] | None) -> None:
         """Its states are not pulled, since the scores may be cached too."""
         self._prepare_to_score(with_model=False)
+        self._refuse_ignored_keys("evaluate")
         step = self.resolver.step("reference")
         if not step.skip_reason:
             checks.check_tokenizers(self.resolver, self.runner, step)
@@ -129,6 +136,11 @@ class Build:
             outside = f"{'/'.join(path.parts[-2:])}#{digest_of(model.name)[:8]}"
             source = path.relative_to(home).as_posix() if path.is_relative_to(home) else outside
         return self.resolver.labels() | {"source": source, "own_notes": list(dict.fromkeys(self.resolver.warnings))}
+
+    def _refuse_ignored_keys(self, stage: str) -> None:
+        ignored.refuse(stage, self._checked, ignored.by_settings(self._checked, self.resolver.models, stage))
+        if stage in STAGES_WITH_MODELS:
+            ignored.refuse(stage, self._checked, ignored.by_models(self.resolver.models))
 
     def _run_again(self, step: Step, forced: set[str]) -> None:
         """The new result replaces the cached one. An evaluation is only as new as the runs of its models."""
@@ -165,9 +177,6 @@ class Build:
             self.pins.forbid_memo()
         return conf
 
-    def _frozen_by(self, tokenizer: Step) -> Frozen:
-        return Frozen.open(self.runner.folder(tokenizer))
-
     def _prepare_to_score(self, *, with_model: bool) -> None:
         """Weights that have not been seen before will need torch, so they are hashed while it is being imported."""
         self.pins.will_score = True
@@ -179,15 +188,20 @@ class Build:
                 start(hash_weights, new, self.pins)
                 run_in(Process.WITH_TORCH, _import_torch)
 
+    def _start_the_tokenizer_s_worker(self, stage: str) -> None:
+        """It does its imports while the corpus is hashed."""
+        if STAGE_ORDER.index(stage) >= STAGE_ORDER.index("tokenize"):
+            step = self.resolver.tokenizer_step(roles_of(stage, self.resolver.config.role)[-1])
+            if process_for(step.externals["source"].value) is Process.WITHOUT_TORCH and not self.runner.find(step, ()):
+                start_worker(Process.WITHOUT_TORCH)
+
     def _overlap_first_steps(self, step: Step) -> None:
         """Freezing a named tokenizer waits for a worker process, so the corpus is read meanwhile."""
         first = {earlier.stage: earlier for earlier in step.upstream() if not earlier.skip_reason}
-        if not {"tokenizer", "download"} <= first.keys() or self.runner.find(first["tokenizer"], paths=()):
-            return
-        with ThreadPoolExecutor(1) as pool:
-            frozen = pool.submit(self.runner.result, first["tokenizer"], paths=())
-            self.runner.result(first["download"], paths=())
-            frozen.result()
+        if {"tokenizer", "download"} <= first.keys() and not self.runner.find(first["tokenizer"], paths=()):
+            with in_background() as start:
+                start(self.runner.result, first["tokenizer"], ())
+                self.runner.result(first["download"], paths=())
 
 
 def _import_torch() -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from stages.config.graph import Step, declarations
-from stages.config.resolve import Resolver
 from stages.libraries import library_version
 from stages.messages import UserError
 from stages.models.context import token_config
 from stages.models.gguf import GgufModel
 from stages.models.model import Model
+from stages.request.resolve import Resolver
 from stages.runner.runner import Runner
 from stages.tokens.frozen import Frozen
 from stages.tokens.source import NamedTokenizer

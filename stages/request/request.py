@@ -34,6 +34,7 @@ class Request:
     package_defaults: bool = False  # ignore the project's conf/
     private_cache: Path | None = None  # a folder that is used in place of the home's cache
     quiet: tuple[str, ...] = ()  # steps that run without a message
+    is_strict: bool = False  # refuse a given key that would be ignored
     force: bool = False  # compute the stage again, even if it is cached
     holds_result: bool = False  # the caller takes only the result of an evaluation, and not its folder
     forced: set[str] = field(default_factory=set)  # the keys that were computed again already, as in a sweep
@@ -92,6 +93,7 @@ class Request:
             package_defaults=self.package_defaults,
             store=Store.private(self.private_cache) if self.private_cache else None,
             quiet=self.quiet,
+            is_strict=self.is_strict,
         )
 
     def finish(self, output: Output, temporary: TemporaryFolder | None = None) -> Output:
@@ -121,7 +123,7 @@ class Request:
             tokenizer.append(objects.tokenizer.frozen.key)
         overrides = [repr(sorted(layer.items())) for layer in (self.params, self.given)]
         project = None if self.package_defaults else str(self.home.conf)
-        return Memo(self._state, [name, overrides, tokenizer, objects.call, project])
+        return Memo(self._state, [name, overrides, tokenizer, objects.call, project, self.is_strict])
 
     def _are_intact(self, outputs: list[dict[str, Any]]) -> bool:
         digests = Digests(self._state / "digests")

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from stages.corpus.readers.layouts import IDS, LOSS_MASKS
 from stages.files import digest_of, write_atomically
 from stages.messages import UserError
 
-_ID_FIELDS = ("input_ids", "attention_mask")
+_ID_FIELDS = (IDS, "attention_mask", *LOSS_MASKS)
 
 
 def is_dataset_dict(dataset: Any) -> bool:

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from stages.config.graph import Step
-from stages.config.resolve import Resolver
 from stages.corpus.streams import character_start
 from stages.messages import UserError
 from stages.pipeline.records import TextFacts
 from stages.ragged import Ragged
+from stages.request.resolve import Resolver
 from stages.runner.memo import Memo, Validity
 from stages.runner.runner import Runner
 from stages.tokens.backend import Backend

@@ -20,7 +20,15 @@ from stages.libraries import default_engine, library_version
 from stages.models import hub
 from stages.store.digests import Stamp, stamp
 
-ENVIRONMENT = ["LMSTAGES_DATA", "HF_ENDPOINT", "DVC_GLOBAL_CONFIG_DIR", "HOME", "LLAMA_CPP_LIB_PATH", "RAY_ADDRESS"]
+ENVIRONMENT = [
+    "LMSTAGES_DATA",
+    "HF_ENDPOINT",
+    "HF_HUB_OFFLINE",
+    "DVC_GLOBAL_CONFIG_DIR",
+    "HOME",
+    "LLAMA_CPP_LIB_PATH",
+    "RAY_ADDRESS",
+]
 ENVIRONMENT += ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
 
 

@@ -91,7 +91,9 @@ class RecordingPins:
             try:
                 content = ask()
             except UserError as failure:
-                self.forbid_memo()
+                # In offline mode the hub was not asked at all, and its cache's answer keeps as a real one does.
+                is_offline = os.environ.get("HF_HUB_OFFLINE") == "1" and not always
+                self.validity.expires = min(self.validity.expires, time.time() + FRESH_SECONDS if is_offline else 0)
                 return self._earlier_answer(name, offline, failure, always)
             names_a_commit = re.search(r" [0-9a-f]{40}$", name)
             until = math.inf if names_a_commit else time.time() + FRESH_SECONDS

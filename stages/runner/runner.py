@@ -131,7 +131,9 @@ class Runner:
                 say(f"Running {step.name}")
             executor = Executor(self.config.executor, self.config.workers, work / "parts")
             md5 = partial(store.digests.of, finished=True)
-            runtime = Runtime(executor, self.config.device, self.config.batch_size, store.digests.link, md5)
+            runtime = Runtime(
+                executor, self.config.device, self.config.batch_size, store.digests.link, md5, store.digests.remember
+            )
             try:
                 counts = run_in(process, step.module.run, step.settings, inputs, out, runtime)
             finally:

@@ -1,28 +1,25 @@
-"""Conversations to text, through the tokenizer's chat template."""
+"""A tokenizer's chat template, as a function that takes messages in the one form that the readers give them."""
 
 import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stages.libraries import chat_renderer
-from stages.messages import UserError, progress
-from stages.ragged import Ragged, RaggedWriter
+from stages.messages import UserError
 from stages.tokens.frozen import Frozen
 from stages.tokens.mistral import MARKER, MistralCommon
-from stages.tokens.replies import RENDER_ERRORS, Messages, Render, TurnNotFound, find_replies, is_shown
+from stages.tokens.reasoning import FIELDS, PROBE, QUESTION, RENDER_ERRORS, Message, reasoning_field
+from stages.tokens.replies import Messages, Render
 from stages.worker import Process, process_for
 
 # Some templates write today's date, which would make each day's text another.
 TODAY = datetime(2025, 1, 1)
 _TEMPLATES = ("template", "tool_use")  # a tokenizer may have a second one for conversations with tools
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # a template reads one of them at most
-_PROBE = "Is this shown?"
 _NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
@@ -40,7 +37,20 @@ class ChatTemplate:
         """transformers renders the template, so a named tokenizer's is rendered where that tokenizer is loaded."""
         return process_for(self.source) if self.chat else Process.CALLER
 
-    def renderer(self) -> Callable[..., str]:
+    @property
+    def text(self) -> str:
+        return "".join(self.chat.get(name, "") for name in _TEMPLATES)
+
+    @property
+    def bos(self) -> str:
+        if "mistral_common" in self.chat:
+            return f"{MARKER}<s>"
+        return str(self.chat["tokens"].get("bos_token") or "")
+
+    def reads(self, argument: str) -> bool:
+        return bool(re.search(rf"(?<![\w.]){re.escape(argument)}\b", self.text))
+
+    def renderer(self) -> Render:
         """A function of the messages, and of the options of `apply_chat_template`."""
         if not self.chat:
             raise UserError(
@@ -52,107 +62,86 @@ class ChatTemplate:
         usual, for_tools = (self._compiled(self.chat.get(name, self.chat["template"])) for name in _TEMPLATES)
         return lambda messages, **options: (for_tools if options.get("tools") else usual)(messages, **options)
 
-    def _compiled(self, template: str) -> Callable[..., str]:
+    def _compiled(self, template: str) -> Render:
         template = _NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), template)
-        return _for_its_kind_of_arguments(_for_its_kind_of_content(chat_renderer(template, self.chat["tokens"])))
-
-    @property
-    def bos(self) -> bytes:
-        if "mistral_common" in self.chat:
-            return f"{MARKER}<s>".encode()
-        return str(self.chat["tokens"].get("bos_token") or "").encode()
+        render = chat_renderer(template, self.chat["tokens"])
+        for change in (_with_arguments_as_text, _with_call_ids, _with_empty_reasoning):
+            render = _retrying_with(change, render)
+        return _for_its_kind_of_content(render)
 
 
-def _for_its_kind_of_arguments(render: Callable[..., str]) -> Callable[..., str]:
-    """DeepSeek's templates join a call's arguments to a string, so they take them only as JSON text."""
+def _for_its_kind_of_content(render: Render) -> Render:
+    """Some templates show a message, its reasoning or its calls only if the message's content has another form."""
+
+    def shows(candidate: Render, messages: Messages) -> bool:
+        with suppress(*RENDER_ERRORS):
+            text = candidate(messages)
+            return PROBE in text and not re.search("""['"]type['"]: ['"]t""", text)
+        return False
+
+    call = {"type": "function", "function": {"name": PROBE, "arguments": {}}}
+    trials: list[tuple[Messages, Callable[[Message], Message]]] = [
+        ([QUESTION | {"content": PROBE}], _as_parts),
+        ([QUESTION, {"role": "assistant", "content": "Yes.", FIELDS[0]: PROBE}], _with_reasoning_part),
+        ([QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], _without_empty_content),
+    ]
+    for messages, change in trials:
+        if not shows(render, messages) and shows(changed := _changing_each(change, render), messages):
+            return changed
+    return render
+
+
+def _changing_each(change: Callable[[Message], Message], render: Render) -> Render:
+    return lambda messages, **options: render(list(map(change, messages)), **options)
+
+
+def _retrying_with(change: Callable[[Message], Message], render: Render) -> Render:
+    """If the template refuses the messages, it is given them once more with this change to each."""
+
+    def either_way(messages: Messages, **options: Any) -> str:
+        try:
+            return render(messages, **options)
+        except RENDER_ERRORS:
+            if (changed := list(map(change, messages))) != messages:
+                with suppress(*RENDER_ERRORS):
+                    return render(changed, **options)
+            raise
+
+    return either_way
+
+
+def _as_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_reasoning_part(message: Message) -> Message:
+    """As Mistral's reasoning models take it."""
+    if not (reasoning := reasoning_field(message)):
+        return message
+    return message | {"content": [{"type": "thinking", "thinking": reasoning}, *_as_parts(message)["content"]]}
+
+
+def _without_empty_content(message: Message) -> Message:
+    return message | {"content": None} if "tool_calls" in message and not message["content"] else message
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    """DeepSeek's templates join a call's arguments to a string."""
 
     def with_text(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"].get("arguments")
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": text}}
 
-    def either_way(messages: Messages, **options: Any) -> str:
-        try:
-            return render(messages, **options)
-        except TypeError:
-            calls = [
-                {"tool_calls": list(map(with_text, one["tool_calls"]))} if "tool_calls" in one else {}
-                for one in messages
-            ]
-            return render([one | its for one, its in zip(messages, calls, strict=True)], **options)
-
-    return either_way
+    return message | {"tool_calls": list(map(with_text, message["tool_calls"]))} if "tool_calls" in message else message
 
 
-def _for_its_kind_of_content(render: Callable[..., str]) -> Callable[..., str]:
-    """Some templates of multimodal models show a message only if its content is a list of parts."""
-
-    def with_parts(messages: Messages, **options: Any) -> str:
-        return render([one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages], **options)
-
-    for candidate in (render, with_parts):
-        with suppress(*RENDER_ERRORS):
-            text = candidate([{"role": "user", "content": _PROBE}])
-            if _PROBE in text and "'type'" not in text:
-                return candidate
-    return render
+def _with_call_ids(message: Message) -> Message:
+    """Mistral's templates need an id of nine characters on each call and on its answer."""
+    if "tool_calls" in message:
+        return message | {"tool_calls": [{"id": "call00001"} | call for call in message["tool_calls"]]}
+    return {"tool_call_id": "call00001"} | message if message["role"] == "tool" else message
 
 
-@dataclass
-class Rendered:
-    """What was found on the way. A range is a row's number, and its first and last byte within that row."""
-
-    replies: list[tuple[int, int, int]] = field(default_factory=list)
-    openings: list[tuple[int, int, int]] = field(default_factory=list)  # of the BOS that the template wrote
-    notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
-
-
-def write_rendered(rows: Ragged, template: ChatTemplate, out: Path, with_replies: bool = False) -> Rendered:
-    """Write each conversation as `apply_chat_template` renders it. The text holds its own special tokens."""
-    renderer, bos, found = template.renderer(), template.bos, Rendered()
-    with RaggedWriter(out, "uint8") as writer, progress("Applying the chat template", len(rows), "row") as bar:
-        for index in range(len(rows)):
-            stored = json.loads(rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes() or "[]")
-            messages, tools = (stored["messages"], stored["tools"]) if isinstance(stored, dict) else (stored, None)
-            render = partial(_render, renderer, tools=tools)
-            try:
-                text = render(messages) if messages else b""
-                _note_what_is_dropped(render, messages, tools, text, index, found.notes)
-                if with_replies and messages:
-                    found.replies += [(index, *reply) for reply in find_replies(render, messages)]
-            except RENDER_ERRORS as error:
-                raise UserError(
-                    f"The chat template refuses conversation {index + 1}: {error}. Correct or remove that row."
-                ) from None
-            except TurnNotFound as cause:
-                raise UserError(
-                    f"The replies of conversation {index + 1} cannot be found under this chat template: {cause}. "
-                    "protocol=documents scores whole conversations."
-                ) from None
-            if bos and text.startswith(bos):
-                found.openings.append((index, 0, len(bos)))
-            writer.write(text, [len(text)])
-            bar.update()
-    return found
-
-
-def _render(renderer: Callable[..., str], messages: Messages, **options: Any) -> bytes:
-    return renderer(messages, **options).encode()
-
-
-def _note_what_is_dropped(
-    render: Render, messages: Messages, tools: Any, text: bytes, row: int, notes: dict[str, str]
-) -> None:
-    dropped = []
-    for index, message in enumerate(messages):
-        kind = f"the content of {message['role']} messages"
-        if kind not in notes and message["content"].strip().encode() not in text:  # it may only be escaped, or cut
-            dropped += [] if is_shown(render, messages, index) else [kind]
-        if any(str(call["function"].get("name")).encode() not in text for call in message.get("tool_calls", [])):
-            dropped.append("tool calls")
-        if any(str(message.get(key, "")).strip().encode() not in text for key in _REASONING_KEYS):
-            dropped.append("the reasoning of a reply")
-    if tools and "the tools" not in notes and render(messages, tools=None) == text:
-        dropped.append("the tools")
-    for kind in dropped:
-        notes.setdefault(kind, f"The chat template leaves out {kind}, first in conversation {row + 1}.")
+def _with_empty_reasoning(message: Message) -> Message:
+    return {FIELDS[0]: ""} | message if message["role"] == "assistant" else message

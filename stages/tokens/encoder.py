@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from os.path import commonprefix
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +27,7 @@ class Encoder(ABC):
     def __init__(self, vocab_size: int) -> None:
         self.dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
         self.use_fast_engine = True
+        self.expected_bytes = 0  # that will be encoded in all, if the caller knows
 
     @abstractmethod
     def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
@@ -39,8 +41,10 @@ class Encoder(ABC):
         return np.full(len(byte_lengths), bounds.UNBOUNDED)
 
     def added_ids(self) -> tuple[list[int], list[int]]:
-        """The ids that are known to be put before and after each document, such as BOS and EOS."""
-        return [], []
+        """The ids that are put before and after each document, such as BOS and EOS."""
+        added, first = self.encode("").tolist(), self.encode("a").tolist()
+        count = len(commonprefix([added, first]))
+        return added[:count], added[count:]
 
     def special_tokens(self) -> dict[int, str]:
         """The special tokens that are recognized in the text, by id."""
@@ -146,7 +150,7 @@ class BackendEncoder(FrozenEncoder):
             np.array(byte_edges) - origin,
             use_fast=self.use_fast_engine,
             workers=self._workers,
-            corpus_bytes=len(documents.values),
+            corpus_bytes=max(len(documents.values), self.expected_bytes),
         )
         ids = ids.astype(self.dtype)
         specials = self._specials_in_text(ids, data)

@@ -45,7 +45,7 @@ class Engine:
         What precedes the first edge, if anything does, is the anchor of a cut.
         """
         self._bytes_seen += len(data)
-        fast = self.fast if use_fast and self._bytes_seen >= WORTH_LOADING else None
+        fast = self.fast if use_fast and max(self._bytes_seen, corpus_bytes) >= WORTH_LOADING else None
         unsafe = fast.fallback.find(data) if fast else np.empty(0, np.int64)
         cuts = self._cuts_around(unsafe, data, edges) if fast else self._regular_cuts(data, edges)
 

@@ -4,13 +4,12 @@ In these plans `score_from` is the number of leading tokens that the window befo
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from stages.messages import UserError
-from stages.ragged import Ragged, RaggedWriter
+from stages.ragged import Ragged
 from stages.windows.plan import Plan, ceil_divide, numbered
 
 CHUNKERS = ("pack", "documents", "mistral_auto", "mistral_indexed", "glm")
@@ -49,13 +48,6 @@ def covering(offsets: np.ndarray, size: int, stride: int) -> Plan:
     """Windows of each document until one reaches its end, as GLM cuts them. An empty document has an empty window."""
     beyond_first = np.maximum(np.diff(offsets) - size, 0)
     return _strided(offsets, ceil_divide(beyond_first, stride) + 1, size, stride)
-
-
-def write_with_separator(tokens: Ragged, token: int, out: Path) -> None:
-    """Copy `tokens` into the folder `out`, with `token` after each document."""
-    with RaggedWriter(out, np.promote_types(tokens.values.dtype, np.min_scalar_type(token))) as writer:
-        for block, ends in separated(tokens, np.asarray(tokens.offsets[1:]), token, writer.dtype):
-            writer.write(block, ends)
 
 
 def separated(

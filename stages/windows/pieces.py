@@ -52,6 +52,20 @@ def around_replies(plan: Plan, spans: Spans) -> Plan:
     )
 
 
+def by_conversation(plan: Plan, offsets: np.ndarray, conversations: np.ndarray) -> Plan:
+    """Only the first window of each of a conversation's documents, and those as one group. Other text stays whole."""
+    conversation = range_at(plan.start, conversations)
+    is_kept = (conversation < 0) | np.isin(plan.start, offsets)
+    unit = np.where(conversation < 0, -1 - plan.group, conversation)[is_kept]
+    return replace(plan[is_kept], group=np.cumsum(np.diff(unit, prepend=unit[:1]) != 0))
+
+
+def range_at(positions: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """The index of the ordered range that holds each position, or -1."""
+    index = np.searchsorted(ranges[:, 1], positions, "right")
+    return np.where(np.append(ranges[:, 0], np.iinfo(np.int64).max)[index] <= positions, index, -1)
+
+
 def glm_totals(plan: Plan, text: np.ndarray) -> dict[str, int]:
     """What GLM's metrics divide by for a part of the text, as if it were the whole."""
     return {"tokens": int(plan.scored.sum()) + 1, "words": round(text[:, 1].sum())}

@@ -6,6 +6,7 @@ import numpy as np
 
 from stages.messages import UserError
 from stages.windows.plan import NO_PREFIX, Plan, ceil_divide, numbered
+from stages.windows.specials import bos_token
 
 WINDOWS = ("disjoint", "sliding", "rolling", "second_half", "overlapping", "passages", "documents", "replies")
 _BY_DOCUMENT = ("rolling", "passages", "documents", "replies")  # where `limit` and intervals count documents
@@ -53,10 +54,8 @@ def plan(
         spans = _disjoint(sizes, seqlen, lead)
     elif windows == "second_half":
         spans = _second_half(sizes, seqlen, overwritten=in_every_window)
-    elif windows == "documents":
+    elif windows in ("documents", "replies"):
         spans = _sliding(sizes, seqlen, seqlen, lead)
-    elif windows == "replies":
-        spans = _Spans(np.arange(len(sizes)), 0 * sizes, 0 * sizes + lead, np.minimum(sizes, seqlen))
     elif windows == "rolling":
         spans = _rolling(sizes, seqlen, lead)
     elif windows == "passages":
@@ -73,7 +72,7 @@ def plan(
     shift = head[document]
     prefixed = (begin < shift) | in_every_window
     begin = np.maximum(begin, shift)
-    prefix = np.where(prefixed, _bos_token(specials), NO_PREFIX) if prefixed.any() else NO_PREFIX
+    prefix = np.where(prefixed, bos_token(specials), NO_PREFIX) if prefixed.any() else NO_PREFIX
     group = np.unique(document, return_inverse=True)[1] if windows in _BY_DOCUMENT else None
     return Plan.of(offsets[document] + begin - shift, end - begin, first - begin, prefix, group)
 
@@ -82,13 +81,6 @@ def _check_seqlen(windows: str, seqlen: int) -> None:
     shortest = 3 if windows in ("second_half", "overlapping") else 2
     if seqlen < shortest:
         raise UserError(f"seqlen={seqlen} leaves this protocol nothing to score. Use at least {shortest}.")
-
-
-def _bos_token(specials: dict[str, Any]) -> int:
-    token = specials["eos"] if specials["bos"] is None else specials["bos"]
-    if token is None:
-        raise UserError("The tokenizer has neither a BOS nor an EOS token to put before the text. Use bos=none.")
-    return token
 
 
 def _disjoint(sizes: np.ndarray, length: int, unscored: int) -> _Spans:

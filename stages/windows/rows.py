@@ -87,7 +87,15 @@ def padded(samples: list[np.ndarray], seqlen: int) -> np.ndarray:
 
 
 def unpadded(samples: Iterable[np.ndarray]) -> list[np.ndarray]:
-    return [row[row != PADDING] for row in samples]
+    return [row[row != PADDING] if PADDING in row else row for row in samples]
+
+
+def with_first_token(samples: np.ndarray, token: int) -> np.ndarray:
+    """Put the token before each sample that does not start with it. A full sample loses its last token."""
+    for row in samples:
+        if row[0] != token:
+            row[1:], row[0] = row[:-1].copy(), token
+    return samples
 
 
 def _as_they_are(rows: Rows, nsamples: int, seqlen: int) -> Samples:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stages.messages import UserError
-from stages.windows.plan import Plan
+from stages.windows.plan import NO_PREFIX, Plan
 
 Rng = Any  # a random.Random, or the `random` module itself
 
@@ -43,7 +43,7 @@ def from_split_stream(total: int, nsamples: int, validation_samples: int, seqlen
 def from_chunks(plan: Plan, nsamples: int, seqlen: int, rng: Rng) -> Plan:
     """Full windows of `plan`, none of them twice."""
     check_size(nsamples, seqlen)
-    full = np.flatnonzero(plan.length == seqlen)
+    full = np.flatnonzero(plan.length + (plan.prefix != NO_PREFIX) == seqlen)
     if len(full) < nsamples:
         raise UserError(
             f"The text makes {len(full)} full chunks of seqlen={seqlen} tokens, fewer than nsamples={nsamples}. "

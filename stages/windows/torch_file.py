@@ -6,6 +6,7 @@ Such a file is a zip archive. It holds each tensor's bytes, and a pickle that na
 import pickle
 import zipfile
 from collections import OrderedDict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,9 @@ def write_torch_file(path: Path, rows: list[np.ndarray]) -> None:
     tensors = b"".join(_tensor(str(index), len(row)) for index, row in enumerate(rows))
     listed = pickle.EMPTY_LIST + pickle.MARK + tensors + pickle.APPENDS
     files = {"data.pkl": pickle.PROTO + bytes([_PROTOCOL]) + listed + pickle.STOP}
-    files |= {f"data/{index}": row.astype("<i8").tobytes() for index, row in enumerate(rows)}
-    files |= {"byteorder": b"little", "version": b"3\n"}
+    data = ((f"data/{index}", row.astype("<i8").tobytes()) for index, row in enumerate(rows))
     with zipfile.ZipFile(path, "w") as archive:
-        for name, content in files.items():
+        for name, content in chain(files.items(), data, [("byteorder", b"little"), ("version", b"3\n")]):
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), content)  # with a fixed date
 
 

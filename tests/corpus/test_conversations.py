@@ -26,6 +26,18 @@ LAYOUTS = {
     "ShareGPT": {"conversations": [{"from": "human", "value": "Q\nI"}, {"from": "gpt", "value": "A"}], "system": "S"},
     "Alpaca": {"instruction": "Q", "input": "I", "output": "A", "system": "S"},
     "completion": {"prompt": "Q\nI", "completion": "A", "system": "S"},
+    "context": {"prompt": "Q", "context": "I", "response": "A", "system": "S"},
+    "context of passages": {"query": "Q", "context": ["I"], "response": "A", "system": "S"},
+    "a reply beside messages": {"messages": PLAIN[:2], "response": "A"},
+    "preference text": {"prompt": "Q\nI", "chosen": "A", "rejected": "B", "system": "S"},
+    "preference messages": {"prompt": PLAIN[:2], "chosen": PLAIN[2:], "rejected": PLAIN[2:]},
+    "preference conversations": {"prompt": "Q\nI", "chosen": PLAIN, "rejected": PLAIN},
+    "Orca's preferences": {"system": "S", "question": "Q\nI", "chosen": "A", "rejected": "B"},
+    "OpenAI's preferences": {
+        "input": {"messages": PLAIN[:2]},
+        "preferred_output": PLAIN[2:],
+        "non_preferred_output": [],
+    },
     "completion of messages": {"prompt": PLAIN[:2], "completion": PLAIN[2:]},
 }
 
@@ -130,9 +142,40 @@ def test_reasoning_calls_and_results_among_the_parts_are_kept(save, form):
 
 @pytest.mark.parametrize("form", WRITERS)
 def test_what_belongs_to_a_conversation_and_is_not_read_is_named(save, form):
-    record = LAYOUTS["chosen text"] | {"images": ["a.png"], "chat_template_kwargs": {"enable_thinking": False}}
-    unread, chosen = load(save(f"a.{form}", WRITERS[form]([record] * 2)))[1]["notes"]
-    assert "without their images and chat_template_kwargs" in unread and "only the one in 'chosen'" in chosen
+    record = LAYOUTS["chosen text"] | {"images": ["a.png"], "source": "a web site", "answer": "42"}
+    record |= {"background": "A long story that the question cannot be understood without."}
+    said = " ".join(load(save(f"a.{form}", WRITERS[form]([record] * 2)))[1]["notes"])
+    assert all(part in said for part in ("their images", "only the chosen one", "'answer'", "'background'"))
+    assert "'source'" not in said
+    assert (
+        "without 'response'"
+        in load(save(f"b.{form}", WRITERS[form]([{"text": "Q", "response": "A"}] * 2)))[1]["notes"][0]
+    )
+
+
+EARLIER = [{"role": "user", "content": "Q0"}, {"role": "assistant", "content": "A0"}]
+
+
+@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("marks", [("prompt", "response"), ("instruction", "output")])
+@pytest.mark.parametrize(
+    "more",
+    [
+        *({"history": history} for history in (EARLIER, [["Q0", "A0"]], ["Q0", "A0"], [{"user": "Q0", "bot": "A0"}])),
+        {"context": EARLIER},
+    ],
+)
+def test_a_history_is_a_part_of_the_conversation(save, form, marks, more):
+    record = dict(zip(marks, ("Q\nI", "A"), strict=True)) | {"system": "S"} | more
+    found, counts = load(save(f"a.{form}", WRITERS[form]([record] * 2)))
+    assert json.loads(found[0]) == [PLAIN[0], *EARLIER, *PLAIN[1:]] and not counts["notes"]
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_a_reasoning_column_and_an_unwanted_reply(save, form):
+    records = [{"prompt": "Q", "completion": "A", "reasoning": "R", "label": label} for label in (True, False)]
+    wanted, unwanted = (json.loads(row)[-1] for row in rows(save(f"a.{form}", WRITERS[form](records))))
+    assert wanted == {"role": "assistant", "content": "A", "reasoning_content": "R"} and unwanted["weight"] == 0
 
 
 def test_images_are_counted_and_an_unknown_speaker_is_named(save):

@@ -38,7 +38,10 @@ def test_ids_of_any_vocabulary_survive(tmp_path, size, dtype):
 
 def test_a_tokenize_folder_with_no_eod_for_an_empty_document(build, gpt2, texts, tmp_path):
     megatron.write_megatron(build("tokenize"), tmp_path / "out", eod=50256)
-    assert read(tmp_path / "out") == ("<u2", [ids and [*ids, 50256] for ids in gpt2(texts).input_ids])
+    assert read(tmp_path / "out") == (
+        "<u2",
+        [ids + [50256] * (ids[-1:] not in ([], [50256])) for ids in gpt2(texts).input_ids],
+    )
 
 
 def test_what_cannot_be_written_leaves_nothing(tmp_path):

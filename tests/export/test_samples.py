@@ -66,14 +66,19 @@ def test_text_leaves_the_leading_bos_to_llama_cpp(shared, tmp_path):
 
 
 def test_the_command_writes_each_format(build, corpus, gpt2, texts, tmp_path):
-    settings = ["dataset=files", f"dataset.path={corpus}", "dataset.documents=rows", "seqlen=16", "nsamples=4"]
-    for arguments in (["dataset", "saved"], ["text", "deep/a.txt"], ["megatron", "tokens", "--append-eod"]):
+    settings = ["dataset=files", f"dataset.path={corpus}", "dataset.documents=rows"]
+    drawn = ["seqlen=16", "nsamples=4"]
+    for arguments in (
+        ["dataset", "saved", *drawn],
+        ["text", "deep/a.txt", *drawn],
+        ["megatron", "tokens", "--append-eod"],
+    ):
         done = export(*arguments, *settings, cwd=tmp_path)
         assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, arguments[1:2]), done.stderr
     samples = np.load(build("sample", seqlen=16, nsamples=4) / "input_ids.npy").tolist()
     assert load_from_disk(tmp_path / "saved").to_dict()["input_ids"] == samples
     assert (tmp_path / "deep/a.txt").read_text()[:-1].split("\n\n") == [gpt2.decode(s).strip("\ufffd") for s in samples]
-    expected = [token for ids in gpt2(texts).input_ids if ids for token in [*ids, 50256]]
+    expected = [token for ids in gpt2(texts).input_ids if ids for token in ids + [50256] * (ids[-1] != 50256)]
     assert np.fromfile(tmp_path / "tokens.bin", "<u2").tolist() == expected
 
 

@@ -24,6 +24,8 @@ def project(pristine, tmp_path, monkeypatch):
     shutil.copytree(pristine, root)
     init(root)
     (root / "params.yaml").write_text("dataset: files\ndataset.path: corpus\nmodel: model\nnsamples: 4\nseed: 0\n")
+    defaults = root / "conf/config.yaml"  # which the API reads too
+    defaults.write_text(defaults.read_text().replace("nsamples: 128", "nsamples: 4"))
     monkeypatch.chdir(root)
     monkeypatch.delenv("LMSTAGES_HOME")
     return root
@@ -32,7 +34,7 @@ def project(pristine, tmp_path, monkeypatch):
 @pytest.fixture
 def settings():
     """The project's params.yaml, for the API."""
-    return {"dataset": "files", "dataset.path": "corpus", "model": "model", "nsamples": 4}
+    return {"dataset": "files", "dataset.path": "corpus", "model": "model"}
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_texts_in_memory_and_a_tokenizer_with_no_backend(project):
 def test_a_named_tokenizer_with_no_backend_is_keyed_by_its_files(project, steps):
     (tokenizer := ByT5Tokenizer()).save_pretrained("bytes")
     expected = tokenizer((project / "corpus/train.txt").read_text()).input_ids
-    assert stages.api.tokens(CORPUS, "bytes").values.tolist() == expected
+    assert stages.api.tokens(CORPUS, "bytes", as_originals=False).values.tolist() == expected
     steps()
     assert stages.calibration(CORPUS, "bytes", 2, 8).shape == (2, 8) and steps() == []
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stages import build
+from stages.init import init
 from stages.messages import DataWarning, UserError
 from tests.projects import contents, prose, write_model, write_tokenizer
 
@@ -23,7 +24,7 @@ def test_a_change_reruns_only_the_stages_that_it_touches(settings, steps):
         "chunk@train",
         "sample",
     }
-    assert build("sample", **settings, workers=1, batch_size=3, device="cpu") == first
+    assert build("sample", **settings, workers=1) == first
     assert steps() == []
     assert build("sample", **settings, seed=1) != first
     assert steps() == ["sample"]
@@ -90,6 +91,8 @@ def test_a_moved_project_reruns_nothing(project, settings, steps, monkeypatch):
 def test_outputs_hold_no_path_and_repeat_byte_for_byte(project, settings, monkeypatch):
     settings |= {"dataset.path": project / "corpus", "model": project / "model"}
     first = [contents(build(stage, **settings)) for stage in ("sample", "evaluate")]
+    init(project / "other")
+    shutil.copy("conf/config.yaml", "other/conf")
     monkeypatch.setenv("LMSTAGES_HOME", str(project / "other"))
     assert [contents(build(stage, **settings, workers=1)) for stage in ("sample", "evaluate")] == first
     assert not [name for files in first for name, content in files.items() if str(project).encode() in content]

@@ -84,7 +84,8 @@ def test_split_special_tokens_gives_a_deferred_corpus_its_own_tokens(stage, name
         Path(f"corpus/{split}.txt").write_text("a <e> " * 40)
     shutil.copytree("model", "splitting")
     edit_json("splitting/tokenizer_config.json", split_special_tokens=True)
-    settings |= {"dataset.sampler": "documents", "dataset.defer": True, "dataset.eval_draws": 2}
+    settings |= {"dataset.sampler": "documents"} if stage == "sample" else {"dataset.eval_draws": 2}
+    settings |= {"dataset.defer": True}
     first, second = (build(stage, **settings | {"model": model}) for model in ("model", "splitting"))
     assert (first / name).read_bytes() != (second / name).read_bytes()
     definitions = [json.loads((one / "manifest.json").read_text())["counts"]["definition"] for one in (first, second)]
@@ -231,7 +232,7 @@ def test_of_two_pulled_commits_of_a_branch_the_later_counts(settings, remote, tm
 
 def test_calibration_follows_the_project_s_conf(settings):
     Path("corpus/train.txt").write_text("a b\n" * 99)
-    Path("conf/config.yaml").write_text("eos_between: true\n")
+    Path("conf/config.yaml").write_text("eos_between: true\nnsamples: 4\n")
     ids = stages.calibration(CORPUS | {"lines": True}, "model", 4, 32)
     sample = build("sample", **settings, **{"dataset.lines": True})
     assert torch.equal(ids, torch.cat(torch.load(sample / "samples.pt"))) and (ids == 0).any()

@@ -1,7 +1,10 @@
 """Every key of the schema either changes a definition and its result, or is declared not to and loads no model."""
 
 import json
+import shlex
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,13 +12,15 @@ import transformers  # noqa: F401 (so that the loopback hub finds its client)
 import yaml
 from tokenizers import normalizers
 
-from stages import build
+from stages import UserError, build
+from stages.config.overrides import from_python
 from stages.config.schema import GROUPS, KEYS
 from stages.export.training import ChunkDataset
 from stages.init import init
 from stages.keys import Kind
+from stages.request.arguments import request_from
 from tests.corpus.hub import Hub
-from tests.projects import FREE_TEXT, ROOT, contents, prose, write_custom_model
+from tests.projects import FREE_TEXT, ROOT, contents, perplexity_in, prose, run_here, write_custom_model
 from tests.scoring import ggufs
 from tests.tokens.slow_toys import write_fast_twin, write_llama
 
@@ -77,6 +82,8 @@ CASES = {
     "trust_remote_code": ({"model": "custom"}, True),
     "tokenizer": ({"model": "bare", "tokenizer": "model"}, "stranger"),
     "specials_as_text": ({"dataset": ROWS}, True),
+    "chat_template_kwargs": ({"dataset": {"path": "chat.jsonl"}, "model": "chat"}, {"mark": "a b"}),
+    "as_originals": ({"dataset": {"path": "rendered.txt"}, "model": "llama"}, True),
     "seqlen": ({}, 16),
     "stride": ({"protocol": "sliding"}, 4),
     "nsamples": ({}, 3),
@@ -144,6 +151,10 @@ def study(pristine, tmp_path_factory):
     # With add_prefix_space set, transformers builds the tokenizer anew and ignores this edit.
     write_fast_twin(write_llama(root / "edited", add_prefix_space=True), normalizers.Replace("a", "b"))
     files = {"rows/train.jsonl": json_lines(range(8)), "rows/test.jsonl": json_lines(range(8, 14))}
+    files["chat.jsonl"] = json.dumps({"messages": [{"role": "user", "content": prose(99)}]}).encode()
+    files["rendered.txt"] = f"<s>{prose(99)}".encode()
+    shutil.copytree(root / "model", root / "chat")
+    (root / "chat/chat_template.jinja").write_text("{{ mark }}{{ messages[0].content }}")
     for split in ("train", "valid", "test"):
         files[f"wikitext-2-raw/wiki.{split}.raw"] = b"".join(FREE_TEXT.read_bytes().splitlines(keepends=True)[:9])
         files[f"ptb/ptb.{split}.txt"] = "".join(f" {prose(30, seed)} \n" for seed in range(4)).encode()
@@ -171,17 +182,22 @@ def definition_in(folder):
     return json.loads((folder / "manifest.json").read_text())["counts"]["definition"]
 
 
+def make(stage, settings):
+    """As if the settings stood in params.yaml, which serves all stages."""
+    return request_from(settings).make(stage)[-1].folder
+
+
 def evaluation(settings):
-    folder = build("evaluate", **settings)
+    folder = make("evaluate", settings)
     metrics = json.loads((folder / "metrics.json").read_text())
     return definition_in(folder), [metrics, (folder / "domains.json").exists()]
 
 
 def calibration(settings):
-    folder = build("sample", **settings)
+    folder = make("sample", settings)
     result = [np.load(path).tolist() for path in sorted(folder.glob("*_ids.npy"))]
     if definition_in(folder)["dataset"] != "mixture":
-        chunks = ChunkDataset(build("chunk", **settings, role="train"))
+        chunks = ChunkDataset(make("chunk", settings | {"role": "train"}))
         result.append(chunks[len(chunks) - 1]["input_ids"].tolist())
     return definition_in(folder), result
 
@@ -209,6 +225,8 @@ def test_a_defining_key_changes_the_definition_and_the_result(study, key, steps)
     measure = calibration if key in CALIBRATION_ONLY else evaluation
     (old_definition, old_result), (new_definition, new_result) = measure(before), measure(after)
     assert new_result != old_result
+    if key == "as_originals":  # its effect shows in the digest of the scored tokens
+        return
     labels = ("dataset", "split", "protocol", "reference", "recipe")
     assert [name for name in new_definition if name not in labels and new_definition[name] != old_definition.get(name)]
 
@@ -222,6 +240,59 @@ def test_a_label_or_a_way_of_running_loads_no_model(study, key, steps):
     assert not {"score", "reference"} & set(steps()) and new_metrics == old_metrics
     changed = {name: value for name, value in new_definition.items() if value != old_definition[name]}
     assert list(changed.values()) == (["mine"] if key.endswith(".name") else [])
+
+
+@pytest.mark.parametrize("stage", ["sample", "evaluate"])
+@pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is Kind.DEFINING])
+def test_a_given_key_changes_its_request_or_is_refused(study, key, stage):
+    before, after = before_and_after(key)
+    if key == "engine" and stage == "evaluate":
+        pytest.importorskip("llama_cpp")
+
+    def outcome(params, given):
+        folder = replace(request_from(given), params=from_python(params), is_strict=True).make(stage)[-1].folder
+        return [np.load(path).tolist() for path in sorted(folder.glob("*.npy"))], definition_in(folder)
+
+    with suppress(UserError):
+        # The model lends a sample only its tokenizer, and a dataset's splits decide what is held out of each other.
+        may_be_alike = ("model", "revision", "trust_remote_code", "dataset.eval_split") if stage == "sample" else ()
+        is_as_before = after[key] == KEYS[key].default or (key, stage) == ("whole_context", "sample")
+        assert outcome(before, {key: after[key]}) != outcome(before, {}) or key in may_be_alike or is_as_before
+
+
+@pytest.mark.parametrize(
+    ("stage", "given", "reason"),
+    [
+        ("evaluate", {"dataset.split": "test"}, "you may mean dataset.eval_split"),
+        ("evaluate", {"stride": 4}, "needs a protocol that overlaps"),
+        ("evaluate", {"engine": "transformers"}, "for GGUF files"),
+        ("evaluate", {"revision": "v2"}, "not on the hub"),
+        ("evaluate", {"reference_revision": "v2"}, "needs a reference"),
+        ("evaluate", {"no_legacy": True}, "slow_tokenizer=true"),
+        ("evaluate", {"eval_dataset": "wikitext2", "dataset.eval_rows": 2}, "you may mean eval_dataset.eval_rows"),
+        ("evaluate", {"protocol": "documents", "dataset.eval_windows": 2}, "no documents of its own"),
+        ("evaluate", {"protocol": "documents", "dataset.separator": " "}, "kept apart"),
+        ("evaluate", {"dataset.validation_share": 0.5}, "no rows are held out"),
+        ("evaluate", {"chat_template_kwargs": {"mark": 1}}, "not conversations"),
+        ("evaluate", {"dataset.path": "rows", "dataset.lines": True}, "hold records"),
+        ("evaluate", {"role": "train"}, "belongs to the eval branch"),
+        ("sample", {"device": "cuda"}, "for evaluation"),
+        ("sample", {"tags": {"bits": 4}}, "for evaluation"),
+        ("sample", {"pad_to": 64}, "trained on"),
+        ("tokenize", {"seqlen": 16}, "first read by chunk"),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused_with_the_reason(study, stage, given, reason, steps):
+    with pytest.raises(UserError, match=f"{stage} would ignore .*{reason}"):
+        build(stage, **{"dataset.path": "corpus", "model": "model"} | given)
+    assert "score" not in steps()
+
+
+def test_a_result_s_command_leaves_out_what_only_params_yaml_could_say(study):
+    unread = {"stride": 4, "engine": "transformers", "dataset.split_seed": 3, "chat_template_kwargs": {"mark": 1}}
+    request = request_from({"dataset.path": "corpus", "model": "model", "revision": "v2"} | unread)
+    (output,) = request.make("evaluate")
+    assert perplexity_in(run_here("evaluate", *shlex.split(output.result.command)[3:])) == output.result.perplexity
 
 
 @pytest.mark.parametrize("key", REFUSED)

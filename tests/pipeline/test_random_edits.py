@@ -12,6 +12,7 @@ import time
 import warnings
 from collections import Counter
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 import stages
 from stages.messages import DataWarning, UserError
 from stages.reporting.study import Study as Report
+from stages.request.arguments import request_from
 from stages.worker import clean_process
 from tests.projects import prose, run_here
 
@@ -131,7 +133,9 @@ class Study:
         model, settings = AutoModelForCausalLM.from_pretrained(self.folders["model"]), self.request()
         with warnings.catch_warnings(), suppress(UserError):
             warnings.simplefilter("ignore")
-            stages.perplexity(model, settings.pop("model"), **settings | {"dtype": None})
+            request = request_from({})
+            objects = replace(request.objects, model=model, call="a call")
+            replace(request, params=settings | {"dtype": None}, objects=objects).make("evaluate")
 
     def request(self):
         settings = self.settings | {"model": self.folders["model"], "dataset.path": self.folders["corpus"]}
@@ -189,13 +193,14 @@ class Study:
             warnings.simplefilter("always")
             for stage, name in (("sample", "input_ids.npy"), ("evaluate", "nll.npy")):
                 try:
-                    folder = stages.build(stage, **settings)
+                    folder = replace(request_from({}), params=settings).make(stage)[-1].folder  # as in params.yaml
                 except UserError as error:
                     answer[stage] = str(error)
                 else:
                     counts = json.loads((folder / "manifest.json").read_text())["counts"]
                     answer[stage] = {"counts": counts, "values": np.load(folder / name).tolist()}
-        return answer | {"warnings": [str(one.message) for one in caught if one.category is DataWarning]}
+        said = [str(one.message) for one in caught if one.category is DataWarning]
+        return answer | {"warnings": [text for text in said if "13-grams" not in text]}  # those are of earlier samples
 
 
 def reported_under(model):

@@ -38,7 +38,7 @@ def test_push_then_pull_all_or_on_demand(project, settings, remote, tmp_path):
     assert (ran(done.stderr), contents(folder_of(done))) == ([], evaluation)
 
     on_demand = new_home(tmp_path / "on-demand", remote)
-    done = command("sample", *words(settings), "pull=true", LMSTAGES_HOME=on_demand)
+    done = command("sample", *words(settings), "nsamples=4", "pull=true", LMSTAGES_HOME=on_demand)
     assert (ran(done.stderr), contents(folder_of(done))) == ([], sample)
     assert len(objects(on_demand / ".dvc/cache")) < len(objects(everything / ".dvc/cache")) / 2 + 5
 
@@ -60,7 +60,8 @@ def test_a_damaged_file_in_the_remote_is_not_used(settings, remote, tmp_path):
     command("cache", "push")
     md5 = md5_of((folder / "input_ids.npy").read_bytes())
     damage(tmp_path / "remote/files/md5" / md5[:2] / md5[2:])
-    done = command("sample", *words(settings), "pull=true", LMSTAGES_HOME=new_home(tmp_path / "other", remote))
+    other = new_home(tmp_path / "other", remote)
+    done = command("sample", *words(settings), "nsamples=4", "pull=true", LMSTAGES_HOME=other)
     assert "in the remote is damaged" in done.stderr
     assert contents(folder_of(done)) == contents(folder)
 

@@ -60,7 +60,7 @@ TEMPLATES = {
     ),
     "a note before the last question": _turns(
         "{% if m.role != 'assistant' %}[INST]"
-        "{% if loop.index >= messages | length - 1 %}Be brief. {% endif %}{% endif %}",
+        "{% if loop.revindex == 1 + (messages[-1].role == 'assistant') %}Be brief. {% endif %}{% endif %}",
         "{{ eos_token }}{{ off }}",
         "[/INST]",
         "",
@@ -78,3 +78,34 @@ def render_with_replies(template, conversation, **specials):
     marked = environment.from_string(template).render(on="\1", off="\1", **conversation, **specials)
     edges = list(itertools.accumulate(map(len, marked.split("\1"))))
     return marked.replace("\1", ""), list(zip(edges[:-1:2], edges[1::2], strict=True))
+
+
+def _reasoning(reply, prompt, question="[INST]{{ m.content }}"):
+    return (
+        f"{{% for m in messages %}}{{% if m.role == 'assistant' %}}<|turn|>{reply}{{% else %}}{question}{{% endif %}}"
+        f"{{% endfor %}}{{% if add_generation_prompt %}}<|turn|>{prompt}{{% endif %}}"
+    )
+
+
+_ANSWER = "{{ m.content.split('</think>')[-1].lstrip() }}"
+REASONING_TEMPLATES = {
+    "opens a block and drops it": _reasoning(_ANSWER + "<|end|>", "<think>" + _N),
+    "closes the block unless thinking": _reasoning(
+        _ANSWER + "<|end|>", "<think>{% if not enable_thinking %}</think>{% endif %}"
+    ),
+    "keeps the last reasoning": _reasoning(
+        "{% if loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}" + _ANSWER + "<|end|>", ""
+    ),
+    "the next turn ends a reply": _reasoning(
+        "{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}{% endif %}</think>" + _ANSWER,
+        "<think>",
+        question="<|start|>[INST]{{ m.content }}",
+    ),
+    "its own markup, before calls only": _reasoning(
+        "{% if m.tool_calls and m.reasoning %}<|head|>{{ m.reasoning }}<|eot|>{% endif %}"
+        + _ANSWER
+        + _CALLS
+        + "<|end|>",
+        "{% if not enable_thinking %}<|head|><|eot|>{% endif %}",
+    ),
+}

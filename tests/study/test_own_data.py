@@ -88,8 +88,10 @@ def test_tools_reach_the_template_and_calibration_can_start_at_a_conversation_s_
 
 def test_a_template_that_drops_something_is_reported_and_one_that_wants_parts_gets_them():
     dropping = with_template("{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
-    with pytest.warns(DataWarning) as caught:
+    with pytest.raises(stages.UserError, match="leaves out system messages"):
         tokens_of(CONVERSATIONS, dropping)
+    with pytest.warns(DataWarning) as caught:
+        stages.build("detokenize", dataset=CONVERSATIONS, model=dropping, role="train", as_originals=True)
     said = " ".join(str(warning.message) for warning in caught)
     assert all(f"leaves out {what}" in said for what in ("the content of system messages", "tool calls", "the tools"))
     with pytest.warns(DataWarning, match="leaves out the reasoning"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from tokenizers import normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 import stages
@@ -42,6 +42,8 @@ CONVERSATIONS = [
         "tools": [{"function": {"name": "look_up"}, "type": "function"}],
     },
 ]
+# These rewrite a turn once another follows it.
+REWRITING = ("thinking only in the last turn", "another token ends the last turn", "a note before the last question")
 KINDS = {
     "byte-level": toys.byte_level,
     "composing": lambda: toys.byte_level(normalizers.NFC()),
@@ -50,22 +52,33 @@ KINDS = {
 }
 
 
+def bytes_only():
+    """A token for each byte, so that a test can see where a reply starts."""
+    alphabet = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return backend
+
+
 def subjects(kind, template):
-    tokenizer = toys.wrap(KINDS[kind](), chat_template=template, additional_special_tokens=SPECIALS)
+    tokenizer = toys.wrap(
+        bytes_only() if kind == "bytes" else KINDS[kind](), chat_template=template, additional_special_tokens=SPECIALS
+    )
     return tiny(vocab_size=len(tokenizer), max_position_embeddings=512), tokenizer
 
 
 @torch.no_grad()
-def masked_losses(model, tokenizer, seqlen):
+def masked_losses(model, tokenizer, seqlen, conversations=CONVERSATIONS, scored=slice(None)):
     """The replies' ids and losses, one conversation at a time."""
     targets, losses = [], []
-    for conversation in CONVERSATIONS:
+    for conversation in conversations:
         text, replies = render_with_replies(tokenizer.chat_template, conversation, **tokenizer.special_tokens_map)
         encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         ids, ends = torch.tensor(encoding.input_ids[:seqlen]), [end for _, end in encoding.offset_mapping[:seqlen]]
         starts = [start for start, _ in encoding.offset_mapping[:seqlen]]
         mask = [
-            any(end > low and start < high for low, high in replies) for start, end in zip(starts, ends, strict=True)
+            any(end > low and start < high for low, high in replies[scored])
+            for start, end in zip(starts, ends, strict=True)
         ]
         nll = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
         targets.append(ids[1:][mask[1:]])
@@ -73,7 +86,7 @@ def masked_losses(model, tokenizer, seqlen):
     return torch.cat(targets).numpy(), torch.cat(losses).numpy()
 
 
-@pytest.mark.parametrize("style", TEMPLATES)
+@pytest.mark.parametrize("style", [style for style in TEMPLATES if style not in REWRITING])
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_replies_are_scored(kind, style):
     model, tokenizer = subjects(kind, TEMPLATES[style])
@@ -84,6 +97,21 @@ def test_only_the_replies_are_scored(kind, style):
     assert_allclose(result.nll, losses, atol=1e-4)
     assert result.perplexity == pytest.approx(np.exp(losses.mean()), rel=1e-4)
     assert (result.tokens_scored, result.windows, result.conversations_cut) == (len(targets), 4, 0)
+
+
+@pytest.mark.parametrize("style", REWRITING)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_reply_that_would_be_rewritten_is_scored_as_the_last_turn(kind, style):
+    model, tokenizer = subjects(kind, TEMPLATES[style])
+    losses = []
+    for conversation in CONVERSATIONS:
+        for end, message in enumerate(conversation["messages"], 1):
+            start = conversation | {"messages": conversation["messages"][:end]}
+            if message["role"] == "assistant":
+                losses += masked_losses(model, tokenizer, 512, [start], slice(-1, None))[1].tolist()
+    result = stages.perplexity(model, tokenizer, CONVERSATIONS, protocol="chat")
+    assert_allclose(result.nll, losses, atol=1e-4)
+    assert result.conversations == 4 < result.windows
 
 
 def test_conversations_are_cut_at_seqlen_and_counted():
@@ -100,7 +128,7 @@ def test_conversations_are_cut_at_seqlen_and_counted():
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", "leaves out message 2"),
+        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", "leaves out message 4"),
         ("{% for m in messages | reverse %}{{ m.role }}: {{ m.content }};{% endfor %}", "cannot be found"),
         ("{{ messages[-1].content }}", "cannot be found"),
         (TEMPLATES["chatml"].replace("<|start|>assistant", "<|start|>bot"), "generation prompt ends with"),

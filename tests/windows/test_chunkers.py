@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from stages.messages import UserError
 from stages.ragged import Ragged
-from stages.windows import chunkers
+from stages.spans import Spans
+from stages.windows import chunkers, specials
 from tests.windows import plain
 
 PLAIN = {
@@ -83,10 +84,20 @@ def test_bad_settings_are_named(arguments, cause):
         chunkers.chunk(np.array([0, 9]), *arguments)
 
 
-@given(st.lists(st.integers(0, 9), max_size=8), st.integers(1, 12), st.sampled_from([0, 70_000]))
-def test_a_separator_ends_each_document(tmp_path_factory, lengths, block, token):
-    documents, out = numbered(lengths), tmp_path_factory.mktemp("separated")
+@given(
+    st.lists(st.tuples(st.integers(0, 9), *[st.booleans()] * 3), min_size=1, max_size=8),
+    st.integers(1, 12),
+    st.sampled_from([0, 70_000]),
+)
+def test_an_edit_equals_the_same_on_lists(tmp_path_factory, cases, block, token):
+    lengths, loses_first, gets_bos, gets_eos = map(np.array, zip(*cases, strict=True))
+    documents, out = numbered(lengths.tolist()), tmp_path_factory.mktemp("edited")
+    ids = Ragged.of(documents, np.uint16)
+    edit = specials.Edit(ids.offsets[:-1][loses_first & (lengths > 0)], gets_bos, gets_eos, 7, token)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunkers, "BLOCK", block)
-        chunkers.write_with_separator(Ragged.of(documents, np.uint16), token, out)
-    assert [ids.tolist() for ids in Ragged.open(out)] == [[*document, token] for document in documents]
+        patch.setattr(specials, "BLOCK", block)
+        edit.write(ids, Spans(), out)
+    expected = [
+        [7] * bos + list(one[lost:]) + [token] * eos for one, (_, lost, bos, eos) in zip(documents, cases, strict=True)
+    ]
+    assert [one.tolist() for one in Ragged.open(out)] == expected

@@ -35,7 +35,7 @@ def read(path: Path, reading: Reading) -> Iterator[Piece]:
 def _read_parquet(path: Path, source: BinaryIO, reading: Reading) -> Iterator[Piece]:
     file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
     layout = reading.choose(path, file.schema_arrow.names)
-    columns = reading.columns(layout, file.schema_arrow.names)
+    columns = _columns(reading, layout, file.schema_arrow)
 
     def batches() -> Iterator[Any]:
         for group in range(file.num_row_groups):
@@ -53,8 +53,12 @@ def _read_arrow(path: Path, source: BinaryIO, reading: Reading) -> Iterator[Piec
     reader = pa.ipc.open_file(source) if has_index else pa.ipc.open_stream(source)
     batches = map(reader.get_batch, range(reader.num_record_batches)) if has_index else reader
     layout = reading.choose(path, reader.schema.names)
-    columns = reading.columns(layout, reader.schema.names)
+    columns = _columns(reading, layout, reader.schema)
     return _rows(path, reading, layout, (batch.select(columns) for batch in batches))
+
+
+def _columns(reading: Reading, layout: Layout, schema: Any) -> list[str]:
+    return reading.columns(layout, schema.names, [one.name for one in schema if one.type in arrow_string_types()])
 
 
 def _rows(path: Path, reading: Reading, layout: Layout, batches: Iterable[Any]) -> Iterator[Piece]:

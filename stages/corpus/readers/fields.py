@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stages.corpus.conversations import Conversation
-from stages.corpus.readers.layouts import NOT_READ, Layout, Row, spelling
+from stages.corpus.readers.layouts import IDS, LOSS_MASKS, MEDIA, TEXT_FIELDS, Layout, Row, spelling
 from stages.corpus.readers.opening import check_row
 from stages.corpus.streams import Piece, piece
 from stages.messages import UserError
@@ -27,6 +27,8 @@ class Reading:
     domain_field: str | None = None  # dots lead into nested objects
     kind: str | None = None  # of the rows; None until a file has shown it
     null_rows: int = 0
+    has_masks: bool = False  # whether some of its ids are not to be scored
+    formats: set[str] = field(default_factory=set)  # `text` and `records`, as far as the files had them
     parts_left_out: Counter[str] = field(default_factory=Counter)  # by their types
     domains: list[str] = field(default_factory=list)  # of each row, if there is a `domain_field`
     notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
@@ -45,14 +47,25 @@ class Reading:
         for name in (layout.spellings[mark] for mark in layout.marks):
             if fields.count(name) > 1:
                 raise UserError(f"{path} has {fields.count(name)} fields named {name!r}. Rename all but one.")
-        if layout.is_chat and (unread := [name for name in fields if name in NOT_READ]):
-            self.notes.setdefault("fields", f"{path}: conversations are read without their {' and '.join(unread)}.")
+        self.formats.add("records")
+        if layout.is_chat and (unread := [name for name in fields if name in MEDIA]):
+            self.notes.setdefault("media", f"{path}: conversations are read without their {' and '.join(unread)}.")
+        known = {*TEXT_FIELDS, *(LOSS_MASKS if IDS in fields else ())} - {layout.marks[0]}
+        unread = [name for name in fields if name.strip().casefold() in known]
+        if layout.may_be_text and not self.text_field and unread:
+            self._note_unread(path, layout, " and ".join(map(repr, unread)))
         return layout
 
-    def columns(self, layout: Layout, fields: list[str]) -> list[str]:
-        """Those of a table's fields that are read."""
+    def columns(self, layout: Layout, fields: list[str], of_strings: list[str]) -> list[str]:
+        """Those of a table's fields that are read. Beside conversations, other text is read to warn of its loss."""
         domain = [spelling(name, fields) for name in self._domain_path()[:1] + [self.domain_field] if name]
-        return list(dict.fromkeys(filter(None, [*layout.spellings.values(), *domain])))
+        others = [name for name in fields if layout.is_chat and (name in of_strings or name in TEXT_FIELDS)]
+        return list(dict.fromkeys(filter(None, [*layout.spellings.values(), *domain, *others])))
+
+    def _note_unread(self, where: Path | str, layout: Layout, names: str) -> None:
+        read = " and ".join(repr(layout.spellings[mark]) for mark in layout.marks)
+        advice = "If it belongs to the row, move it there or set dataset.text_field."
+        self.notes.setdefault(names, f"{where}: the row is read from {read}, without {names}. {advice}")
 
     def takes_a_column(self, layout: Layout) -> bool:
         """Whether one column of strings, if that is what the field holds, is all that is needed."""
@@ -90,6 +103,9 @@ class Reading:
             except UnicodeEncodeError:
                 raise UserError(f"{where}: the text has half of a surrogate pair. Remove that \\u escape.") from None
             check_row(where, len(rows[-1]))
+            if isinstance(row, Conversation) and isinstance(record, dict) and not self.text_field:
+                for name in layout.unread_text(record, row):
+                    self._note_unread(where, layout, repr(name[:60]))
             if self.domain_field:
                 self.domains.append(self._domain_of(where, record))
         return piece(b"".join(rows), np.cumsum([len(row) for row in rows]))
@@ -101,14 +117,18 @@ class Reading:
             self._note_doubts(where, row)
             return row.to_json()
         self.record_kind(where, "text" if isinstance(row, str) else "ids")
-        return row if isinstance(row, str) else "".join(f"{index} " for index in row)
+        if isinstance(row, str):
+            return row
+        text = "".join(f"{index} " for index in row)
+        self.has_masks |= "-" in text
+        return text
 
     def _note_doubts(self, where: str, row: Conversation) -> None:
         self.parts_left_out.update(row.parts_left_out)
         for role in row.unknown_roles:
             self.notes.setdefault("role", f"{where}: the role {role!r} is kept as it is, and is not scored as a reply.")
         if row.ends_with_chosen:
-            self.notes.setdefault("chosen", f"{where}: of a pair of replies, only the one in 'chosen' is read.")
+            self.notes.setdefault("chosen", f"{where}: of a pair of replies, only the chosen one is read.")
 
     def _domain_path(self) -> list[str | None]:
         return list(self.domain_field.split(".")) if self.domain_field else []

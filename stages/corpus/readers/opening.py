@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import gzip
 import io
 import lzma
 import zipfile
@@ -10,6 +9,8 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from isal import igzip, isal_zlib
 
 from stages.corpus import filenames
 from stages.messages import UserError
@@ -20,7 +21,9 @@ MAX_UNPACKED_BYTES = 64 << 30
 # Text compresses 3 to 10 times. Judging by the ratio too refuses a decompression bomb in a second, not after 64 GiB.
 MAX_RATIO = 200
 ANY_RATIO_BYTES = 256 << 20
+_UNPACKING_ERRORS: tuple[Any, ...] = (zlib.error, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _MARKS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x1f\x8b": "gz", b"PK\3\4": "zip"}
+_MARKS |= {b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ": "xz", b"BZh": "bz2"}
 
 
 def blocks(path: Path) -> Generator[bytes, None, None]:
@@ -32,7 +35,7 @@ def blocks(path: Path) -> Generator[bytes, None, None]:
                 if compression:
                     check_unpacked(path, size)
                 yield block
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
+    except (OSError, EOFError, RuntimeError, *_UNPACKING_ERRORS) as error:
         form = f" as a .{compression} file" if compression else ""
         raise UserError(f"{path} cannot be read{form}: {error}. It may be cut short, damaged or misnamed.") from None
 
@@ -103,6 +106,8 @@ def _has_nul(path: Path, line: int, block: bytes) -> UserError:
         cause = "It is a tar archive: unpack it, and name the folder."
     elif form := next((name for mark, name in _MARKS.items() if block.startswith(mark)), None):
         cause = f"It starts like a .{form} file: end its name so."
+    elif block[:2] not in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) and path.suffix == ".bin":
+        cause = "It may hold packed ids, as Megatron and nanoGPT write them: name the text that they were made from."
     else:
         cause = "It is probably UTF-16, or no text at all: save it again with the encoding UTF-8, or leave it out."
     return UserError(f"{path}, line {line}: there is a NUL byte, so this is not UTF-8 text. {cause}")
@@ -123,5 +128,5 @@ def _open(path: Path, compression: str | None) -> Any:
             if inner_compression or inner_format not in (expected_format, None):
                 raise UserError(f"{path} holds {members[0]}. Unpack it, or end its name with .{inner_format}.zip.")
             return archive.open(members[0])
-    openers: dict[str | None, Any] = {None: open, "gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+    openers: dict[str | None, Any] = {None: open, "gz": igzip.open, "bz2": bz2.open, "xz": lzma.open}
     return openers[compression](path, "rb")

@@ -18,6 +18,7 @@ _JSON_LINES = re.compile(rb'(\s*\{\s*".*":.*\}[ \t]*(\n|\Z)){2}')
 
 def read(path: Path, reading: Reading) -> Iterator[Piece]:
     reading.record_kind(path, "text")
+    reading.formats.add("text")
     if reading.domain_field:
         raise UserError(f"{path} is plain text, which has no field {reading.domain_field!r}. Set dataset.domain=file.")
     blocks = text_blocks(path)

@@ -25,8 +25,10 @@ from stages.messages import NoSuchRole, UserError
 from stages.models.gguf import GgufModel
 from stages.models.model import Model
 from stages.pipeline import evaluate, reference, report, sample, score, tokenizer
+from stages.request import ignored
 from stages.result.definition import Definition, Labels
 from stages.run_options import OPTION_KEYS
+from stages.runner.runner import Runner
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.from_gguf import GgufTokenizer
 from stages.tokens.frozen import Frozen
@@ -38,12 +40,10 @@ from stages.windows.samplers import check_size
 class Resolver:
     """Steps are resolved on demand, so that evaluating never looks at the train split, nor sampling at weights."""
 
-    def __init__(
-        self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins, frozen_by: Callable[[Step], Frozen]
-    ) -> None:
-        """`frozen_by` runs a tokenizer step, for the few decisions that depend on what the tokenizer does."""
-        self.conf, self.overrides, self.objects, self.pins = conf, overrides, objects, pins
-        self.config, self._frozen_by = compose(conf, overrides), frozen_by
+    def __init__(self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins, runner: Runner) -> None:
+        """`runner` is for the few decisions that depend on what the tokenizer does, or on the kind of the rows."""
+        self.conf, self.overrides, self.objects, self.pins, self._runner = conf, overrides, objects, pins, runner
+        self.config = compose(conf, overrides)
         self.warnings: list[str] = []  # these qualify a result, and are kept with it
         self.hints: list[str] = []  # these are only for the one who asked
         self.models = Models(self.config, objects, pins, "model" in overrides, self.warnings)
@@ -106,7 +106,8 @@ class Resolver:
         models = self.models
         pinned: Overrides = {"revision": models.model.commit, **self._pinned_text()}
         pinned["reference_revision"] = models.reference and models.reference.commit
-        return evaluate_command(self._eval_config, pinned | pinned_options(models.options, models.reference_options))
+        pinned |= pinned_options(models.options, models.reference_options)
+        return evaluate_command(self._eval_config, pinned, self._unread)
 
     def _reference_command(self) -> str | None:
         """The command that scores the reference alone on the same tokens, if the request has no part in memory."""
@@ -123,7 +124,7 @@ class Resolver:
         usual |= {"trust_remote_code": config.trust_remote_code, "name": None, "tags": None, "size_bytes": None}
         alone = replace(config, **usual, model=str(config.reference), revision=None, tokenizer=tokenizer)
         pinned = {"revision": reference.commit, **self._pinned_text(), **pinned_options(options, None)}
-        return evaluate_command(alone, pinned)
+        return evaluate_command(alone, pinned, self._unread)
 
     def _tokenizes_as(self, model: Model) -> bool:
         """Whether the model's own tokenizer is the one in use."""
@@ -136,6 +137,15 @@ class Resolver:
         with suppress(UserError):  # it cannot be loaded
             return self._frozen_by(own).key == self._frozen_by(in_use).key
         return False
+
+    def _frozen_by(self, tokenizer: Step) -> Frozen:
+        return Frozen.open(self._runner.folder(tokenizer))
+
+    @cached_property
+    def _unread(self) -> list[str]:
+        """Keys that params.yaml may set, but that a command would be refused for."""
+        reasons = [*ignored.by_models(self.models), *ignored.by_rows(self.config, self._runner, [self.step("score")])]
+        return [key for key, _ in reasons]
 
     def _pinned_text(self) -> Overrides:
         commit = None if self._evaluates_a_mixture else self.data("eval").located.commit
@@ -191,11 +201,6 @@ class Resolver:
         config = self._config_of(role)
         if role == "train":
             return self._new_step("chunk@train", stage_settings.for_train_chunk(config, self.models.seqlen(role)))
-        if config.stride and config.protocol.stride is None:
-            self.warnings.append(
-                f"protocol={config.protocol.name} has no overlap, so evaluation ignores stride. "
-                "protocol=sliding uses it."
-            )
         return self._new_step("chunk@eval", stage_settings.for_eval_chunk(config, self.models.seqlen(role)))
 
     def _sample(self) -> Step:
@@ -289,7 +294,7 @@ class Resolver:
         return self.config.eval_dataset.source == "mixture" and self.config.eval_dataset.eval_split is not None
 
     def _of_source(self, overrides: Overrides) -> "Resolver":
-        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins, self._frozen_by)
+        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins, self._runner)
         source.warnings = source.models.warnings = self.warnings
         return source
 

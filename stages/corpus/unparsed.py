@@ -1,0 +1,86 @@
+"""A shard of JSON Lines that is stored as it is. A draw needs the count of its rows, and parses only a few thousand."""
+
+import hashlib
+import json
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from stages.background import in_background
+from stages.corpus import filenames
+from stages.corpus.readers import opening
+from stages.messages import UserError, progress
+
+FILES = ("rows.jsonl", "offsets.npy")
+_STARTS = (b'{"text":"', b'{"text": "')
+
+
+@dataclass(frozen=True)
+class UnparsedRows:
+    """Offers what a draw uses of a `Ragged` of text."""
+
+    content: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def open(cls, data: Path) -> "UnparsedRows | None":
+        if not (data / FILES[0]).exists():
+            return None
+        return cls(np.memmap(data / FILES[0], np.uint8, "r"), np.load(data / FILES[1]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Those of the lines, which are never shorter than their text."""
+        return np.diff(self.offsets)
+
+    def text(self, index: int) -> str:
+        try:
+            text = json.loads(self.content[self.offsets[index] : self.offsets[index + 1]].tobytes().decode())["text"]
+            return text.encode().decode()  # which refuses half of a surrogate pair
+        except (ValueError, AttributeError) as error:
+            raise UserError(
+                f"Line {index + 1} of the dataset is not valid JSON ({error}). Repair or remove it."
+            ) from None
+
+
+def write_unparsed(path: Path, data: Path) -> str | None:
+    """Store the file and return the MD5 of its lines, if each of them opens with its text. Otherwise store nothing."""
+    if filenames.kind(path.name)[0] != "json":
+        return None
+    digest, ends, size = hashlib.md5(usedforsecurity=False), [np.zeros(1, np.int64)], 0
+    with (
+        (data / FILES[0]).open("wb") as file,
+        closing(opening.blocks(path)) as blocks,
+        in_background() as start,
+        progress("Reading", None, "B") as bar,
+    ):
+        for block in opening.whole_lines(path, blocks):
+            if (line_ends := _line_ends(block)) is None:
+                size = 0
+                break
+            start(digest.update, block)
+            file.write(block)
+            ends.append(line_ends + size)
+            size += len(block)
+            bar.update(len(block))
+    if not size:
+        (data / FILES[0]).unlink()
+        return None
+    np.save(data / FILES[1], np.concatenate(ends))
+    return digest.hexdigest()
+
+
+def _line_ends(block: bytes) -> np.ndarray | None:
+    """Where each line ends, or None if one of them may be blank, null or a part of a longer record."""
+    ends, start = [], 0
+    while start < len(block):
+        end = block.find(b"\n", start) + 1
+        if not (end and block.startswith(_STARTS, start) and block.endswith(b"}\n", start, end)):
+            return None
+        ends.append(start := end)
+    return np.array(ends, np.int64)

@@ -1,0 +1,43 @@
+"""A draw from a shard that is stored unparsed equals one from its parsed rows."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import stages
+from tests.projects import prose, run_here
+
+pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
+TEXTS = [f'{prose(5 + 7 * seed % 40, seed)} "é\n字\\' for seed in range(60)]
+LINES = [json.dumps({"text": text, "url": "u"}, ensure_ascii=bool(len(text) % 2)) + "\n" for text in TEXTS]
+
+
+@pytest.fixture
+def shard(project, monkeypatch):
+    (project / "c4").mkdir()
+    monkeypatch.setenv("LMSTAGES_DATA", str(project))
+    monkeypatch.setattr("stages.corpus.readers.opening.BLOCK_BYTES", 500)
+    path = project / "c4/c4-train.00000-of-01024.json.gz"
+    return lambda lines: path.write_bytes(gzip.compress("".join(lines).encode()))
+
+
+@pytest.mark.parametrize("odd", [None, "\n", '{"text": null}\n', '{"url": "u", "text": "a b"}\n', '{"text": "a"}\r\n'])
+@pytest.mark.parametrize("sampler", ["documents", "shuffled_rows"])
+def test_the_ids_are_those_of_the_parsed_rows(shard, odd, sampler):
+    shard([*LINES[:40], odd or "", *LINES[40:]])
+    settings = {"model": "model", "nsamples": 20, "seqlen": 30}
+    quick, plain = (
+        stages.build("sample", dataset={"name": "c4", "sampler": sampler, "defer": defer}, **settings)
+        for defer in (True, False)
+    )
+    assert np.load(quick / "input_ids.npy").tolist() == np.load(plain / "input_ids.npy").tolist()
+    assert (stages.build("download", dataset="c4", role="train") / "data/rows.jsonl").exists() == (odd is None)
+    run_here("cache", "verify")
+
+
+def test_a_broken_line_is_named_when_it_is_drawn(shard):
+    shard(['{"text": "' + prose(90) + '" broken}\n'])
+    with pytest.raises(stages.UserError, match="Line 1 of the dataset is not valid JSON"):
+        stages.calibration("c4", "model", 1, 8)
