@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	"$(BIN)/dvc" repro
-	@LMSTAGES_HOME=. "$(BIN)/python" -m stages.evaluate
+	@LMSTAGES_HOME=. "$(BIN)/lmstages" evaluate
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import CORPORA, command, interleaved, row
-from stages.init import init
+from stages.cli.init import init
 
 
 def main() -> None:

@@ -22,8 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  #
 
 import stages
 from benchmarks.texts import write_jsonl
-from stages.config.graph import declarations
-from stages.request import build  # noqa: F401
+from stages.run import build  # noqa: F401
+from stages.run.graph import declarations
 from tests.projects import contents, ran, write_model
 
 

@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from benchmarks.gpu_command import whole_command
 from benchmarks.measure import Cost, interleaved, row, timed
-from stages.executor import Executor
 from stages.models.memory import MemoryModel
-from stages.ragged import Ragged
 from stages.scoring.scorer import score, write_reference
 from stages.scoring.session import Job
+from stages.util.executor import Executor
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 
 LLAMA_1B = {

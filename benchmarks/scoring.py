@@ -18,7 +18,6 @@ import torch
 import transformers
 
 from benchmarks.measure import CORPORA, Cost, command, interleaved, row, timed
-from stages.executor import Executor
 from stages.models.memory import MemoryModel
 from stages.scoring.scorer import score, write_reference
 from stages.scoring.session import Job
@@ -26,6 +25,7 @@ from stages.tokens.frozen import freeze
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import encode_passages
 from stages.tokens.tokenizer import as_tokenizer
+from stages.util.executor import Executor
 from stages.windows import protocols
 
 GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"

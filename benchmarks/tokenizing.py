@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.measure import Cost, command, interleaved, row, timed
 from benchmarks.texts import write_jsonl, write_text
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 MODELS |= {"bert": "google-bert/bert-base-uncased"}

@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 from benchmarks.loaders import compare, copy_lines
 from benchmarks.measure import CORPORA, Cost, command, interleaved
 from stages.compat import wanda
-from stages.libraries import has_slow_tokenizers
+from stages.util.libraries import has_slow_tokenizers
 
 TOKENIZER = CORPORA.parent / "tokenizers/mistral-7b-v0.1"
 SEQLEN = 2048

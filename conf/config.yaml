@@ -1,4 +1,4 @@
-# The defaults. Override them in params.yaml or on the command line; `python -m stages.sample --help` explains each.
+# The defaults. Override them in params.yaml or on the command line; `lmstages evaluate --help-all` explains each.
 defaults:
   - dataset: pydocs
   - dataset@eval_dataset: ${dataset}

@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from stages import messages
+from stages.messages import UserError
+
 if TYPE_CHECKING:
     from stages.api import build, calibration, compare, perplexity, results, table, write_report
     from stages.compat.aqlm import get_loaders, set_seed
     from stages.compat.gptq_triton import get_dataset
-    from stages.messages import UserError
 
 __all__ = [
     "UserError",
@@ -16,6 +18,7 @@ __all__ = [
     "compare",
     "get_dataset",
     "get_loaders",
+    "messages",
     "perplexity",
     "results",
     "set_seed",
@@ -23,7 +26,6 @@ __all__ = [
     "write_report",
 ]
 _MODULES = {
-    "UserError": "messages",
     "get_dataset": "compat.gptq_triton",
     "get_loaders": "compat.aqlm",
     "set_seed": "compat.aqlm",
@@ -32,6 +34,12 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     """Names load on first use, so that a stage command does not wait for torch."""
+    if name == "__version__":
+        return import_module("importlib.metadata").version("lmstages")
     if name not in __all__:
         raise AttributeError(f"module 'stages' has no attribute {name!r}")
     return getattr(import_module(f"stages.{_MODULES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

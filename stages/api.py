@@ -11,23 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stages.config.mappings import flat_entries
-from stages.loader_data import documents, draw, evaluation_ids, splits, tokens
+from stages.config.overrides import flat_entries
 from stages.messages import UserError
-from stages.request.arguments import as_python_call, is_name, request_for_role, request_from
 from stages.result import kept
 from stages.result.comparison import compare
 from stages.result.overlap import Sample, with_overlaps
 from stages.result.result import Result
+from stages.run.arguments import as_python_call, is_name, request_for_role, request_from
 from stages.store.home import Home
-from stages.windows.rows import unpadded
+from stages.windows.samplers import unpadded
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
 
 __all__ = ["Result", "build", "calibration", "compare", "perplexity", "results", "table", "write_report"]
-__all__ += ["documents", "draw", "evaluation_ids", "splits", "tokens"]  # programs may import these from here
 
 
 class _Default(str):
@@ -35,7 +33,7 @@ class _Default(str):
 
 
 class _DefaultNumber(int):
-    """The same for a number. A recipe's value takes its place."""
+    """A numeric argument's default, which a recipe's value replaces."""
 
 
 Results = Result | Iterable[Result] | Mapping[str, Result | Iterable[Result]]

@@ -1,6 +1,6 @@
-"""Plan the windows: chunks for training in the train branch, and the protocol's windows in the eval branch."""
+"""`python -m stages.chunk` is `lmstages chunk`."""
 
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("chunk", __doc__)
+    main("chunk")

@@ -1,10 +1,6 @@
-"""The first stage of `dvc repro`: compose conf/ and params.yaml into one settings file for each later stage."""
+"""`python -m stages.configure` is `lmstages configure`."""
 
-import argparse
-
-from stages.cli.dvc import configure
-from stages.cli.errors import run_command
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    argparse.ArgumentParser("python -m stages.configure", description=__doc__).parse_args()
-    run_command(configure)
+    main("configure")

@@ -1,6 +1,6 @@
-"""Make documents of the rows: joined or apart, detokenized if the settings say so, chat rendered by its template."""
+"""`python -m stages.detokenize` is `lmstages detokenize`."""
 
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("detokenize", __doc__)
+    main("detokenize")

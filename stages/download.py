@@ -1,7 +1,6 @@
-"""Fetch or open a dataset's files, check them, and store their rows. The command also fetches the tokenizer."""
+"""`python -m stages.download` is `lmstages download`."""
 
-from stages.cli.download import FLAGS, download
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("download", __doc__, download, FLAGS)
+    main("download")

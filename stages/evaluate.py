@@ -1,7 +1,6 @@
-"""Score the model, unless that is cached, and print its perplexity and other metrics."""
+"""`python -m stages.evaluate` is `lmstages evaluate`."""
 
-from stages.cli.evaluate import FLAGS, evaluate
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("evaluate", __doc__, evaluate, FLAGS)
+    main("evaluate")

@@ -1,8 +1,13 @@
 """What the user is told: mistakes, warnings and progress. All of it goes to stderr, and none through `logging`."""
 
+import os
+import shutil
 import sys
+import textwrap
 import warnings
 from typing import Any
+
+VERBOSE = "LMSTAGES_VERBOSE"  # the environment variable that --verbose sets
 
 
 class UserError(ValueError):
@@ -18,11 +23,42 @@ class LoadError(UserError):
 
 
 class DataWarning(UserWarning):
-    """The run goes on, but its figures may not mean what the user expects."""
+    """The run goes on, but its numbers may not mean what the user expects."""
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+    """The warning points at the first line outside this package, which is the caller's."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "stages",
+        "contextlib",
+        "functools",
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)
+
+
+def is_verbose() -> bool:
+    return os.environ.get(VERBOSE) == "1"
+
+
+def say_if_verbose(message: str) -> None:
+    if is_verbose():
+        say(message)
+
+
+def terminal_width() -> int | None:
+    """The terminal's columns, or None if stderr is a log, which gets each message on one line."""
+    return shutil.get_terminal_size().columns if sys.stderr.isatty() else None
+
+
+def wrapped(text: str) -> str:
+    """Lines are broken only between words, so that a path or a key can be copied."""
+    if (width := terminal_width()) is None:
+        return text
+    options: dict[str, Any] = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(textwrap.fill(line, width, **options) for line in text.split("\n"))
 
 
 def say(message: str) -> None:
@@ -36,9 +72,14 @@ def in_units(size: float) -> str:
     return f"{size / unit:,.{2 if size < 10 * unit else 1}f} {name}"
 
 
-def progress(description: str, total: int | None, unit: str) -> Any:
-    """A tqdm bar that appears only once the work has taken a second, and redraws rarely in a log file."""
+def progress(description: str, total: int | None, unit: str, *, at_once: bool = False) -> Any:
+    """A tqdm bar that appears once the work has taken a while. With `at_once`, it appears now, or a log gets a line."""
     from tqdm import tqdm
 
-    interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(desc=description, total=total, unit=unit, unit_scale=True, delay=1, mininterval=interval, leave=False)
+    is_terminal = sys.stderr.isatty()
+    if at_once and not is_terminal:
+        say(description)
+    options: dict[str, Any] = {"delay": int(not at_once)} if is_terminal else {"delay": 30, "mininterval": 30}
+    if total:
+        options["bar_format"] = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    return tqdm(desc=description, total=total, unit=unit, unit_scale=True, leave=False, **options)

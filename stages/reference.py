@@ -1,6 +1,6 @@
-"""Run the reference model once, and keep what candidates are compared with."""
+"""`python -m stages.reference` is `lmstages reference`."""
 
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("reference", __doc__)
+    main("reference")

@@ -1,7 +1,6 @@
-"""Write tables and an HTML page for every evaluation in the cache. Given settings, first make that evaluation."""
+"""`python -m stages.report` is `lmstages report`."""
 
-from stages.cli.report import FLAGS, report_on_results
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("report", __doc__, report_on_results, FLAGS)
+    main("report")

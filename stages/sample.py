@@ -1,6 +1,6 @@
-"""Draw the calibration samples, and write them as input_ids.npy and samples.pt."""
+"""`python -m stages.sample` is `lmstages sample`."""
 
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("sample", __doc__)
+    main("sample")

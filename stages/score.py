@@ -1,6 +1,6 @@
-"""Run the model on the protocol's windows, and keep each token's loss."""
+"""`python -m stages.score` is `lmstages score`."""
 
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("score", __doc__)
+    main("score")

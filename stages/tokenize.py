@@ -1,6 +1,6 @@
-"""Tokenize the documents into one flat array of ids."""
+"""`python -m stages.tokenize` is `lmstages tokenize`."""
 
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("tokenize", __doc__)
+    main("tokenize")

@@ -1,6 +1,6 @@
-"""Freeze the model's tokenizer, without its name, so that every model that tokenizes alike shares later stages."""
+"""`python -m stages.tokenizer` is `lmstages tokenizer`."""
 
-from stages.cli.stage import main
+from stages.cli.main import main
 
 if __name__ == "__main__":
-    main("tokenizer", __doc__)
+    main("tokenizer")

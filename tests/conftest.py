@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from stages import worker
+from stages.util import worker
 
 CALL_WORKER = worker._call_worker
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -40,6 +40,7 @@ def isolated(tmp_path_factory):
         for name in ("LMSTAGES_HOME", "DVC_SITE_CACHE_DIR", "DVC_GLOBAL_CONFIG_DIR", "HF_DATASETS_CACHE"):
             patch.setenv(name, os.fspath(root / name.lower()))
         patch.setenv("DVC_NO_ANALYTICS", "1")
+        patch.setenv("LMSTAGES_VERBOSE", "1")  # which names each step that runs
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         for name in ("LMSTAGES_DATA", "LMSTAGES_PULL", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
@@ -65,7 +66,7 @@ def no_worker():
     """What a worker process would run is run in this one, which has done the imports and has a test's patches."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(worker, "_call_worker", lambda _, function, values: function(*pickle.loads(pickle.dumps(values))))
-        patch.setattr("stages.request.build.start_worker", lambda _: None)
+        patch.setattr("stages.run.build.start_worker", lambda _: None)
         yield
 
 

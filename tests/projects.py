@@ -7,18 +7,17 @@ import json
 import os
 import random
 import re
-import runpy
 import shlex
 import subprocess
 import sys
 import tarfile
-import warnings
 from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
-from stages.files import folder_until_exit
+from stages.cli.main import main
+from stages.util.files import folder_until_exit
 from tests.forking.client import read_at_import
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -138,15 +137,14 @@ def shell(*words, succeeds=True, **options):
 
 
 def command(module, *words, **options):
-    return shell("python", "-m", f"stages.{module}", *words, **options)
+    return shell("python", "-m", "stages", module, *words, **options)
 
 
 def run_here(module, *words):
     """Run a command in this process, which has done the imports. Returns the last line of its output as a path."""
     printed = io.StringIO()
-    with patch.object(sys, "argv", [module, *words]), redirect_stdout(printed), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*found in sys.modules")
-        runpy.run_module(f"stages.{module}", run_name="__main__")
+    with patch.object(sys, "argv", ["lmstages", module, *words]), redirect_stdout(printed), patch.dict(os.environ):
+        main()
     print(printed.getvalue(), end="")
     return Path(printed.getvalue().rstrip().rpartition("\n")[2])
 
@@ -160,7 +158,13 @@ def perplexities(report):
 
 
 def commands_in(report):
-    return [line for line in (report / "table.txt").read_text().splitlines() if "python -m stages.evaluate" in line]
+    return [line for line in (report / "table.txt").read_text().splitlines() if "evaluate --defaults" in line]
+
+
+def words_of(command):
+    """The arguments of a printed command. Earlier releases started one with `python -m stages.evaluate`."""
+    words = shlex.split(command)
+    return words[words.index("--defaults") :]
 
 
 def perplexity_in(evaluation):

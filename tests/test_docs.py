@@ -6,15 +6,14 @@ The pages' model names are folders of tiny random models here, and their corpora
 import gzip
 import json
 import re
-import runpy
 import shlex
-import sys
+from contextlib import nullcontext, suppress
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stages.init import init
-from tests.projects import ROOT, prose, shell, write_corpus, write_model
+from stages.cli.init import init
+from tests.projects import ROOT, prose, run_here, shell, write_corpus, write_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -42,9 +41,9 @@ def reader(tmp_path_factory):
 def run_line(words, monkeypatch):
     if words[0] == "cd":
         monkeypatch.chdir(words[1])
-    elif words[:2] == ["python", "-m"]:  # in this process, which has done the imports
-        monkeypatch.setattr(sys, "argv", words[2:])
-        runpy.run_module(words[2], run_name="__main__")
+    elif words[0] == "lmstages":  # in this process, which has done the imports
+        with suppress(SystemExit) if "--help" in words else nullcontext():
+            run_here(*words[1:])
     else:
         shell(*words)
 
@@ -92,3 +91,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_command_is_run_above_or_is_marked_as_not(page):
+    """Blocks of `sh` and `python` are run. A command in any other block starts with $, which the README explains."""
+    for kind, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL):
+        assert kind in ("sh", "python", "text", "yaml") or (kind == "console" and text.startswith("$ ")), text

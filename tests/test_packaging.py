@@ -35,6 +35,13 @@ def test_commands_and_the_api_work_in_an_empty_folder(source, tmp_path):
     ]
     folder = shell("python", "-m", "stages.chunk", "model=model", "role=train", **user).stdout
     assert folder.startswith(str(tmp_path / "cache/lmstages")) or sys.platform != "linux"
+    words = ["evaluate", "model", "limit=2"]
+    done = (
+        shell(site / "bin/lmstages", *words, **user)
+        if source == "wheel"
+        else shell("python", "-m", "stages", *words, **user)
+    )
+    assert "Perplexity on pydocs" in done.stderr and (site / "bin/lmstages").exists()
     assert [path.name for path in work.iterdir()] == ["model"]
 
     shell("python", "-m", "stages.init", ".", **user)

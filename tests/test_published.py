@@ -6,7 +6,7 @@ import json
 import pytest
 
 import stages
-from stages.init import init
+from stages.cli.init import init
 from tests.projects import shell
 
 GPT2 = "openai-community/gpt2"

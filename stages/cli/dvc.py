@@ -1,29 +1,35 @@
 """The stages as `dvc repro` runs them, in the project around the working directory."""
 
-import shutil
+from argparse import ArgumentParser
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stages.cli.summary import summary
-from stages.config.graph import Declaration, declarations, read_declarations
 from stages.config.overrides import from_params
-from stages.files import digest_of, json_bytes, md5_of, write_atomically
 from stages.messages import UserError, say, warn
-from stages.request.request import Request
 from stages.result import kept
 from stages.result.result import Result
+from stages.run.graph import Declaration, declarations, read_declarations
+from stages.run.request import Request
 from stages.store.dvc_cache import Store, hash_of, run_key
 from stages.store.home import Home
-from stages.store.outputs import StoredOutput, check_out, check_out_into, open_output
+from stages.store.outputs import StoredOutput, check_out, open_output
+from stages.util.files import json_bytes, md5_of, write_atomically
 
 if TYPE_CHECKING:
-    from stages.request.build import Build
+    from stages.run.build import Build
 
 DVC_YAML = Path("dvc.yaml")
 
 
+def add_arguments(parser: ArgumentParser, name: str) -> None:
+    parser.set_defaults(run=lambda _: configure())
+
+
 def configure() -> None:
     """Write each step's settings file. This runs on every `dvc repro`, so it has a memo like any request."""
+    _check_graph()
     request = _request()
     answer = _configuration(request)
     for path, settings in answer["settings"].items():
@@ -34,34 +40,31 @@ def configure() -> None:
 
 
 def run_step(name: str) -> None:
-    from stages.request.file_use import held_out_warnings
-    from stages.request.slow_check import slow_tokenizer_warnings
-
-    request = _request()
-    build = request.build()
-    build.pins.will_score = name in ("reference", "score")
-    with build.running():
-        step = build.resolver.step(name)
-        settings_file = Path(step.declaration.settings_file)
-        if not settings_file.exists() or settings_file.read_bytes() != json_bytes(_settings_file(build, name)):
-            raise UserError(
-                f"{settings_file} is out of date. Run `dvc repro` without -s, so that `configure` runs first."
-            )
-        # Where DVC's key is ours, it has either found no result or been told to ignore it.
-        build.run(step, force=_is_declared_as_in_package(name))
-        build.resolver.warnings += held_out_warnings(build.runner, step)
-        result, output = build.runner.result(step), build.output(step)
-        if step.stage == "tokenize":
-            for message in slow_tokenizer_warnings(build.resolver, build.runner, step):
-                warn(message)
-        shutil.rmtree(step.declaration.output, ignore_errors=True)
-        check_out_into(Path(step.declaration.output), result, result.listing)
-    output = request.finish(output)
-    _prepare_restores(request.home, _configuration(request)["labels"])
-    if step.stage == "download":  # later stages would repeat these
-        for message in dict.fromkeys(output.warnings):
+    """DVC calls this only on a cache miss or with --force, so the step is computed again."""
+    request, declared = _request(), declarations()[name]
+    settings, written = _configuration(request)["settings"][declared.settings_file], Path(declared.settings_file)
+    if not written.exists() or written.read_bytes() != json_bytes(settings):
+        raise UserError(f"{written} is out of date. Run `dvc repro` without -s, so that `configure` runs first.")
+    (output,) = replace(request, force="step", warns=False, into=Path(declared.output)).make(name)
+    configuration = _configuration(request)
+    _prepare_restores(request.home, configuration["labels"])
+    if name.startswith(("download", "tokenize@")):  # later stages would repeat their warnings
+        said = [] if name.startswith("download") else output.counts.get("notes", [])
+        for message in dict.fromkeys(one for one in output.warnings if one not in said + configuration["warnings"]):
             warn(message)
-    say(summary(output))
+    if text := summary(output):
+        say(text)
+
+
+def _check_graph() -> None:
+    """A stage that lists too few inputs would be served from DVC's cache after they have changed."""
+    own = read_declarations(DVC_YAML)
+    for name, declared in own.items():
+        if name in declarations() and not set(declared.deps) >= set(declarations()[name].deps):
+            raise UserError(
+                f"dvc.yaml is that of an earlier release: its {name} stage lacks an input. Run `lmstages init` on an "
+                "empty folder, and copy the dvc.yaml from there over yours."
+            )
 
 
 def _request() -> Request:
@@ -71,28 +74,16 @@ def _request() -> Request:
 
 def _configuration(request: Request) -> dict[str, Any]:
     def resolve_all(build: "Build") -> dict[str, Any]:
-        from stages.request.checks import warn_if_one_file_serves_both_roles
+        from stages.run.checks import warn_if_one_file_serves_both_roles
 
         build.pins.will_score = True
-        settings = {declared.settings_file: _settings_file(build, name) for name, declared in declarations().items()}
+        steps = map(build.resolver.step, declarations())
+        settings = {step.declaration.settings_file: build.runner.settings_file(step) for step in steps}
         warn_if_one_file_serves_both_roles(build.resolver, build.runner, [build.resolver.step("report")])
         labels = None if build.resolver.step("evaluate").skip_reason else build.labels()
         return {"settings": settings, "warnings": build.resolver.warnings + build.resolver.hints, "labels": labels}
 
     return request.ask(["configure", md5_of(DVC_YAML.read_bytes())], resolve_all)
-
-
-def _settings_file(build: "Build", name: str) -> dict[str, Any]:
-    """A dvc.yaml from an earlier release lists fewer inputs. There, any change upstream must change this file."""
-    step = build.resolver.step(name)
-    settings = build.runner.settings_file(step)
-    if not _is_declared_as_in_package(name):
-        settings["upstream"] = digest_of([build.runner.settings_file(earlier) for earlier in step.upstream()])
-    return settings
-
-
-def _is_declared_as_in_package(name: str) -> bool:
-    return read_declarations(DVC_YAML).get(name) == declarations()[name]
 
 
 def _prepare_restores(home: Home, labels: dict[str, Any] | None) -> None:

@@ -1,25 +1,58 @@
-"""The commands that list, relabel, remove and restore results, and those that share them."""
+"""`lmstages results`: list, relabel, remove and restore the results that the home keeps."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from typing import Any
 
-from stages.config.mappings import typed_entry
-from stages.messages import UserError, say
+from stages.config.overrides import typed_entry
+from stages.messages import UserError, say, wrapped
 from stages.reporting.formatting import number, printable, setting
-from stages.result import kept, old_formats
+from stages.reporting.rows import short_names
+from stages.result import kept
 from stages.result.result import Result
 from stages.result.store import ResultStore
-from stages.store import maintenance
-from stages.store.remote import Remote
+from stages.store.home import Home
 
 WHERE: dict[str, Any] = {
     "action": "append",
     "default": [],
     "metavar": "KEY=VALUE",
-    "help": "only results with this label or setting, such as tags.bits=4; may be repeated",
+    "help": "only results with this value, such as tags.bits=4",
 }
-_LISTED = ("perplexity", "kl_divergence")
-_UNDO = "`python -m stages.cache restore NAME` brings one back."
+_LISTED = {"perplexity": "perplexity", "kl_divergence": "KL"}
+_OFTEN_SHARED = ("protocol", "seqlen", "reference")
+UNDO = "`lmstages results restore NAME` brings one back."
+DRY_RUN: dict[str, Any] = {"action": "store_true", "help": "list what would go, and remove nothing"}
+
+
+def add_arguments(parser: ArgumentParser, name: str) -> None:
+    parser.add_argument("--where", **WHERE)
+    parser.add_argument("--removed", action="store_true", help="list the results that were removed")
+    parser.set_defaults(run=_on_the_store(_show), names=[])
+    actions = parser.add_subparsers(metavar="[ACTION]")
+    renaming = _add_action(actions, "rename", _rename, "change the name or the tags of results")
+    renaming.add_argument("new", nargs="?", metavar="NEW", help="the new name")
+    renaming.add_argument("--tag", action="append", default=[], metavar="NAME=VALUE", help="null deletes the tag")
+    add_remove(actions)
+    _add_action(actions, "restore", _restore, "bring removed results back")
+
+
+def add_remove(actions: Any) -> None:
+    _add_action(actions, "remove", _remove, "take results out of listings and reports").add_argument(
+        "-n", "--dry-run", **DRY_RUN
+    )
+
+
+def _add_action(actions: Any, name: str, run: Callable[[ResultStore, Namespace], None], text: str) -> ArgumentParser:
+    parser = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
+    parser.add_argument("names", nargs=1 if name == "rename" else "*", metavar="NAME", help="the results' name")
+    parser.add_argument("--where", **WHERE | {"dest": "action_where"})
+    parser.set_defaults(run=_on_the_store(run))
+    return parser
+
+
+def _on_the_store(run: Callable[[ResultStore, Namespace], None]) -> Callable[[Namespace], None]:
+    return lambda arguments: run(kept.open_store(Home.find()), arguments)
 
 
 def conditions(words: list[str]) -> list[tuple[str, str]]:
@@ -29,90 +62,84 @@ def conditions(words: list[str]) -> list[tuple[str, str]]:
 
 
 def listing(results: list[Result]) -> str:
+    """A table of results. Empty columns are left out, and settings that all rows share are named below it."""
     from tabulate import tabulate
 
-    rows = []
-    for result in results:
-        tags = " ".join(setting(key, value) for key, value in result.tags.items())
-        numbers = [number(key, result.metrics[key]) if key in result.metrics else "" for key in _LISTED]
-        settings = [str(result.settings.get(key) or "") for key in ("dataset", "protocol", "seqlen", "reference")]
-        state = "removed" if result.removed else "superseded" if result.superseded else ""
-        rows.append(list(map(printable, [result.name, tags, str(result.weights)[:8], *settings, *numbers, state])))
-    headers = ["name", "tags", "weights", "dataset", "protocol", "seqlen", "reference", "perplexity", "KL", ""]
-    return tabulate(rows, headers, disable_numparse=True)
+    names = short_names({str(name) for one in results for name in (one.name, one.settings.get("reference")) if name})
+    rows = [
+        {
+            "name": names[result.name],
+            "tags": " ".join(setting(key, value) for key, value in result.tags.items()),
+            "weights": str(result.weights)[:8],
+            **{key: str(result.settings.get(key) or "") for key in ("dataset", *_OFTEN_SHARED)},
+            **{
+                title: number(key, result.metrics[key]) if key in result.metrics else ""
+                for key, title in _LISTED.items()
+            },
+            "reference": names.get(result.settings.get("reference") or "", ""),
+            "": "removed" if result.removed else "superseded" if result.superseded else "",
+        }
+        for result in results
+    ]
+    shared = {key: rows[0][key] for key in _OFTEN_SHARED if rows[0][key] and len({row[key] for row in rows}) == 1}
+    keys = [key for key in rows[0] if key not in shared and any(row[key] for row in rows)]
+    table = tabulate([[printable(row[key]) for key in keys] for row in rows], keys, disable_numparse=True)
+    return (
+        table + "\n" + wrapped(f"Each has {', '.join(setting(*item) for item in shared.items())}.") if shared else table
+    )
 
 
-def show(store: ResultStore, arguments: Namespace) -> None:
+def _show(store: ResultStore, arguments: Namespace) -> None:
     results = [result for result in kept.all_results(store) if result.removed == arguments.removed]
     results = kept.matching(results, _wanted(arguments))
     if results:
         print(listing(results))
-    say(f"{_counted(results)} in {store.caches[0].root / 'results'}")
+    else:
+        say("There is no such result." if _wanted(arguments) or arguments.removed else "There are no results yet.")
 
 
-def remove(store: ResultStore, arguments: Namespace) -> None:
+def _remove(store: ResultStore, arguments: Namespace) -> None:
     results = _chosen(store, arguments, removed=False)
     for result in [] if arguments.dry_run else results:
         result.remove()
-    say(f"Would remove {_counted(results)}." if arguments.dry_run else f"Removed {_counted(results)}. {_UNDO}")
+    say(f"Would remove {counted(results)}." if arguments.dry_run else f"Removed {counted(results)}. {UNDO}")
 
 
-def restore(store: ResultStore, arguments: Namespace) -> None:
+def _restore(store: ResultStore, arguments: Namespace) -> None:
     results = _chosen(store, arguments, removed=True)
     for result in results:
         result.restore()
-    say(f"Restored {_counted(results)}.")
+    say(f"Restored {counted(results)}.")
 
 
-def rename(store: ResultStore, arguments: Namespace) -> None:
+def _rename(store: ResultStore, arguments: Namespace) -> None:
     tags = {key: None if value == "null" else typed_entry("tags", value) for key, value in conditions(arguments.tag)}
     if arguments.new is None and not tags:
         raise UserError("Give the new name, or --tag.")
     results = _chosen(store, arguments, removed=False)
     for result in results:
         result.relabel(arguments.new, {key.removeprefix("tags."): value for key, value in tags.items()} or None)
-    say(f"Relabelled {_counted(results)}.")
-
-
-def push(store: ResultStore, remote: Remote) -> None:
-    say(f"Pushed {maintenance.push(remote.store, remote) + store.push(remote)} files.")
-
-
-def pull(store: ResultStore, remote: Remote) -> None:
-    remote.check_exists()
-    count, before = store.pull(remote, only_damaged=True), {one.id: one for one in kept.all_results(store)}
-    count += store.pull(remote) + maintenance.pull(remote.store, remote)
-    old_formats.import_old_results(store)
-    changes: dict[str, list[Result]] = {name: [] for name in ("Added", "Removed", "Restored", "Relabelled")}
-    for result in kept.all_results(store):
-        if (old := before.get(result.id)) is None:
-            changes["Added"] += [] if result.removed else [result]
-        elif old.removed != result.removed:
-            changes["Removed" if result.removed else "Restored"].append(result)
-        elif (old.name, old.tags, old.size_label) != (result.name, result.tags, result.size_label):
-            changes["Relabelled"].append(result)
-    say(f"Pulled {count} files.")
-    for change, results in changes.items():
-        if results:
-            say(f"\n{change} {_counted(results)}:\n{listing(results)}" + f"\n{_UNDO}" * (change == "Removed"))
+    say(f"Relabelled {counted(results)}.")
 
 
 def _wanted(arguments: Namespace) -> list[tuple[str, str]]:
-    return [("name", name) for name in arguments.names] + conditions(arguments.where)
+    """The conditions that the names and --where set. --where may come before or after the action."""
+    words = vars(arguments).get("where", []) + vars(arguments).get("action_where", [])
+    return [("name", name) for name in arguments.names] + conditions(words)
 
 
 def _chosen(store: ResultStore, arguments: Namespace, *, removed: bool) -> list[Result]:
-    """They are printed too."""
+    """Find and print the results that the arguments name."""
     if not (wanted := _wanted(arguments)):
         raise UserError("Say which results you mean: give their names, or --where.")
     results = [result for result in kept.matching(kept.all_results(store), wanted) if result.removed == removed]
     if not results:
         what, flag = ("removed result", " --removed") if removed else ("result", "")
         words = " and ".join(f"{key}={value}" for key, value in wanted)
-        raise UserError(f"No {what} has {words}. `python -m stages.cache results{flag}` shows them all.")
+        raise UserError(f"No {what} has {words}. `lmstages results{flag}` shows them all.")
     print(listing(results))
     return results
 
 
-def _counted(results: list[Result]) -> str:
+def counted(results: list[Result]) -> str:
     return f"{len(results)} result{'s' * (len(results) != 1)}"

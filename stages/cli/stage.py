@@ -1,82 +1,80 @@
-"""The command line that every stage shares."""
+"""The arguments that every stage's command takes, and the requests that they make."""
 
-import argparse
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from typing import Any
+import os
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
 
-from stages.cli import dvc
-from stages.cli.errors import run_command
+from stages.cli import dvc, help
 from stages.cli.sweep import make_each
 from stages.config.overrides import from_params, from_words
-from stages.config.schema import GROUPS, KEYS
-from stages.keys import Kind
-from stages.request.request import Request
+from stages.messages import VERBOSE, UserError
+from stages.run.request import Request
 from stages.store.home import Home
-from stages.worker import collect_less_often
 
-Action = Callable[[list[Request], argparse.Namespace], None]
-
-
-def main(
-    stage: str, description: str | None, action: Action | None = None, flags: dict[str, dict[str, Any]] | None = None
-) -> None:
-    """`action` replaces `make_each`, and `flags` are the options that only this command has."""
-    parser = argparse.ArgumentParser(f"python -m stages.{stage}", description=description, add_help=False)
-    for flag, options in (flags or {}).items():
-        parser.add_argument(flag, **options)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="applied after those in params.yaml")
-    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination: seed=0,1 dataset=ptb,c4")
-    parser.add_argument("--defaults", action="store_true", help="ignore the project's params.yaml and conf/")
-    parser.add_argument("--force", action="store_true", help="compute the stage again, even if it is cached")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed configuration and stop")
-    parser.add_argument("-h", "--help", action="store_true", help="print this help and stop")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
-    parser.add_argument("--dvc", nargs="?", const="", help=argparse.SUPPRESS)
-    arguments = parser.parse_intermixed_args()
-
-    def work() -> None:
-        if arguments.dvc is not None:
-            dvc.run_step(f"{stage}@{arguments.dvc}" if arguments.dvc else stage)
-            return
-        if arguments.help:
-            print(parser.format_help(), _keys_help(), sep="\n")
-            return
-        requests = requests_from(arguments.overrides, sweep=arguments.multirun, defaults=arguments.defaults)
-        if arguments.cfg:
-            print("".join(map(_composed, requests)), end="")
-        elif action:
-            action(requests, arguments)
-        else:
-            make_each(stage, requests, arguments)
-
-    collect_less_often()
-    run_command(work)
+Action = Callable[[list[Request], Namespace], None]
+_TAKE_MODELS = ("evaluate", "score")  # by position
+# The short help leaves these out, and --help-all lists them.
+_MORE_FLAGS = {
+    ("--force",): "compute the stage again, even if it is cached",
+    ("-m", "--multirun"): "split every key's value at its commas, a name's or a tag's too",
+    ("--defaults",): "ignore the project's params.yaml and conf/",
+}
 
 
-def requests_from(words: Sequence[str], *, sweep: bool = False, defaults: bool = False) -> list[Request]:
+def add_arguments(parser: ArgumentParser, name: str, action: Action | None = None, operands: str = "") -> None:
+    """`action` takes the place of making the stage. `operands` are what the usage line shows before the keys."""
+    parser.usage = f"%(prog)s {operands or '[MODEL ...] ' * (name in _TAKE_MODELS)}[key=value ...] [options]"
+    parser.add_argument("overrides", nargs="*", help=SUPPRESS)
+    if name == "download":
+        parser.add_argument("--weights", action="store_true", help="also fetch the model and the reference")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show each stage, and every setting")
+    parser.add_argument("--help-all", action="store_true", help="list every key and option")
+    for flags in _MORE_FLAGS:
+        parser.add_argument(*flags, action="store_true", help=SUPPRESS)
+    parser.add_argument("-c", "--cfg", choices=["job"], help=SUPPRESS)
+    parser.add_argument("--dvc", nargs="?", const="", help=SUPPRESS)
+    action = action or (_download if name == "download" else partial(make_each, name))
+    parser.set_defaults(run=partial(_run, parser, name, action), takes_keys=True)
+
+
+def _run(parser: ArgumentParser, stage: str, action: Action, arguments: Namespace) -> None:
+    if arguments.verbose:
+        os.environ[VERBOSE] = "1"
+    if arguments.help_all:
+        more = {", ".join(flags): text for flags, text in _MORE_FLAGS.items()}
+        more["--cfg job"] = "print the composed configuration and stop"
+        print(parser.format_help() + "".join(f"  {flag:<16}{text}\n" for flag, text in more.items()))
+        print(help.all_keys())
+    elif arguments.dvc is not None:
+        dvc.run_step(f"{stage}@{arguments.dvc}" if arguments.dvc else stage)
+    elif arguments.cfg:
+        print("".join(map(_composed, _requests(stage, arguments))), end="")
+    else:
+        action(_requests(stage, arguments), arguments)
+
+
+def _requests(stage: str, arguments: Namespace) -> list[Request]:
+    """A request for each combination of the models and of the keys' values."""
+    words = arguments.overrides
+    models = [word for word in words if stage in _TAKE_MODELS and ("=" not in word or os.path.exists(word))]
+    each = from_words([word for word in words if word not in models], split_all=arguments.multirun)
+    if models and "model" in each[0]:
+        raise UserError(f"{models[0]!r} is taken for a model, but model= is set too. Give the models in one way.")
+    each = [{"model": model} | given for model in dict.fromkeys(models) for given in each] or each
     home = Home.find()
-    params = {} if defaults else from_params(home.params)
-    each = from_words(words, sweep=sweep)
-    return [Request(home, given, params, package_defaults=defaults, is_strict=True) for given in each]
+    params = {} if arguments.defaults else from_params(home.params)
+    request = Request(home, {}, params, package_defaults=arguments.defaults, is_strict=True)
+    return [replace(request, given=given) for given in each]
 
 
-def _keys_help() -> str:
-    from stages.config.compose import Conf
-
-    conf = Conf.read(Home.find().conf)
-    lines = ["keys (each dataset. key also exists under eval_dataset.):"]
-    for name, key in KEYS.items():
-        if name.startswith("eval_dataset."):
-            continue
-        choices = conf.options(name) if name in (*GROUPS, "recipe") else key.rules.choices
-        line = f"  {name:<29}{key.rules.help}"
-        if choices:
-            line += f": {', '.join(choices)}"
-        if key.rules.kind is not Kind.DEFINING:
-            line += f" ({key.rules.kind.value})"
-        lines.append(line)
-    return "\n".join([*lines, "", "`--cfg job` shows their values."])
+def _download(requests: list[Request], arguments: Namespace) -> None:
+    for build in (request.build() for request in requests if arguments.weights):
+        build.pins.will_score = True
+        for model in filter(None, [build.resolver.models.model, build.resolver.models.reference]):
+            model.fetch()
+    make_each("download", requests, arguments)
 
 
 def _composed(request: Request) -> str:

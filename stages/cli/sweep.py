@@ -5,51 +5,53 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stages import cluster
 from stages.cli.summary import summary
 from stages.config.overrides import to_word
-from stages.messages import UserError, say
-from stages.models.last_loaded import keeping_last_model
-from stages.request.output import Output
-from stages.request.request import Request
-from stages.run_options import OPTION_KEYS
+from stages.messages import UserError, say, say_if_verbose, wrapped
+from stages.models.model import keeping_last_model
+from stages.run.request import Output, Request
+from stages.scoring.run_options import OPTION_KEYS
+from stages.util import executor
 
-if TYPE_CHECKING:
-    from stages.request.build import Build
-
-Inspect = Callable[[Output], None]  # is given each output before its folder is printed
 _SCORING_STAGES = ("score", "evaluate", "report")
 _HOW_IT_LOADS = (*OPTION_KEYS, "device")
 _MODEL_KEYS = ("model", "revision", *_HOW_IT_LOADS)
 _REFERENCE_KEYS = ("reference", "reference_revision", *_HOW_IT_LOADS, "reference_dtype")
 
 
-def make_each(stage: str, requests: list[Request], arguments: Namespace, inspect: Inspect | None = None) -> None:
-    """In a sweep, a combination that fails does not stop the others."""
+def make_each(stage: str, requests: list[Request], arguments: Namespace) -> None:
+    for output in each_output(stage, requests, arguments):
+        if text := summary(output):
+            say(text)
+        print(output.folder, flush=True)
+
+
+def each_output(stage: str, requests: list[Request], arguments: Namespace) -> Iterator[Output]:
+    """The outputs in the order of the requests. In a sweep, a request that fails does not stop the others."""
     finished: dict[int, list[Output]] = {}
-    failed = printed = 0
-    for index, outcome in outcomes(stage, requests, arguments):
+    failed = given = 0
+    for index, outcome in _outcomes(stage, requests, arguments):
         if isinstance(outcome, UserError):
-            if not arguments.multirun:
+            if len(requests) == 1:
                 raise outcome
             failed += 1
-            say(f"Error: {outcome}")
+            say(wrapped(f"Error for {_what_varies(requests[index], requests)}: {outcome}"))
         finished[index] = [] if isinstance(outcome, UserError) else outcome
-        for output in finished[index]:
-            say(summary(output))
-        while printed in finished:
-            for output in finished[printed]:
-                if inspect:
-                    inspect(output)
-                print(output.folder, flush=True)
-            printed += 1
+        while given in finished:
+            yield from finished[given]
+            given += 1
     if failed:
         raise UserError(f"{failed} of {len(requests)} runs failed.")
 
 
-def outcomes(
+def _what_varies(request: Request, requests: list[Request]) -> str:
+    keys = [key for key, value in request.given.items() if any(one.given.get(key) != value for one in requests)]
+    return " ".join(to_word(key, request.given[key]) for key in keys)
+
+
+def _outcomes(
     stage: str, requests: list[Request], arguments: Namespace
 ) -> Iterator[tuple[int, list[Output] | UserError]]:
     """Each request's index, and its outputs or its error. All the references run first, and then each model's runs."""
@@ -68,8 +70,8 @@ def outcomes(
                 order.sort(key=lambda index: _values(requests[index], _MODEL_KEYS) != loaded)
         for number, index in enumerate(order, 1):
             request = requests[index]
-            if arguments.multirun:
-                say(f"[{number}/{len(requests)}] {' '.join(to_word(*item) for item in request.given.items())}")
+            if len(requests) > 1:
+                say_if_verbose(f"[{number}/{len(requests)}] {_what_varies(request, requests)}")
             yield index, errors.get(index) or _or_error(make, stage, request)
 
 
@@ -88,19 +90,16 @@ def _or_error(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _run_reference(request: Request) -> None:
-    def run(build: "Build") -> bool:
-        build.run_reference(request.forced if request.force else None)
-        return True
-
+    """Run only the request's reference. The request's keys are checked later, when its model is scored."""
     with _running():
-        request.ask("run the reference", run)  # a repeated sweep is answered from the memo
+        replace(request, is_strict=False, wants_files=False, warns=False).make("reference")
 
 
 @contextmanager
 def _running() -> Iterator[None]:
     with redirect_stdout(sys.stderr):  # stdout is for folders alone, but Ray and models' own code print there
         yield
-        cluster.disconnect()
+        executor.disconnect_ray()
 
 
 def _has_reference(request: Request) -> bool:

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from stages import loader_data
-from stages.libraries import has_slow_tokenizers
+from stages.compat import loader_data
 from stages.messages import UserError
-from stages.request.arguments import is_name
+from stages.run.arguments import is_name
+from stages.util.libraries import has_slow_tokenizers
 from stages.windows.samplers import Samples
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]

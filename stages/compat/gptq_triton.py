@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stages import loader_data
+from stages.compat import loader_data
 from stages.compat.common import as_rows
 from stages.messages import UserError
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from stages import loader_data
+from stages.compat import loader_data
 from stages.corpus.catalog import HUB_NAMES
 from stages.corpus.hub import full_id
 from stages.messages import UserError
@@ -44,7 +44,7 @@ def by_split(dataset: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def with_validation(dataset: dict[str, Any], share: float) -> dict[str, dict[str, Any]]:
-    """The same, except that a dataset with no validation split gives only train, less a seeded `share` for that."""
+    """The dataset's splits. Without a validation split, a seeded `share` of train is held out as one."""
     splits = by_split(dataset)
     if "train" not in splits:
         raise UserError(f"The dataset has no train split, only {' and '.join(splits)}. Name a file with train in it.")

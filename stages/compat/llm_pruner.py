@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stages import loader_data
+from stages.compat import loader_data
 from stages.compat.common import Repository, by_substring
 from stages.compat.losses import token_losses, with_progress
 from stages.messages import UserError

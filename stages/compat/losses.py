@@ -1,6 +1,6 @@
 """The perplexity loops of the drop-in loaders.
 
-They round as the originals do, in the dtype of the logits, so that a script's figure does not move with its import.
+They round as the originals do, in the dtype of the logits, so that a script's result does not move with its import.
 `stages.perplexity` is the one that is exact, and needs less memory.
 """
 

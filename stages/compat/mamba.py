@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from stages import loader_data
-from stages.compat import hub_ids
+from stages.compat import hub_ids, loader_data
 from stages.export.arrow import windows_dataset
-from stages.ragged import Ragged
 from stages.tokens import text8
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.tokenizer import as_tokenizer
+from stages.util.ragged import Ragged
 from stages.windows.chunkers import chunk
 
 TOKENIZER = "EleutherAI/gpt-neox-20b"

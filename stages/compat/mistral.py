@@ -12,16 +12,15 @@ from torch.utils.data import IterableDataset
 from transformers import BatchEncoding
 from typing_extensions import Self
 
-from stages import loader_data
-from stages.compat import hub_ids
+from stages.compat import hub_ids, loader_data
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.export.arrow import lists, windows_dataset
 from stages.messages import UserError
-from stages.ragged import Ragged
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import split_strict
 from stages.tokens.tokenizer import as_tokenizer
-from stages.windows import shuffle
+from stages.util.ragged import Ragged
+from stages.windows import chunkers
 from stages.windows.chunkers import chunk
 from stages.windows.plan import Plan
 
@@ -46,7 +45,7 @@ class IndexedDataset(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         order: Iterable[int] = range(len(self.plan))
         for seed, size in self.shuffles:
-            order = shuffle.buffered(order, seed, size)
+            order = chunkers.buffered(order, seed, size)
         for index in order:
             ids, overlap = self.plan.window(self.tokens.values, index).tolist(), self.plan.score_from[index]
             item = {"input_ids": ids} | {name: [value] * len(ids) for name, value in self.constants.items()}

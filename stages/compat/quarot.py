@@ -49,7 +49,7 @@ def evaluator(model: Any, testenc: Any, dev: Any, args: Any) -> float:
     with one_layer_at_a_time(model, dev):
         means = [token_losses(model, batch.to(dev)).float().mean(1) for batch in with_progress(batches)]
     perplexity = torch.cat(means).mean().exp().item()
-    # The script shows its figure only through this line, in the log that it has set up.
+    # The script shows its perplexity only through this line, in the log that it has set up.
     logging.info(f"{getattr(args, 'eval_dataset', 'wikitext2').upper()} PPL: {perplexity:.3f}")
     return perplexity
 

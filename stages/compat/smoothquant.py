@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stages import loader_data
+from stages.compat import loader_data
 from stages.compat.common import Repository, as_windows, check_truncates_on_the_right
 from stages.compat.losses import perplexity_of_window_means, with_progress
 from stages.messages import UserError
-from stages.windows.rows import unpadded
+from stages.windows.samplers import unpadded
 
 SHUFFLE_SEED = 42
 PILE_FILE = "val.jsonl.zst"

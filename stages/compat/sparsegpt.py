@@ -3,8 +3,8 @@
 from typing import Any
 
 from stages.compat.common import Pairs, Repository, TokenizerWrapper, by_substring, check_tokenizer_is_given, set_seed
-from stages.libraries import has_slow_tokenizers
 from stages.tokens.loading import load_tokenizer
+from stages.util.libraries import has_slow_tokenizers
 
 __all__ = ["get_c4", "get_loaders", "get_ptb", "get_tokenizer", "get_wikitext2", "set_seed"]
 

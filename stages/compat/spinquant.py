@@ -5,8 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stages import loader_data
-from stages.compat import quarot
+from stages.compat import loader_data, quarot
 from stages.compat.quarot import evaluator
 
 __all__ = ["CustomJsonDataset", "evaluator", "get_wikitext2"]

@@ -19,13 +19,11 @@ from omegaconf.errors import OmegaConfBaseException
 from typing_extensions import Self
 from yaml import YAMLError
 
-from stages.config.mappings import MAPPINGS, entries_in, is_entry
-from stages.config.overrides import Overrides, merged
+from stages.config.overrides import MAPPINGS, Overrides, entries_in, is_entry, merged
 from stages.config.recipes import Recipe
-from stages.config.schema import GROUPS, KEYS, Config
-from stages.config.validation import validate
+from stages.config.schema import GROUPS, KEYS, Config, validate
 from stages.messages import UserError
-from stages.paths import TEMPLATE
+from stages.util.files import TEMPLATE
 
 _HYDRA_NAMES = {"dataset": "dataset", "eval_dataset": "dataset@eval_dataset", "protocol": "protocol"}
 _lock = threading.Lock()
@@ -119,7 +117,7 @@ def _option(conf: Conf, group: str, name: Any) -> str:
     for option in (name, str(name).lower().replace("-", "_"), str(name).lower().replace("-", "")):
         if option in known:
             return option
-    advice = " For several, add -m." if "," in str(name) else ""
+    advice = ""
     if group.endswith("dataset") and ({"/", "."} & set(str(name)) or os.path.exists(str(name))):
         advice += f" For your own files set {group}.path, and for the hub's {group}=hub {group}.id."
     raise UserError(f"There is no {group} named {str(name)[:200]!r}. Choose from {', '.join(known)}.{advice}")
@@ -141,7 +139,7 @@ def _run_hydra(conf: Conf, groups: tuple[tuple[str, str], ...]) -> DictConfig:
 
 @contextmanager
 def _overlaid(conf: Conf) -> Iterator[str]:
-    """One folder for Hydra. A project's file replaces the package's, except that config.yaml is merged key by key."""
+    """Merge the project's conf/ over the package's in a temporary folder. config.yaml is merged key by key."""
     with tempfile.TemporaryDirectory(prefix="lmstages-conf-") as folder:
         for name, content in conf.files:
             path = Path(folder, name)
@@ -175,7 +173,7 @@ def _with_values(composed: DictConfig, values: Overrides) -> Any:
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
-    """Hydra keeps its state in singletons. Those of a caller's own app are set aside, and put back untouched."""
+    """Hide the Hydra singletons of a caller's own app during this block, and restore them afterwards."""
 
     def take() -> dict[type, Any]:
         names = ("GlobalHydra", "JobRuntime", "VersionBase")

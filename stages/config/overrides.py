@@ -16,14 +16,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.config.mappings import MAPPINGS, flat_entries, is_entry, typed_entry
 from stages.config.schema import GROUPS, KEYS
 from stages.messages import UserError
 
 Overrides = dict[str, Any]  # dotted key -> value
 
+_LISTED = (*GROUPS, "recipe", "model", "reference", "tokenizer", "revision", "reference_revision")
 _DECIMAL = re.compile(r"\d+(\.\d+|(\.\d+)?[eE]\+?\d+)")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
+MAPPINGS = {"tags": ("bits", 4), "chat_template_kwargs": ("enable_thinking", False)}  # each with an example
 
 
 def from_python(settings: Mapping[str, Any]) -> Overrides:
@@ -73,19 +74,19 @@ def from_yaml(text: bytes, path: str) -> dict[str, Any]:
     return content
 
 
-def from_words(words: Sequence[str], *, sweep: bool = False) -> list[Overrides]:
-    """One mapping, or with `sweep` one for each combination of the values."""
+def from_words(words: Sequence[str], *, split_all: bool = False) -> list[Overrides]:
+    """A mapping for each combination of the values. Free text, such as a name, is a list only with `split_all`."""
     choices = {}
     for word in words:
         key, equals, text = word.lstrip("+").partition("=")
         if not equals:
-            raise UserError(f"{word!r} is not of the form key=value. --help lists the keys.")
-        choices[key] = _values(_checked_key(key), text, sweep)
+            raise UserError(f"{word!r} is not of the form key=value. --help-all lists the keys.")
+        choices[key] = _values(_checked_key(key), text, split_all)
     return [from_python(dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values())]
 
 
 def merged(weak: Overrides, strong: Overrides) -> Overrides:
-    """Choosing another dataset or protocol drops what was set for the one that it replaces."""
+    """Lay `strong` over `weak`. Choosing another dataset or protocol drops the keys of the replaced one."""
     changed = [group for group in GROUPS if group in weak and group in strong and strong[group] != weak[group]]
     replaced = tuple(f"{group}." for group in changed)
     return {key: value for key, value in weak.items() if not key.startswith(replaced)} | strong
@@ -120,10 +121,14 @@ def _in_hydra_s_grammar(value: Any) -> str:
     return json.dumps(value)
 
 
-def _values(key: str, text: str, sweep: bool) -> list[Any]:
+def _values(key: str, text: str, split_all: bool) -> list[Any]:
     if is_entry(key) or KEYS[key].is_text:
-        # A comma parts a sweep's values, except within quotes or a glob's braces.
-        pieces = re.findall(r"""'[^']*'|"[^"]*"|(?:\{[^}]*}|[^,])+""", text) if sweep and text else [text]
+        # A comma parts a list's values, except within quotes or a glob's braces.
+        pieces = re.findall(r"""'[^']*'|"[^"]*"|(?:\{[^}]*}|[^,])+""", text)
+        is_list = split_all or key in _LISTED or (key in KEYS and KEYS[key].rules.choices)
+        is_list = is_list or (key.endswith("dataset.path") and all(map(_exists, pieces)))
+        is_real_path = key.endswith(("path", "model", "reference", "tokenizer")) and _exists(text)
+        pieces = pieces if is_list and pieces and not is_real_path else [text]
         return [
             typed_entry(key, _text(key, one)) if is_entry(key) and not _is_quoted(one) else _text(key, one)
             for one in pieces
@@ -138,13 +143,13 @@ def _values(key: str, text: str, sweep: bool) -> list[Any]:
 
     try:
         override = OverridesParser.create().parse_override(f"{key}={text}")
-        if not override.is_sweep_override():
-            return [override.value()]
-        if sweep:
-            return list(override.sweep_iterator())
+        return list(override.sweep_iterator()) if override.is_sweep_override() else [override.value()]
     except HydraException as error:
         raise UserError(f"{key}={text} cannot be read: {str(error).splitlines()[0]}") from None
-    raise UserError(f"{key}={text} gives several values. Add -m to run each of them.")
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))
 
 
 def _text(key: str, text: str) -> str | None:
@@ -185,6 +190,35 @@ def _checked_key(key: str) -> str:
     if key not in KEYS and not is_entry(key):
         close = [name for name in KEYS if name.endswith(f".{key}")]
         close += difflib.get_close_matches(str(key), KEYS, 1)
-        advice = f"Did you mean {close[0]}?" if close else "`python -m stages.sample --help` lists them."
+        advice = f"Did you mean {close[0]}?" if close else "`lmstages sample --help-all` lists them."
         raise UserError(f"There is no setting named {key}. {advice}")
     return key
+
+
+def is_entry(key: str) -> bool:
+    return isinstance(key, str) and "." in key and key.partition(".")[0] in MAPPINGS
+
+
+def flat_entries(key: str, entries: Any) -> dict[str, Any]:
+    if not isinstance(entries, Mapping):
+        name, value = MAPPINGS[key]
+        examples = f"{key}.{name}={str(value).lower()} or {key}={ {name: value}!r}"
+        raise UserError(f"{key} must be names with values, as in {examples}, not {entries!r}.")
+    return {f"{key}.{name}": value for name, value in entries.items()}
+
+
+def entries_in(key: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    own = {name: value for name, value in overrides.items() if name.startswith(f"{key}.") and value is not None}
+    return {name.removeprefix(f"{key}."): value for name, value in own.items()}
+
+
+def typed_entry(key: str, text: Any) -> Any:
+    """A typed value is a number or a truth value only if that is written the same way, so 007 and 1.10 stay text."""
+    if not isinstance(text, str):
+        return text
+    if re.fullmatch(r"0|-?[1-9]\d{0,17}", text):
+        return int(text)
+    if re.fullmatch(r"-?\d+\.\d+|\de-\d+", text) and repr(float(text)) == text:
+        return float(text)
+    # A template would take the text False for true.
+    return {"true": True, "false": False}.get(text if key.startswith("tags") else text.lower(), text)

@@ -10,16 +10,20 @@ from typing import Any
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.corpus.documents import DETOKENIZE_BY, DOCUMENTS, LINE_FORMATS
 from stages.corpus.sources import OWN_DATA, SOURCES
-from stages.keys import Kind, Rules, key
-from stages.run_options import DTYPES, RunOptions
+from stages.messages import UserError
+from stages.result.result import check_tags
 from stages.scoring.metrics import RESERVED_NAMES
+from stages.scoring.run_options import DTYPES, RunOptions
 from stages.tokens.passages import PASSAGE_RULES
+from stages.util.keys import Kind, Rules, key
 from stages.windows.chunkers import CHUNKERS
 from stages.windows.protocols import BOS, WINDOWS
-from stages.windows.sampler_names import SAMPLERS
-from stages.windows.samplers import MOST_SAMPLES
+from stages.windows.rows import SAMPLERS, SPLIT_SAMPLERS
+from stages.windows.samplers import MAX_SAMPLES
 
-_MOST_LENGTH = 2**31  # tokens in a window
+_MAX_LENGTH = 2**31  # tokens in a window
+_READ_BY_A_MIXTURE = ("name", "source", "sources", "split", "eval_split")
+_REQUIRED = {"files": ("path", "a file, a folder or a glob"), "hub": ("id", "such as Salesforce/wikitext")}
 
 
 @dataclass(kw_only=True)
@@ -68,7 +72,7 @@ class Dataset:
         None,
         "How many more samples a split sampler draws from the last tenth",
         at_least=1,
-        at_most=MOST_SAMPLES,
+        at_most=MAX_SAMPLES,
         role="train",
         stage="sample",
     )
@@ -80,7 +84,7 @@ class Dataset:
         None,
         "Evaluate on so many random spans of documents",
         at_least=1,
-        at_most=MOST_SAMPLES,
+        at_most=MAX_SAMPLES,
         role="eval",
         stage="detokenize",
     )
@@ -109,7 +113,7 @@ class Protocol:
         None,
         "The default window length; null is 2048, or the model's context for rolling windows",
         at_least=1,
-        at_most=_MOST_LENGTH,
+        at_most=_MAX_LENGTH,
         stage="chunk",
     )
     stride: int | None = key(None, "The default stride; null for a protocol with no overlap", at_least=1, stage="chunk")
@@ -146,14 +150,14 @@ class Config(RunOptions):
         None,
         "Window length; null is the protocol's, else sample_seqlen, or the model's context if that is smaller",
         at_least=1,
-        at_most=_MOST_LENGTH,
+        at_most=_MAX_LENGTH,
         stage="chunk",
     )
     sample_seqlen: int = key(
         2048,
         "The default length of a sample or training chunk",
         at_least=1,
-        at_most=_MOST_LENGTH,
+        at_most=_MAX_LENGTH,
         role="train",
         stage="chunk",
     )
@@ -165,7 +169,7 @@ class Config(RunOptions):
         stage="chunk",
     )
     nsamples: int = key(
-        128, "The number of calibration samples", at_least=1, at_most=MOST_SAMPLES, role="train", stage="sample"
+        128, "The number of calibration samples", at_least=1, at_most=MAX_SAMPLES, role="train", stage="sample"
     )
     seed: int = key(0, "The seed of the calibration draw", at_least=0, role="train", stage="sample")
     chunker: str = key("pack", "How training chunks are cut", choices=CHUNKERS, role="train", stage="detokenize")
@@ -177,7 +181,7 @@ class Config(RunOptions):
         None,
         "The width of a padded chunk; null is seqlen",
         at_least=1,
-        at_most=_MOST_LENGTH,
+        at_most=_MAX_LENGTH,
         role="train",
         stage="chunk",
     )
@@ -261,3 +265,46 @@ def _all_keys() -> dict[str, Key]:
 
 
 KEYS = _all_keys()  # by dotted name
+
+
+def validate(config: Config) -> None:
+    for name, declared in KEYS.items():
+        if name not in GROUPS:
+            declared.rules.check(name, config.value(name))
+    _check_dataset("dataset", config.dataset)
+    _check_dataset("eval_dataset", config.eval_dataset)
+    _check_sampler(config.dataset)
+    check_tags(config.tags or {})
+    if config.name is not None and not config.name.strip():
+        raise UserError("name is empty. Give one, or leave it out.")
+    if config.protocol.windows == "replies" and config.protocol.documents != "rows":
+        raise UserError("protocol.windows=replies needs protocol.documents=rows. Start from protocol=chat.")
+    if config.protocol.passage and config.protocol.windows != "passages":
+        raise UserError("protocol.passage needs protocol.windows=passages. Start from protocol=lambada.")
+
+
+def check_source_is_named(group: str, dataset: Dataset) -> None:
+    """Apart from `validate`, since `--cfg` may show a dataset that is not complete yet."""
+    if dataset.source in _REQUIRED:
+        name, advice = _REQUIRED[dataset.source]
+        if not getattr(dataset, name):
+            raise UserError(f"{group}={dataset.source} needs {group}.{name}: {advice}.")
+
+
+def _check_sampler(dataset: Dataset) -> None:
+    if dataset.validation_samples and dataset.sampler not in SPLIT_SAMPLERS:
+        raise UserError(f"dataset.validation_samples needs dataset.sampler to be one of {', '.join(SPLIT_SAMPLERS)}.")
+    if dataset.sampler == "characters" and (dataset.documents in ("rows", "articles") or dataset.encoding == "text8"):
+        raise UserError("dataset.sampler=characters needs the rows joined into one text, and the model's tokenizer.")
+
+
+def _check_dataset(group: str, dataset: Dataset) -> None:
+    for name, value in vars(dataset).items():
+        key = KEYS[f"{group}.{name}"]
+        if value == key.default:
+            continue
+        if key.rules.sources and dataset.source not in key.rules.sources:
+            choices = " or ".join(f"{group}={source}" for source in key.rules.sources)
+            raise UserError(f"{group}={dataset.name} never reads {group}.{name}. Leave it out, or set {choices}.")
+        if dataset.source == "mixture" and name not in _READ_BY_A_MIXTURE:
+            raise UserError(f"A mixture never reads {group}.{name}. Set {name} for each entry of {group}.sources.")

@@ -1,7 +1,13 @@
 """The published corpora: where each split's files are, their hashes, and where a local copy goes."""
 
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import Any
+
+from stages.messages import UserError
+
+# Most topics are also sections of longer ones. These two stand alone, so their text is not in the train split.
+TEST_TOPICS = ("debugger", "formatstrings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,3 +240,17 @@ HUB_NAMES: dict[tuple[str, str | None], str] = {
     **{("EleutherAI/lambada_openai", subset): "lambada_openai" for subset in (None, "default")},
     ("afmck/text8", None): "text8",
 }
+
+
+def pydocs_path() -> str:
+    module = find_spec("pydoc_data.topics") if find_spec("pydoc_data") else None
+    if module is None or module.origin is None:
+        raise UserError("This Python was installed without pydoc_data, the text of dataset=pydocs. Choose another.")
+    return module.origin
+
+
+def pydocs_rows(split: str) -> list[str]:
+    from pydoc_data.topics import topics
+
+    chosen = (topics[name] for name in sorted(topics) if (name in TEST_TOPICS) == (split == "test"))
+    return list(dict.fromkeys(chosen))

@@ -1,6 +1,6 @@
 """Undo the word splitting of WikiText and PTB, by the rules of GLM, Megatron and lm-evaluation-harness.
 
-Published figures depend on the rules' quirks, so those stay: a lone `N` becomes `1`, and quotes pair up by count.
+Published perplexities depend on the rules' quirks, so those stay: a lone `N` becomes `1`, and quotes pair up by count.
 """
 
 import re

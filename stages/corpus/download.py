@@ -1,6 +1,7 @@
 """Fetch or open the files that `sources.locate` found, and store their rows."""
 
 import hashlib
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from stages.corpus import fetch, filenames, hub, pydocs, streams
+from stages.corpus import catalog, filenames, hub, streams
 from stages.corpus.readers.fields import NO_DOMAIN, Reading
 from stages.corpus.readers.rows import read_file
-from stages.corpus.splitting import held_out, held_out_by_content
 from stages.corpus.unparsed import UnparsedRows, write_unparsed
 from stages.messages import UserError, progress
-from stages.ragged import Ragged
-from stages.spans import Spans
+from stages.util.ragged import Ragged
+from stages.util.spans import Spans
 
-MOST_DOMAINS = 1000
+MAX_DOMAINS = 1000
 NAMED_FILES = 5  # for which the counts give details
 
 
@@ -34,9 +34,9 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
         kept = np.ones(read, bool)
         if "percent" in key:
             streams.write(_part(_move(out, Path(scratch, "whole")), *key["percent"]), out)
-        if "carve" in key:
+        if "hold_out" in key:
             whole = _move(out, Path(scratch, "train"))
-            kept = _kept_rows(whole, **key["carve"])
+            kept = _kept_rows(whole, **key["hold_out"])
             streams.write(streams.select(streams.read(whole), kept), out)
     file_of_row = np.repeat(np.arange(len(rows_per_file)), rows_per_file)
     if "domains" in local or reading.domain_field:
@@ -64,7 +64,7 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
 def write_lines(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[str, Any] | None:
     """Store a published shard unparsed, if it is one file of plain JSON Lines, and count its rows."""
     paths = [Path(path) for path in local["paths"]]
-    if len(paths or key["files"]) != 1 or "carve" in key or not (paths or "repo" in key["origin"]):
+    if len(paths or key["files"]) != 1 or "hold_out" in key or not (paths or "repo" in key["origin"]):
         return None
     out.mkdir(parents=True, exist_ok=True)
     md5 = write_unparsed((paths or _fetch(key, local["copy"], out))[0], out)
@@ -86,13 +86,13 @@ def _notes(reading: Reading) -> list[str]:
 
 
 def _write_domains(labels: list[str], reading: Reading, out: Path) -> None:
-    """Here a span counts rows, and each row has its own."""
+    """Write the domain of each row. In this stage, a span counts rows and not bytes."""
     names = sorted(set(labels))
     if reading.domain_field and names == [NO_DOMAIN]:
         raise UserError(f"No row has a field {reading.domain_field!r}. Set dataset.domain to folder, file or a field.")
-    if len(names) > MOST_DOMAINS:
+    if len(names) > MAX_DOMAINS:
         raise UserError(
-            f"dataset.domain gives {len(names):,} domains; the limit is {MOST_DOMAINS:,}. Use a coarser one."
+            f"dataset.domain gives {len(names):,} domains; the limit is {MAX_DOMAINS:,}. Use a coarser one."
         )
     numbers = {name: number for number, name in enumerate(names)}
     Spans(names, np.array([(row, numbers[label]) for row, label in enumerate(labels)], np.int64)).save(out)
@@ -102,7 +102,7 @@ def _read(
     key: dict[str, Any], local: dict[str, Any], reading: Reading, scratch: Path, rows_per_file: list[int]
 ) -> Iterator[streams.Piece]:
     if "pydocs" in key:
-        yield streams.piece_of(pydocs.rows(key["pydocs"]))
+        yield streams.piece_of(catalog.pydocs_rows(key["pydocs"]))
         return
     paths = [Path(path) for path in local.get("paths", [])]
     if not paths:
@@ -138,11 +138,11 @@ def _fetch(key: dict[str, Any], copy: list[str] | None, scratch: Path) -> list[P
     if key.get("caveat"):
         advice = f"{key['caveat']} {advice}"
     if pattern := key.get("pattern"):
-        _, hashes, _ = fetch.list_repo(origin["repo"], origin["revision"], advice)
+        _, hashes, _ = hub.list_repo(origin["repo"], origin["revision"], advice)
         files = [(name, hashes[name]) for name in filenames.matching(pattern, sorted(hashes))]
         if not files:
             raise UserError(f"{origin['repo']} has no files named {pattern}. {advice}")
-    return [fetch.fetch(origin, name, digest, scratch, advice) for name, digest in files]
+    return [hub.fetch(origin, name, digest, scratch, advice) for name, digest in files]
 
 
 def _why_not_canonical(key: dict[str, Any], rows: Ragged | UnparsedRows) -> str | None:
@@ -160,7 +160,7 @@ def _why_not_canonical(key: dict[str, Any], rows: Ragged | UnparsedRows) -> str 
         if digest.hexdigest() == published["sha256"]:
             return None
         reason = "its text differs"
-    return f"The local copy of {published['name']} is not canonical: {reason}. Figures may differ from published ones."
+    return f"The local copy of {published['name']} is not canonical: {reason}. Results may differ from published ones."
 
 
 def _move(folder: Path, to: Path) -> Ragged:
@@ -171,7 +171,7 @@ def _move(folder: Path, to: Path) -> Ragged:
 
 
 def _part(rows: Ragged, first: int, last: int) -> Iterator[streams.Piece]:
-    """One row: the text between two percentages of the whole."""
+    """Yield the text between two percentages of the whole, as a single row."""
     start, stop = (streams.character_start(rows, len(rows.values) * percent // 100) for percent in (first, last))
     for position in range(start, stop, streams.PIECE_BYTES):
         yield streams.piece(rows.read(position, min(position + streams.PIECE_BYTES, stop)).tobytes())
@@ -182,3 +182,30 @@ def _kept_rows(rows: Ragged, keep: str, share: float, seed: int, by_content: boo
     validation = np.zeros(len(rows), bool)
     validation[held_out_by_content(rows, share, seed) if by_content else held_out(len(rows), share, seed)[1]] = True
     return validation if keep == "validation" else ~validation
+
+
+def held_out(count: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The train and validation indices that `datasets`' `train_test_split` picks with this seed, in row order."""
+    size = math.ceil(count * share)
+    if not 0 < size < count:
+        raise UserError(
+            f"dataset.validation_share={share} of {count:,} rows leaves no rows for training or for validation. "
+            "Change the share, give a validation file, or set dataset.lines=true to make each line of a txt file a row."
+        )
+    order = np.random.default_rng(seed).permutation(count)
+    return np.sort(order[size:]), np.sort(order[:size])
+
+
+def held_out_by_content(rows: Ragged, share: float, seed: int) -> np.ndarray:
+    """The validation indices, each decided by its own row. Adding rows moves none, and equal rows stay together."""
+    held = []
+    for index in range(len(rows)):
+        row = rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes()
+        if int.from_bytes(hashlib.sha256(b"%d %b" % (seed, row)).digest()[:8], "big") < share * 2**64:
+            held.append(index)
+    if not 0 < len(held) < len(rows):
+        raise UserError(
+            f"dataset.validation_share={share} holds out {len(held):,} of these {len(rows):,} rows by their content. "
+            "Change the share, so that there are rows both for training and for validation."
+        )
+    return np.array(held)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stages.corpus import filenames
-from stages.files import read_json
 from stages.messages import UserError
+from stages.util.files import read_json
 
 _MAGIC = re.compile(r"[*?[]|\{.*,")
 _NEVER_ENTERED = ("__pycache__", "__MACOSX")
@@ -53,7 +53,7 @@ def find(given: str) -> Found:
 
 
 def _root_and_pattern(given: str) -> tuple[Path, str]:
-    """Only what the user typed is a pattern, and of that not the folders that exist under their very names."""
+    """Split a typed path into a folder and a glob. A folder that exists under its literal name is no pattern."""
     parts = list(Path(os.path.normpath(given)).parts)
     root = Path(os.path.expanduser(parts.pop(0)) if given.startswith("~") else "")
     while len(parts) > 1 and (not _MAGIC.search(parts[0]) or (root / parts[0]).is_dir()):

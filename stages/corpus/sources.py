@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stages.corpus import filenames, folders, hub, local_copies, pydocs, split_names
-from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS
-from stages.external import Pins
-from stages.files import digest_of
+from stages.corpus import catalog, filenames, folders, hub
+from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS, Corpus, Split
 from stages.messages import UserError
+from stages.util.external import Pins
+from stages.util.files import digest_of
 
 SOURCES = ("pydocs", *CORPORA, "files", "hub")
 ALL = "all"  # as a split: every row
 OWN_DATA = ("files", "hub")
-_MOST_LISTED = 100  # files in a cache key. Beyond that it holds one digest of them all
+_MAX_LISTED = 100  # files in a cache key. Beyond that it holds one digest of them all
 MAY_HOLD_CONVERSATIONS = (*OWN_DATA, *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
 
 
@@ -57,7 +57,7 @@ class _Source:
 
 
 def splits(query: SplitQuery, pins: Pins) -> list[str]:
-    """The splits that exist without carving one out. Train, validation and test come first."""
+    """The splits that exist without holding rows out. Train, validation and test come first."""
     found = _source(query, pins).splits
     return [split for split in dict.fromkeys(["train", "validation", "test", *found]) if split in found]
 
@@ -71,10 +71,10 @@ def locate(query: SplitQuery, pins: Pins) -> Located:
         split = next((name for name in ("test", "validation") if name in source.splits), fallback)
     if split in ("validation", "train-rest") and "validation" not in source.splits and "train" in source.splits:
         train = source.locate("train")
-        carve = {"keep": split, "share": query.validation_share, "seed": query.split_seed}
+        hold_out = {"keep": split, "share": query.validation_share, "seed": query.split_seed}
         if query.split_by_content:
-            carve["by_content"] = True
-        return replace(train, key={**train.key, "carve": carve})
+            hold_out["by_content"] = True
+        return replace(train, key={**train.key, "hold_out": hold_out})
     if split == "train-rest" or (split == "test" and source.one_file):
         split = "train"
     if split not in source.splits:
@@ -92,7 +92,7 @@ def _source(query: SplitQuery, pins: Pins) -> _Source:
     if query.source == "hub":
         return _hub(query, pins)
     if query.source == "pydocs":
-        path = pydocs.path()
+        path = catalog.pydocs_path()
         digest = pins.digest(Path(path))
         return _Source(["train", "test"], lambda split: Located({"pydocs": split, "sha256": digest}, {}, [path]))
     return _published(query.source, pins)
@@ -114,7 +114,7 @@ def _files(query: SplitQuery, pins: Pins) -> _Source:
         key, local = _labelled({"contents": _contents(digests)}, {"paths": list(digests)}, query, names, found.root)
         others = {other: names for other, names in files.items() if split not in (other, ALL)}
         others["left out"] = sorted(set(found.left_out) - set(everything))
-        warnings = _doubts(query, found.root, others["left out"], [] if split == ALL else files.get("train", []))
+        warnings = _file_warnings(query, found.root, others["left out"], [] if split == ALL else files.get("train", []))
         return Located(key, local, found.folders, files=digests, names=names, others=others, warnings=warnings)
 
     return _Source(list(files), locate, one_file=len(everything) == 1 and not found.is_dataset_dict)
@@ -125,12 +125,12 @@ def _by_split(found: folders.Found, from_names: bool) -> dict[str, list[str]]:
         splits: dict[str, list[str]] = {}
         for name in found.data:
             splits.setdefault(name.partition("/")[0], []).append(name)
-        standard = {split_names.SPLITS.get(split, split): split for split in splits}
+        standard = {filenames.SPLITS.get(split, split): split for split in splits}
         return splits if len(standard) < len(splits) else {split: splits[own] for split, own in standard.items()}
-    return split_names.by_split(found.data) if from_names and len(found.data) > 1 else {"train": found.data}
+    return filenames.by_split(found.data) if from_names and len(found.data) > 1 else {"train": found.data}
 
 
-def _doubts(query: SplitQuery, root: str, left_out: list[str], train: list[str]) -> list[str]:
+def _file_warnings(query: SplitQuery, root: str, left_out: list[str], train: list[str]) -> list[str]:
     """Warnings about files that the user may have meant otherwise."""
     warnings = []
     pointers = [os.path.join(root, name) for name in left_out if name.endswith(".dvc")]
@@ -143,7 +143,7 @@ def _doubts(query: SplitQuery, root: str, left_out: list[str], train: list[str])
             f"{query.path}: left out {len(unknown)} of its files, such as {unknown[0]}, that are not "
             f"{filenames.NEEDED}. A glob, such as '**/*.{{py,md}}', takes every file that it matches."
         )
-    unmarked = [name for name in train if split_names.looks_marked(name) and split_names.split_of(name) != "train"]
+    unmarked = [name for name in train if filenames.looks_marked(name) and filenames.split_of(name) != "train"]
     if unmarked and query.splits_from_names and len(train) > 1:
         warnings.append(
             f"{query.path}: {unmarked[0]} is read as training data, since the names do not clearly mark splits. To "
@@ -155,7 +155,7 @@ def _doubts(query: SplitQuery, root: str, left_out: list[str], train: list[str])
 def _labelled(
     key: dict[str, Any], local: dict[str, Any], query: SplitQuery, names: list[str], root: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A key and what this machine needs, with how the files are read and how their rows get a domain."""
+    """Add to a cache key, and to the local paths, the settings for reading the files and labelling domains."""
     key = key | {"text_field": query.text_field, "lines": "plain" if query.lines else None}
     if query.domain not in ("file", "folder"):
         return (key | {"domain_field": query.domain} if query.domain else key), local
@@ -170,7 +170,7 @@ def _hub(query: SplitQuery, pins: Pins) -> _Source:
     known = HUB_NAMES.get((repo, subset))
     if known and revision is None and query.text_field in (None, "text", "sentence"):
         corpus = CORPORA[known]
-        places = [local_copies.find(corpus, split) for split in corpus.splits]
+        places = [find_copy(corpus, split) for split in corpus.splits]
         watched = [path for _, seen in places for path in seen]
         if any(paths for paths, _ in places):
             return _published(known, pins)
@@ -184,7 +184,7 @@ def _hub(query: SplitQuery, pins: Pins) -> _Source:
         return Located(key, local, watched, commit=found["commit"], names=names)
 
     everything = {name: digest for files in found["splits"].values() for name, digest in files}
-    one_file = len(everything) == 1 and not split_names.split_of(next(iter(everything)))
+    one_file = len(everything) == 1 and not filenames.split_of(next(iter(everything)))
     return _Source(list(found["splits"]), locate, one_file)
 
 
@@ -193,7 +193,7 @@ def _published(name: str, pins: Pins) -> _Source:
 
     def locate(split_name: str) -> Located:
         split = corpus.splits[split_name]
-        paths, watched = local_copies.find(corpus, split_name)
+        paths, watched = find_copy(corpus, split_name)
         files = _digests(list(map(str, paths)), pins)
         key: dict[str, Any] = {"text_field": corpus.text_field, "lines": corpus.lines}
         if name == "text8":
@@ -205,7 +205,7 @@ def _published(name: str, pins: Pins) -> _Source:
         else:
             key |= {"origin": corpus.origin, "files": list(map(list, split.files.items()))}
             key |= {"pattern": split.pattern, "caveat": corpus.caveat}
-        local = {"paths": list(map(str, paths)), "copy": local_copies.places(corpus, split)[0]}
+        local = {"paths": list(map(str, paths)), "copy": places_of_copy(corpus, split)[0]}
         return Located(key, local, watched, files=files)
 
     return _Source(list(corpus.splits), locate)
@@ -214,7 +214,7 @@ def _published(name: str, pins: Pins) -> _Source:
 def _contents(digests: dict[str, str]) -> Any:
     """Each file's format, compression and hash. The rest of its name decides nothing."""
     contents = [[*filenames.kind(path), digest] for path, digest in digests.items()]
-    return contents if len(contents) <= _MOST_LISTED else digest_of(contents)
+    return contents if len(contents) <= _MAX_LISTED else digest_of(contents)
 
 
 def _digests(paths: list[str], pins: Pins) -> dict[str, str]:
@@ -227,3 +227,35 @@ def _digests(paths: list[str], pins: Pins) -> dict[str, str]:
         except PermissionError:
             raise UserError(f"{path} cannot be read: check its permissions.") from None
     return digests
+
+
+def places_of_copy(corpus: Corpus, split: Split) -> list[list[str]]:
+    """The sets of files in LMSTAGES_DATA that can stand for this split, best first."""
+    own_names = [f"{corpus.folder}/{Path(name).name}" for name in split.files]
+    files = [[copy] for copy in split.copies if not copy.endswith("/")]
+    whole_folders = [[copy] for copy in split.copies if copy.endswith("/")]
+    return [place for place in (*files, own_names, *whole_folders) if place]
+
+
+def find_copy(corpus: Corpus, split_name: str) -> tuple[list[Path], list[str]]:
+    """The local copy's files, if there is one, and the paths looked at."""
+    if not (data := os.environ.get("LMSTAGES_DATA")):
+        return [], []
+    root = Path(os.path.abspath(os.path.expanduser(data)))
+    if not root.is_dir():
+        raise UserError(f"LMSTAGES_DATA is {data}, which is not a folder. Correct it or unset it.")
+    watched: list[str] = []
+    for place in places_of_copy(corpus, corpus.splits[split_name]):
+        paths = [root / name for name in place]
+        watched += map(str, paths)
+        if place[0].endswith("/") and paths[0].is_dir():
+            found = folders.find(str(paths[0]))
+            names = found.data
+            if sum(place[0] in split.copies for split in corpus.splits.values()) > 1:  # the splits share the folder
+                names = [name for name in names if (filenames.split_of(name) or "train") == split_name]
+            elif not names:
+                raise filenames.no_data(str(paths[0]), found.left_out)
+            return list(map(Path, found.paths(names))), watched + found.folders
+        if all(path.is_file() for path in paths):
+            return paths, watched
+    return [], watched

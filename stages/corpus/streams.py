@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.ragged import Ragged, RaggedWriter
+from stages.util.ragged import Ragged, RaggedWriter
 
 PIECE_BYTES = 4 << 20
 
@@ -118,7 +118,7 @@ def file_lines(rows: Ragged, style: str, count: int | None = None) -> Stream:
 
 
 def _indent(stream: Stream, count: int) -> Stream:
-    """A space before each row: it is added to the row before, whose end then moves back."""
+    """Put a space before each row, by adding the space to the previous row and moving that row's end back."""
     inner = np.arange(count) < count - 1
     moved = ((values, ends - marked) for values, ends, marked in _marked(append(stream, " ", inner), inner))
     return chain([piece(b" ")] if count else [], moved)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.background import in_background
 from stages.corpus import filenames
 from stages.corpus.readers import opening
 from stages.messages import UserError, progress
+from stages.util.executor import in_background
 
 FILES = ("rows.jsonl", "offsets.npy")
 _STARTS = (b'{"text":"', b'{"text": "')
@@ -35,7 +35,7 @@ class UnparsedRows:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Those of the lines, which are never shorter than their text."""
+        """The length of each line, which is an upper bound on the length of the line's text."""
         return np.diff(self.offsets)
 
     def text(self, index: int) -> str:

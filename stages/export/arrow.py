@@ -11,8 +11,8 @@ import pyarrow as pa
 from datasets import Dataset, config
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stages.files import atomic_file
-from stages.ragged import Ragged
+from stages.util.files import atomic_file
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 
 BLOCK = 1 << 19  # tokens in a record batch
@@ -46,7 +46,7 @@ def windows_dataset(
 
 
 def _holds(path: Path, batches: Iterator[Any]) -> bool:
-    """Whether the file has exactly these batches. One that is missing, cut short or altered does not."""
+    """Whether the file has exactly these batches. False if the file is missing, truncated or altered."""
     with suppress(OSError, ValueError, pa.ArrowException), pa.OSFile(str(path)) as file:
         for stored, batch in zip(pa.ipc.open_stream(file), batches, strict=True):
             stored.validate(full=True)

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from stages.files import read_json
 from stages.messages import UserError
+from stages.util.files import read_json
 
 DEFERRED = "This dataset is tokenized only as it is drawn from. Add dataset.defer=false to tokenize it all."
 

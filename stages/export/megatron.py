@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from stages.export.manifests import DEFERRED, manifest_of
-from stages.files import atomic_file
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.files import atomic_file
+from stages.util.ragged import Ragged
 from stages.windows.chunkers import separated
 from stages.windows.specials import lacks_eos
 
@@ -25,7 +25,7 @@ def write_megatron(folder: Path | str, prefix: Path | str, eod: int | None = Non
 
 
 def write_indexed(tokens: Ragged, vocab_size: int, prefix: Path | str, eod: int | None = None) -> None:
-    """The same for any documents whose ids are below `vocab_size`."""
+    """Write `PREFIX.bin` and `PREFIX.idx` for any documents whose ids are below `vocab_size`."""
     if eod is not None:
         vocab_size = max(vocab_size, eod + 1)
     if vocab_size < 65_500:  # Megatron's own threshold

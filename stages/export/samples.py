@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from stages.export.manifests import manifest_of
-from stages.files import atomic_file
 from stages.messages import UserError
-from stages.ragged import Ragged
-from stages.tokens.slow.rules import MARK, rules_of
-from stages.windows.rows import unpadded
+from stages.tokens.slow.encoder import MARK, rules_of
+from stages.util.files import atomic_file
+from stages.util.ragged import Ragged
+from stages.windows.samplers import unpadded
 
 
 def to_dataset(samples: Any) -> Any:

@@ -11,8 +11,8 @@ from torch.utils.data import BatchSampler, Dataset, DistributedSampler, Sampler
 
 from stages.export.manifests import DEFERRED, manifest_of
 from stages.messages import UserError
-from stages.ragged import Ragged
-from stages.spans import Spans
+from stages.util.ragged import Ragged
+from stages.util.spans import Spans
 from stages.windows.pieces import range_at
 from stages.windows.plan import NO_PREFIX, Plan
 
@@ -51,7 +51,7 @@ class ChunkDataset(Dataset[dict[str, torch.Tensor]]):
         return {name: torch.from_numpy(column) for name, column in item.items()}
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A worker maps the same files; it is not sent their contents."""
+        """Pickle only the folder's path, so that a data loader's worker maps the files itself."""
         return type(self), (self.folder,)
 
 

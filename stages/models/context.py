@@ -53,7 +53,7 @@ def original_context(config: Any) -> int:
 
 
 def has_dynamic_rope(config: Any) -> bool:
-    """Past its context, such a model encodes positions by the input's length. Each kind of layer may have a section."""
+    """Whether the model's RoPE depends on the input's length beyond the context, in any kind of layer."""
     return any("dynamic" in str(text_setting(config, section)) for section in _ROPE_SECTIONS)
 
 

@@ -3,16 +3,19 @@
 Other files, such as logs and results, are no inputs.
 """
 
+import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from stages.files import read_json
 from stages.messages import UserError
 from stages.models.context import context_of, text_setting, token_config
+from stages.util.files import read_json
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -63,10 +66,17 @@ TEMPLATES = "additional_chat_templates"
 _NAMES_OTHER_FILES = ("config.json", ".index.json", ".py")
 _FILE_NAME = re.compile(r"""["']([\w\-./ ]+\.\w+)["']""")
 _IMPORTED_MODULE = re.compile(r"^\s*(?:from|import)\s+\.\s*(?:import\s+)?(\w+)", re.MULTILINE)
+# Masks and tables that older versions saved, and that a model now computes.
+NOT_A_WEIGHT = re.compile(
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias|_extra_state|_float_tensor"
+    r"|(attn|attention)\.bias)$"
+)
+_FLOAT_WIDTHS = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}
+_MAX_HEADER = 10**8  # bytes, as the safetensors format allows
 
 
 def main_weights_files(names: Collection[str]) -> list[str]:
-    """Of the files with these names, the configs and the one that loading takes the weights from."""
+    """Pick the configs, and the weights file or index that transformers would load, from these file names."""
     weights = [name for name in WEIGHTS_FILES if name in names]
     return [name for name in CONFIG_FILES if name in names] + weights[:1]
 
@@ -131,7 +141,7 @@ def describe(config_file: Path | None, adapter_file: Path | None, has: Callable[
 
 
 def _context(config: dict[str, Any]) -> int | None:
-    """Where the file states no context, its model's class may, as it will when the model is loaded."""
+    """The context that config.json states, or else the default of the model's config class."""
     if (tokens := context_of(config).tokens) or "model_type" not in config:
         return tokens
     with suppress(Exception):  # a config that transformers refuses is explained when the model is loaded
@@ -157,7 +167,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def tokenizer_files(folder: Path) -> list[str]:
-    """These include config.json, which says which tokenizer class to use when no other file does."""
+    """The names of the tokenizer's files, with config.json, which may choose the tokenizer's class."""
     names = _file_names(folder)
     own = [name for name in names if is_tokenizer_file(name)]
     templates = [f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*.jinja")]
@@ -170,7 +180,7 @@ def _file_names(folder: Path) -> set[str]:
 
 
 def _with_named_files(folder: Path, start: list[str]) -> list[str]:
-    """Add the files that these name, and those that they name in turn: shards, custom code and what it opens."""
+    """Add every file that the given files refer to, recursively: shards, custom code and the files that code opens."""
     names, found, pending = _file_names(folder), set(start), list(start)
     while pending:
         name = pending.pop()
@@ -186,3 +196,45 @@ def _with_named_files(folder: Path, start: list[str]) -> list[str]:
                 found.add(other)
                 pending.append(other)
     return sorted(found)
+
+
+class StoredTensor(NamedTuple):
+    bytes: int
+    float_width: int | None  # the bytes of one value, if the values are floats of 16 bits or more
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """The weights, by name. A file that cannot be read gives none, since loading is what reports it."""
+    found: dict[str, StoredTensor] = {}
+    for name in weights_files(folder):
+        if name.endswith((".safetensors", ".bin")):
+            with suppress(Exception):
+                found |= _tensors_in(folder / name, (folder / name).stat().st_ctime_ns)
+    return {name: tensor for name, tensor in found.items() if not NOT_A_WEIGHT.search(name)}
+
+
+def float_width(tensors: dict[str, StoredTensor]) -> int | None:
+    """The bytes of one value in the floating-point type that most of the weights have."""
+    values: Counter[int] = Counter()
+    for tensor in tensors.values():
+        if tensor.float_width:
+            values[tensor.float_width] += tensor.bytes // tensor.float_width
+    return max(values, key=values.__getitem__, default=None)
+
+
+@lru_cache(maxsize=1024)
+def _tensors_in(path: Path, changed_at: int) -> dict[str, StoredTensor]:
+    if path.suffix == ".bin":
+        import torch
+
+        return {
+            name: StoredTensor(one.nbytes, one.itemsize if one.is_floating_point() and one.itemsize > 1 else None)
+            for name, one in torch.load(path, map_location="meta", weights_only=True).items()
+        }
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER)))
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(entry["data_offsets"][1] - entry["data_offsets"][0], _FLOAT_WIDTHS.get(entry["dtype"]))
+        for name, entry in header.items()
+    }

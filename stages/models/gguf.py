@@ -1,26 +1,29 @@
 """A GGUF model: a local file, or the file of one quantization type in a repository of the hub."""
 
 import re
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from stages.external import External, Pins
-from stages.files import digest_of
-from stages.gguf_file import Gguf, part_names
-from stages.hub_client import download
-from stages.libraries import default_engine
-from stages.messages import UserError
+from stages.messages import LoadError, UserError
 from stages.models import llama_library
-from stages.models.context import context_of
-from stages.models.last_loaded import LOADING, load_once
-from stages.models.model import WEIGHTS_HASH, Hardware, Model, hash_weights
-from stages.models.unpacked import load_unpacked
-from stages.run_options import ResolvedOptions, RunOptions
+from stages.models.context import context_of, rope_type
+from stages.models.loading import Loaded, load_pretrained, refuse_unused
+from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
+from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
+from stages.util.external import External, Pins
+from stages.util.files import digest_of
+from stages.util.gguf_file import Gguf, part_names
+from stages.util.hub import download
+from stages.util.libraries import check_reads_gguf, default_engine
 
 # llama.cpp never picks these by their type: projectors, importance matrices and drafts for speculative decoding.
 _NOT_THE_MODEL = re.compile(r"(mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$|(^|/)MTP/")
+_ADVICE = "Use engine=llama_cpp, which needs the `gguf` extra."
+_ROPE_FACTORS = "rope_freqs.weight"  # how Llama 3.1 and its successors store their RoPE scaling
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class GgufModel(Model):
 
     @cached_property
     def file(self) -> Gguf:
-        """A hub model's files are downloaded when they are first read."""
+        """The parsed GGUF file. A file on the hub is downloaded on first use."""
         if self.commit is None:
             return Gguf.at(Path(self.name))
         return Gguf(tuple(download(self._repository, name, self.commit) for name in self.hub_files))
@@ -41,7 +44,7 @@ class GgufModel(Model):
         return context_of(self.file.config()).tokens
 
     def tokenizer_key(self) -> dict[str, str]:
-        """The same for all the quantization types of one model."""
+        """The tokenizer's cache key, which all the quantization types of a model share."""
         entries = {key: value for key, value in self.file.metadata.items() if key.startswith("tokenizer.")}
         return {"gguf": digest_of([self.file.architecture, entries])}
 
@@ -95,3 +98,55 @@ def files_of_type(repository: str, tag: str, names: list[str]) -> list[str]:
         advice = f" After the colon, give the type or the whole name of one of: {choices}." if choices else ""
         raise UserError(f"{repository} {problem}.{advice}")
     return part_names(found[0])
+
+
+def load_unpacked(name: str, file: Gguf, job: Job) -> Loaded:
+    from transformers import AutoModelForCausalLM
+
+    check_reads_gguf(_ADVICE)
+    # The folder is empty, since transformers would also read a config or an adapter that lies beside the file.
+    with tempfile.TemporaryDirectory(prefix="lmstages-") as folder:
+        path = file.paths[0]
+        if len(file.paths) > 1:  # transformers reads no split files
+            path = Path(folder, "joined.gguf")
+            file.join(path)
+        try:
+            loaded = load_pretrained(name, AutoModelForCausalLM, folder, {"gguf_file": str(path)}, job)
+        except LoadError as error:
+            cause = str(error).partition("\n")[0]
+            raise LoadError(f"{cause}\nIts architecture is {file.architecture!r}. {_ADVICE}") from error
+    _check_all_is_used(name, file, loaded.module, applied=_apply_rope_factors(file, loaded.module))
+    return replace(loaded, size_bytes=file.weight_bytes)
+
+
+def _apply_rope_factors(file: Gguf, model: Any) -> list[str]:
+    """Apply the tensor of RoPE factors, which transformers ignores. Returns the tensor's name if it was applied."""
+    import torch
+
+    rotaries = [layer for layer in model.modules() if "inv_freq" in layer._buffers]
+    if file.architecture != "llama" or not rotaries or (factors := file.floats(_ROPE_FACTORS)) is None:
+        return []
+    for layer in rotaries:
+        layer.inv_freq = layer.inv_freq / torch.from_numpy(factors).to(layer.inv_freq.device)
+    return [_ROPE_FACTORS]
+
+
+def _check_all_is_used(name: str, file: Gguf, model: Any, applied: list[str]) -> None:
+    """Refuse a file with tensors or settings that transformers would silently ignore."""
+    scaling = rope_type(file.config())
+    if scaling not in (None, "none", rope_type(model.config)):
+        raise UserError(f"{name} has {scaling} RoPE scaling, which transformers does not read. {_ADVICE}")
+    tensors = [tensor for tensor in file.tensors if tensor.name not in applied]
+    loaded = {id(weight): weight.numel() for weight in model.state_dict(keep_vars=True).values()}
+    if sum(tensor.elements for tensor in tensors) > sum(loaded.values()):
+        names = {tensor.name for tensor in tensors}
+        refuse_unused(name, names - _gguf_names(file, model) or ["output.weight"], _ADVICE)
+
+
+def _gguf_names(file: Gguf, model: Any) -> set[str | None]:
+    """The model's weights, by their names in a GGUF file."""
+    import gguf
+
+    architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[file.architecture]
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    return {names.get_name(name, (".weight", ".bias")) for name in model.state_dict()}

@@ -1,36 +1,16 @@
-"""What is asked of the hub about a model, and of the hub's local cache when there is no network."""
+"""What a model's repository on the hub holds, or what the hub's local cache says of it when there is no network."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.external import HubAnswer
-from stages.files import read_json, write_atomically
-from stages.hub_client import HubError, as_hub_error, download, file_commit, model_timeout, optional_file, with_retries
 from stages.models import folder
-
-
-def commit_of(repository: str, revision: str) -> str:
-    """The commit that the revision points to now. Requests for a file have the higher rate limit, so one goes first."""
-    from huggingface_hub import model_info
-
-    commit = file_commit(repository, "config.json", revision)
-    if commit is None:
-        with as_hub_error():
-            commit = str(with_retries(lambda: model_info(repository, revision=revision, timeout=model_timeout())).sha)
-    return commit
-
-
-def file_names(repository: str, commit: str) -> list[str]:
-    from huggingface_hub import list_repo_files
-
-    commit_of(repository, commit)  # a listing has no timeout of its own
-    with as_hub_error():
-        return with_retries(lambda: list_repo_files(repository, revision=commit))
+from stages.util.external import HubAnswer
+from stages.util.files import read_json
+from stages.util.hub import HubError, cached_folder, download, file_commit, file_names, optional_file
 
 
 def describe(repository: str, commit: str) -> dict[str, Any]:
-    """As `folder.describe`. A repository may hold a model, an adapter, or only a tokenizer."""
+    """Describe a commit as `folder.describe` does. A repository may hold a model, an adapter, or only a tokenizer."""
 
     def has(name: str) -> bool:
         return file_commit(repository, name, commit) is not None
@@ -55,21 +35,6 @@ def fetch_checkpoint(repository: str, commit: str) -> None:
                 download(repository, shard, commit)
 
 
-def cached_folder(repository: str, revision: str) -> Path | None:
-    """The folder of the revision's files in the hub's cache, with those that have been downloaded."""
-    branch = _cache_of(repository) / "refs" / revision
-    path = _cache_of(repository) / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
-    return path if path.is_dir() else None
-
-
-def cached_commit(repository: str, revision: str) -> HubAnswer | None:
-    """The commit that the hub's cache has for a branch, and when it recorded that."""
-    snapshot, branch = cached_folder(repository, revision), _cache_of(repository) / "refs" / revision
-    if snapshot is None:
-        return None
-    return HubAnswer({"commit": snapshot.name}, branch.stat().st_mtime if branch.exists() else 0)
-
-
 def cached_description(repository: str, commit: str) -> HubAnswer | None:
     """What the cache says of a model that was used before. A config.json alone may be left from a failed request.
 
@@ -89,16 +54,3 @@ def cached_ggufs(repository: str, commit: str) -> HubAnswer | None:
     if snapshot is None:
         return None
     return HubAnswer({"files": sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf"))}, 0)
-
-
-def note_branch(repository: str, revision: str, commit: str) -> None:
-    """Record the branch's commit in the hub's cache, as a download by the branch's name does."""
-    with suppress(OSError):  # a shared cache may be read-only
-        if revision != commit:
-            write_atomically(_cache_of(repository) / "refs" / revision, commit.encode())
-
-
-def _cache_of(repository: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stages.gguf_file import Gguf
 from stages.messages import UserError
 from stages.models.context import original_context
 from stages.models.llama_library import build_name, cause_in, llama_cpp, uses_gpu
@@ -18,6 +17,7 @@ from stages.scoring import batches
 from stages.scoring.head import Head
 from stages.scoring.logits_session import LogitsSession, Reducer
 from stages.scoring.session import Job, RunFacts, check_vocabulary
+from stages.util.gguf_file import Gguf
 from stages.windows.plan import Plan
 
 STEP = 512  # tokens decoded at once, as in llama-perplexity. Only their logits exist at a time
@@ -25,7 +25,7 @@ _ALL_LAYERS = 9999
 
 
 class LlamaWeights:
-    """A file that llama.cpp has loaded. It is freed with this object."""
+    """A GGUF file that llama.cpp has loaded. Deleting this object frees the weights."""
 
     def __init__(self, file: Gguf, device: str | None) -> None:
         self.file, path = file, file.paths[0]
@@ -72,7 +72,7 @@ def _free(weights: LlamaWeights, context: Any, batch: Any) -> None:
 
 
 class LlamaSession(LogitsSession):
-    """Its states are the logits. Windows run one at a time, each from an empty KV cache."""
+    """Runs a GGUF file in llama.cpp, a window at a time from an empty KV cache. The states are the logits."""
 
     def __init__(self, weights: LlamaWeights, job: Job) -> None:
         self.job, self._weights, llama = job, weights, weights.llama
@@ -109,7 +109,7 @@ class LlamaSession(LogitsSession):
         return self._context
 
     def _logits(self, window: np.ndarray, scored: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits of the scored positions, and their targets. They are llama.cpp's memory, until the next step."""
+        """Yield the logits and targets of the scored positions. The next step overwrites the logits."""
         llama, length = self._weights.llama, len(window) - 1
         context = self._context_for(length)
         batch = context.batch

@@ -8,12 +8,11 @@ from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
-from stages.external import Pins
-from stages.files import digest_of
 from stages.messages import UserError
-from stages.models.last_loaded import LOADING
-from stages.models.model import hash_weights
-from stages.run_options import ResolvedOptions, RunOptions
+from stages.models.model import LOADING, hash_weights
+from stages.scoring.run_options import ResolvedOptions, RunOptions
+from stages.util.external import Pins
+from stages.util.files import digest_of
 
 
 def resolve(asked: RunOptions, device: str | None, pins: Pins) -> ResolvedOptions:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
-from stages.files import TemporaryFolder
-from stages.libraries import check_torch_is_enabled, dtype_option, mismatched_names, quantizer_packages
 from stages.messages import LoadError, UserError
 from stages.models.context import text_setting
-from stages.models.stored_tensors import NOT_A_WEIGHT, StoredTensor, float_width
+from stages.models.folder import NOT_A_WEIGHT, StoredTensor, float_width
 from stages.scoring.session import Job, Session, is_out_of_memory
+from stages.util.files import TemporaryFolder
+from stages.util.hub import show_download_bars
+from stages.util.libraries import check_torch_is_enabled, dtype_option, mismatched_names, quantizer_packages
 
 _OF_A_QUANTIZER = re.compile(r"scale|zero|quant|amax|packed|lora_")
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
@@ -26,7 +27,7 @@ class Loaded:
     size_bytes: int | None = None
 
     def measured(self, stored: dict[str, StoredTensor], is_quantized: bool) -> "Loaded":
-        """With its size. Loading may unpack a quantized checkpoint, so that one is measured in its files."""
+        """Add the model's size. A quantized checkpoint is measured in its files, since loading may unpack it."""
         from stages.models.pytorch.size import tied_names, weight_bytes
 
         if not is_quantized:
@@ -47,7 +48,7 @@ class Loaded:
 
 
 def _repeated(names: list[str], stored: dict[str, StoredTensor]) -> list[str]:
-    """Of the names of one tied weight, those under which the files hold a second copy."""
+    """The names under which the files hold a second copy of a tied weight."""
     return [name for name in names if name in stored][1:]
 
 
@@ -66,7 +67,7 @@ def load_pretrained(
     if device == "auto":
         offload = TemporaryFolder()
         arguments["offload_folder"] = str(offload.path)
-    with explained(name, quantizer):
+    with explained(name, quantizer), _without_loading_bar():
         # Weights of other shapes are refused below, by name.
         model, report = loader.from_pretrained(
             place, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
@@ -74,6 +75,22 @@ def load_pretrained(
     if device == "auto":
         weakref.finalize(model, lambda: offload.remove())  # this keeps the folder for as long as the model
     return Loaded(model, _check_loading(name, model, report))
+
+
+@contextmanager
+def _without_loading_bar() -> Iterator[None]:
+    """The scorer has a bar of its own. transformers' switch also hides the bars of downloads, which should stay."""
+    from transformers.utils import logging
+
+    was_shown = logging.is_progress_bar_enabled()
+    if was_shown:
+        logging.disable_progress_bar()
+        show_download_bars()
+    try:
+        yield
+    finally:
+        if was_shown:
+            logging.enable_progress_bar()
 
 
 @contextmanager
@@ -112,7 +129,7 @@ def _check_device(device: str) -> None:
 
 
 def _check_loading(name: str, model: Any, report: dict[str, Any]) -> list[str]:
-    """Refuse a model that is not its checkpoint. Returns the tensors of separate parts, which went unused."""
+    """Refuse a model with missing or mismatched weights. Returns the unused tensors of separate parts."""
     if misshapen := mismatched_names(report):
         raise LoadError(
             f"{name} has weights of other shapes than its config.json gives, such as {misshapen[0]}. "

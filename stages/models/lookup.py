@@ -4,14 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from stages.external import Pins
-from stages.gguf_file import is_gguf
-from stages.hub_client import HubError
 from stages.messages import UserError
 from stages.models import folder, hub
-from stages.models.adapter import Adapter
-from stages.models.checkpoint import Checkpoint
+from stages.models.checkpoint import Adapter, Checkpoint
 from stages.models.gguf import GgufModel, files_of_type
+from stages.util.external import Pins
+from stages.util.gguf_file import is_gguf
+from stages.util.hub import HubError, file_names
 
 NamedModel = Checkpoint | GgufModel
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -33,10 +32,9 @@ def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = Fa
         raise UserError(f"{name!r} is no model. Give the folder that holds config.json, a GGUF file or a hub id.")
     repository = name.partition(":")[0]
     if not _HUB_ID.fullmatch(repository) or repository.endswith(".gguf"):
-        sweep = " For several models, add -m." if "," in name else ""
         raise UserError(
             f"{name!r} is not a folder or a file ({path} does not exist), nor a hub id such as org/repo or "
-            f"org/repo:Q8_0.{sweep}"
+            "org/repo:Q8_0."
         )
     try:
         return _on_hub(name, revision or "main", pins, is_scored)
@@ -44,19 +42,19 @@ def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = Fa
         raise UserError(
             f"{name!r} is not a folder ({path} does not exist), and the hub does not give it at revision "
             f"{revision or 'main'}: {cause}\nCheck the name, and log in with `hf auth login` for a gated model. A "
-            "repository of GGUF files needs a type, as in org/repo:Q8_0. For a machine with no network, run `python -m "
-            "stages.download --weights` where there is one, or pull the team's results."
+            "repository of GGUF files needs a type, as in org/repo:Q8_0. For a machine with no network, run `lmstages "
+            "download --weights` where there is one, or pull the team's results."
         ) from None
 
 
 def _on_hub(name: str, revision: str, pins: Pins, is_scored: bool) -> NamedModel:
-    """A branch can move, so its commit is asked for apart from the commit's files, which never change."""
+    """Look a model up on the hub. A branch's commit is asked for apart from the commit's files, which never change."""
     repository, _, tag = name.partition(":")
     commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else pins.model_commit(repository, revision, is_scored)
     if tag:
         listing = pins.ask_hub(
             f"GGUF files in {repository} {commit}",
-            lambda: {"files": [name for name in hub.file_names(repository, commit) if name.endswith(".gguf")]},
+            lambda: {"files": [name for name in file_names(repository, commit) if name.endswith(".gguf")]},
             lambda: hub.cached_ggufs(repository, commit),
         )
         return GgufModel(name, commit, tuple(files_of_type(repository, tag, listing["files"])))

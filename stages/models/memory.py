@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stages.external import External, Pins
 from stages.messages import UserError
 from stages.models import hub
 from stages.models.context import Context, context_of, token_config
+from stages.models.folder import float_width, stored_tensors
 from stages.models.model import Hardware, Model
 from stages.models.pytorch.fingerprint import checksum, fingerprint, function_checksum
 from stages.models.pytorch.forward import dtype_of, logits_in, running_dtype, virtual_tokens
 from stages.models.pytorch.session import TorchSession
 from stages.models.pytorch.size import weight_bytes
-from stages.models.stored_tensors import float_width, stored_tensors
-from stages.run_options import ResolvedOptions, RunOptions
+from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
+from stages.util.external import External, Pins
 
 
 class MemoryModel(Model):
-    """It can change between any two calls, so its scores are never cached.
+    """A module or function in the caller's memory. Its scores are never cached, since it can change between calls.
 
     A reference serves many candidates, so hashing its weights pays. It is given the `seqlen` to be fingerprinted at.
     """
@@ -58,7 +58,7 @@ class MemoryModel(Model):
 
     @property
     def dtype(self) -> str | None:
-        """That of its weights. A function has none."""
+        """The dtype of the module's weights, or None for a function."""
         return dtype_of(self._module)
 
     def token_config(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class MemoryModel(Model):
         return fingerprint(self._module, self._fingerprint_seqlen)
 
     def _stored_float_width(self) -> int | None:
-        """The bytes of a weight in the checkpoint that it was loaded from, if that is on this machine."""
+        """The bytes of a weight in the checkpoint that the module came from, if that checkpoint is on this machine."""
         if not self.name:
             return None
         revision = getattr(self._config, "_commit_hash", None) or "main"
@@ -111,7 +111,7 @@ class _Function(nn.Module):
         return pieces[0] if len(pieces) == 1 or pieces[0] is None else torch.cat(pieces)
 
     def _call(self, ids: Tensor) -> Any:
-        """The logits are copied, since a runtime may write its next ones into the same memory."""
+        """Call the function and copy the logits, since a runtime may reuse their memory."""
         logits = logits_in(self.function(ids.numpy().copy()))
         if isinstance(logits, Tensor):
             return logits.to("cpu", copy=True)
@@ -120,7 +120,7 @@ class _Function(nn.Module):
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers that only spread or compile the work, which hide the model's config."""
+    """The model without wrappers such as DataParallel and torch.compile, which hide its config."""
     if type(model) in (nn.DataParallel, nn.parallel.DistributedDataParallel):
         inner = model.module
     elif type(model).__module__.startswith("torch._dynamo."):

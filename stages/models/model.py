@@ -1,20 +1,29 @@
 """The one interface through which a request and its stages use a model of any kind."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from stages.external import External, Pins
-from stages.files import digest_of
-from stages.run_options import ResolvedOptions, RunOptions
+from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
-from stages.worker import Process
+from stages.util.external import External, Pins
+from stages.util.files import digest_of
+from stages.util.worker import Process, free_memory
 
 WEIGHTS_HASH = "blake3"
 _FILES_AT_ONCE = 4  # each is read by one thread, and hashed by all
+Weights = TypeVar("Weights")
+
+# Loading changes state that all threads share, such as torch's default dtype, so one model loads at a time.
+LOADING = threading.RLock()
+
+_kept: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("kept", default=None)
 
 
 @dataclass(frozen=True)
@@ -48,10 +57,10 @@ class Model(ABC):
     @property
     @abstractmethod
     def context(self) -> int | None:
-        """The tokens that its config says it takes."""
+        """The maximum number of tokens that the model's config states."""
 
     def token_config(self) -> dict[str, Any]:
-        """Its config's `model_type`, `vocab_size`, `bos_token_id` and `eos_token_id`, where it has a config."""
+        """`model_type`, `vocab_size`, `bos_token_id` and `eos_token_id` from the model's config, if there is one."""
         return {}
 
     @abstractmethod
@@ -68,14 +77,14 @@ class Model(ABC):
 
     @abstractmethod
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
-        """The options that it will really run with. They go into the cache key, and come back in the job."""
+        """Resolve the asked options to those that will really be used. The result goes into the cache key."""
 
     @abstractmethod
     def start(self, job: Job) -> Session:
         """Load the weights."""
 
     def fetch(self) -> None:  # noqa: B027 (some kinds have nothing to fetch)
-        """Put its files where loading finds them with no network."""
+        """Download the model's files, so that it loads offline."""
 
 
 def hash_weights(paths: Sequence[Path], pins: Pins) -> dict[str, str]:
@@ -89,3 +98,27 @@ def weights_digest(key: dict[str, Any]) -> str:
     if key.keys() == {"id", "commit"}:
         return key["commit"][:12]
     return digest_of(key.get("files", key))[:12]
+
+
+@contextmanager
+def keeping_last_model() -> Iterator[None]:
+    token = _kept.set([])
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def load_once(model: Model, job: Job, load: Callable[[], Weights]) -> Weights:
+    """Call `load`, unless the same model is still loaded. Two models are never in memory together."""
+    kept = _kept.get()
+    if kept is None:
+        return load()
+    changed_at = [path.stat().st_ctime_ns for path in model.local_files()]  # a folder may be saved anew meanwhile
+    key = (model, changed_at, job.options, job.device)
+    if kept and kept[0][0] != key:
+        kept.clear()
+        free_memory()
+    if not kept:
+        kept.append((key, load()))
+    return kept[0][1]

@@ -6,18 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.files import json_bytes
 from stages.messages import UserError
-from stages.pipeline.records import Counts, Provenance, TokenFacts
-from stages.pipeline.runtime import Runtime
+from stages.pipeline.records import Counts, Provenance, Runtime, TokenFacts
 from stages.pipeline.token_source import EagerTokens, TokenSource, open_tokens
-from stages.ragged import Ragged, RaggedWriter
-from stages.spans import Spans
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.files import json_bytes
+from stages.util.ragged import Ragged, RaggedWriter
+from stages.util.spans import Spans
 from stages.windows import chunkers, protocols, specials
-from stages.windows.budget import within_budget
 from stages.windows.pieces import Pieces, around_replies, by_conversation, glm_totals, range_at
 from stages.windows.plan import Plan
+from stages.windows.protocols import within_budget
 from stages.windows.samplers import Rng, from_documents
 
 LIBRARIES = ("numpy",)
@@ -67,7 +66,7 @@ def evaluation_ids(settings: EvalSettings, tokens: TokenSource, rng: Rng | None 
             rng = random.Random(0)  # the papers always draw C4's evaluation text with seed 0
         with tokens.rows() as rows:
             spans, _ = from_documents(
-                len(rows), rows.tokens_of, rows.most_tokens, settings.eval_draws, settings.seqlen, rng
+                len(rows), rows.tokens_of, rows.max_tokens, settings.eval_draws, settings.seqlen, rng
             )
         ids = Ragged.of([spans.ravel()])
     else:

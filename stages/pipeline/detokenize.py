@@ -9,14 +9,13 @@ import numpy as np
 
 from stages.corpus.documents import Layout, row_starts, write_documents
 from stages.corpus.unparsed import FILES, UnparsedRows
-from stages.files import digest_of
-from stages.pipeline.records import DERIVED, Counts, Provenance, TextFacts
-from stages.pipeline.runtime import Runtime
-from stages.ragged import Ragged
-from stages.spans import RANGES, Spans
+from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.given_ids import scored_ranges
 from stages.tokens.rendering import Rendered, Renderer
+from stages.util.files import digest_of
+from stages.util.ragged import Ragged
+from stages.util.spans import RANGES, Spans
 
 LIBRARIES = ()
 

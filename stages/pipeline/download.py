@@ -6,15 +6,14 @@ from pathlib import Path
 from stages.corpus.download import write_lines, write_rows
 from stages.corpus.sources import Located
 from stages.corpus.unparsed import FILES
-from stages.pipeline.records import DERIVED, Counts, Provenance, TextFacts
-from stages.pipeline.runtime import Runtime
+from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts
 
 LIBRARIES = ("pyarrow",)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How the rows were chosen. `Inputs.rows` applies these; they stand here so that a definition names them."""
+    """How the rows were chosen. `Inputs.rows` applies these settings, which are repeated here for the definition."""
 
     text_field: str | None
     lines: bool

@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from stages.executor import Arrays
-from stages.files import json_bytes, read_json
-from stages.pipeline.records import DERIVED, Counts, Provenance, ScoreFacts
-from stages.pipeline.runtime import Runtime
-from stages.ragged import Ragged
+from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, ScoreFacts
 from stages.reporting.passages import worst_passages, worst_tokens
 from stages.result.definition import RUN_FACTS
-from stages.run_options import of_reference
 from stages.scoring.metrics import COUNTS, mean_over_domains, size_metrics, summarize, window_sums
-from stages.spans import Spans
+from stages.scoring.run_options import of_reference
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.executor import Arrays
+from stages.util.files import json_bytes, read_json
+from stages.util.ragged import Ragged
+from stages.util.spans import Spans
 from stages.windows.pieces import Pieces, glm_totals
 from stages.windows.plan import NO_PREFIX, Plan
 

@@ -1,17 +1,20 @@
-"""The small typed records that one stage writes for later ones, each as a JSON file in its folder."""
+"""What a stage is given besides its inputs, and the small JSON records that it writes for later stages."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from stages.files import digest_of, json_bytes, read_json
+from stages.util.executor import Executor
+from stages.util.files import digest_of, json_bytes, read_json
 
 Counts = dict[str, Any]  # what a manifest says that its stage handled
 
 # Marks a field of a stage's settings that only follows from others, so that a definition need not repeat it.
 DERIVED = {"derived": True}
+DOCUMENT_FILES = ("values.npy", "offsets.npy", "rows.jsonl")
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class Provenance(JsonRecord):
 
     @classmethod
     def combined(cls, sources: list["Provenance"]) -> "Provenance":
-        """That of a mixture."""
+        """The provenance of a mixture of these sources."""
         return cls(
             canonical=all(source.canonical for source in sources),
             notes=[note for source in sources for note in source.notes],
@@ -99,3 +102,20 @@ class Provenance(JsonRecord):
     def for_definition(self) -> dict[str, Any]:
         """The part of a definition that is known only once the data has been read."""
         return {"text": self.text, "tokenizer": self.tokenizer, "canonical": self.canonical}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    executor: Executor
+    device: str | None
+    batch_size: int | None
+    link: Callable[[Path, Path], None]  # a hard link where possible, and otherwise a copy
+    md5: Callable[[Path], str]  # of a finished file; the cache reuses it
+    remember_md5: Callable[[Path, str], None]  # of a file that was hashed as it was written
+    title: str = ""  # for the progress bar
+
+    def link_all(self, source: Path, target: Path) -> None:
+        """Put an input's documents into the output unchanged. The cache then stores them once."""
+        for name in DOCUMENT_FILES:
+            if (source / name).exists():
+                self.link(source / name, target / name)

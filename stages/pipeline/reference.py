@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stages.models.model import Model
-from stages.pipeline.model_run import MODEL_LIBRARIES, job_for
-from stages.pipeline.records import DERIVED, Counts, JsonRecord
-from stages.pipeline.runtime import Runtime
-from stages.run_options import ResolvedOptions
+from stages.pipeline import score
+from stages.pipeline.records import DERIVED, Counts, JsonRecord, Runtime
+from stages.scoring.run_options import ResolvedOptions
 
-LIBRARIES = MODEL_LIBRARIES
+LIBRARIES = score.LIBRARIES
 
 
 @dataclass(frozen=True)
@@ -28,5 +27,5 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         return JsonRecord().save(out)  # DVC needs `data/` to hold a file even when there is no reference
     from stages.scoring.scorer import write_reference
 
-    job = job_for(settings.options, inputs.chunk, runtime)
+    job = score.job_for(settings.options, inputs.chunk, runtime)
     return write_reference(inputs.model, job, runtime.executor, out / "data")

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stages.files import read_json
-from stages.pipeline.records import Counts
-from stages.pipeline.runtime import Runtime
+from stages.pipeline.records import Counts, Runtime
 from stages.reporting.write import write_report
 from stages.result.overlap import Sample, with_overlaps
 from stages.result.result import Result
+from stages.util.files import read_json
 
 LIBRARIES = ("matplotlib",)
 

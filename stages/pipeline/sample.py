@@ -8,22 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from stages.libraries import free_memory
 from stages.messages import UserError, in_units
-from stages.pipeline.records import DERIVED, Counts, Provenance, TokenFacts
-from stages.pipeline.runtime import Runtime
+from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TokenFacts
 from stages.pipeline.token_source import LazyTokens, open_tokens
-from stages.ragged import Ragged
 from stages.tokens import given_ids
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.libraries import free_memory
+from stages.util.ragged import Ragged
 from stages.windows import samplers
-from stages.windows.characters import from_characters
 from stages.windows.grams import degeneracy
-from stages.windows.mixture import interleave
 from stages.windows.plan import NO_PREFIX, Plan
-from stages.windows.rows import ROW_SAMPLERS, Rows, unpadded, with_first_token
-from stages.windows.sampler_names import DOCUMENT_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS
-from stages.windows.samplers import Samples
+from stages.windows.rows import DOCUMENT_SAMPLERS, ROW_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS, Rows
+from stages.windows.samplers import Samples, from_characters, interleave, unpadded, with_first_token
 from stages.windows.torch_file import write_torch_file
 
 LIBRARIES = ("tokenizers",)
@@ -147,7 +143,7 @@ def _from_documents(settings: Settings, rows: Rows, rng: samplers.Rng) -> Sample
     distinct = settings.sampler == "distinct_documents"
     options = {"distinct": distinct, "longer": not distinct and settings.sampler != "documents"}
     drawn = [
-        samplers.from_documents(len(part), part.tokens_of, part.most_tokens, count, settings.seqlen, rng, **options)
+        samplers.from_documents(len(part), part.tokens_of, part.max_tokens, count, settings.seqlen, rng, **options)
         for part, count in parts
     ]
     return np.concatenate([ids for ids, _ in drawn]), {"skipped": sum(counts["skipped"] for _, counts in drawn)}

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.files import read_json
 from stages.models.model import Model
-from stages.pipeline.model_run import MODEL_LIBRARIES, job_for
-from stages.pipeline.records import DERIVED, Counts, ScoreFacts
-from stages.pipeline.runtime import Runtime
-from stages.run_options import ResolvedOptions
+from stages.pipeline.records import DERIVED, Counts, Runtime, ScoreFacts, TokenFacts
+from stages.scoring.run_options import ResolvedOptions
+from stages.scoring.session import Job
+from stages.util.files import read_json
+from stages.util.ragged import Ragged
+from stages.windows.plan import Plan
 
-LIBRARIES = MODEL_LIBRARIES
+LIBRARIES = ("llama-cpp-python", "peft", "torch", "transformers")
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,10 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     for name, values in scores.arrays.items():
         np.save(out / f"data/{name}.npy", values)
     return scores.facts | {"notes": facts.notes}
+
+
+def job_for(options: ResolvedOptions, chunk: Path, runtime: Runtime) -> Job:
+    facts, ids, plan = TokenFacts.load(chunk), Ragged.open(chunk / "data"), Plan.open(chunk / "data/plan.npy")
+    return Job(
+        ids, plan, facts.seqlen, facts.vocab_size, options, runtime.device, runtime.batch_size, title=runtime.title
+    )

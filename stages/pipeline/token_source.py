@@ -10,9 +10,9 @@ import numpy as np
 from stages.corpus.unparsed import UnparsedRows
 from stages.messages import UserError, progress
 from stages.pipeline.records import TokenFacts
-from stages.ragged import Ragged
 from stages.tokens.encoder import Encoder
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.ragged import Ragged
 from stages.windows import specials
 from stages.windows.rows import Rows
 
@@ -69,7 +69,7 @@ class LazyTokens(TokenSource):
                 bar.update()
                 return self.encode(self.texts.text(index))
 
-            yield Rows(encode, self._encoder.most_tokens(self.texts.lengths) + (self._facts.bos == "document"))
+            yield Rows(encode, self._encoder.max_tokens(self.texts.lengths) + (self._facts.bos == "document"))
 
 
 def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer]) -> TokenSource:

@@ -1,25 +1,25 @@
 """Tokenize the documents into one flat array of ids. C4 and RedPajama pass through, to be tokenized as drawn."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from stages.messages import UserError
-from stages.pipeline.joining import join_sources
-from stages.pipeline.records import DERIVED, Counts, Provenance, TextFacts, TokenFacts
-from stages.pipeline.runtime import Runtime
-from stages.ragged import Ragged, RaggedWriter
-from stages.spans import Spans
+from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts, TokenFacts
 from stages.tokens import given_ids
 from stages.tokens.alignment import TokenEnds, in_tokens
+from stages.tokens.encoder import write_tokens
 from stages.tokens.passages import encode_passages
 from stages.tokens.tokenizer import Tokenizer
-from stages.tokens.writer import write_tokens
+from stages.util.ragged import Ragged, RaggedWriter
+from stages.util.spans import Spans
 from stages.windows import specials
 
 LIBRARIES = ("tokenizers",)
+_BLOCK = 1 << 22  # ids copied at once
 
 
 @dataclass(frozen=True)
@@ -99,3 +99,32 @@ def _remove(positions: np.ndarray, spans: Spans, data: Path) -> Spans:
 def _write(tokens: Ragged, data: Path) -> None:
     with RaggedWriter(data, tokens.values.dtype) as writer:
         writer.write(tokens.values, tokens.offsets[1:])
+
+
+def join_sources(names: list[str], folders: list[Path], data: Path) -> Provenance:
+    """Write the documents of these tokenize folders one after another."""
+    sources = [Ragged.open(folder / "data") for folder in folders]
+    starts = np.cumsum([0, *(len(source.values) for source in sources)])[:-1]
+    with RaggedWriter(data, sources[0].values.dtype) as writer:
+        for source in sources:
+            size = len(source.values)
+            for start in range(0, size, _BLOCK):
+                writer.write(source.read(start, start + _BLOCK))
+            writer.write(source.values[:0], source.offsets[1:] - size)
+    for name in ("original.npy", "context.npy"):  # these have an entry for each document
+        if all((folder / "data" / name).exists() for folder in folders):
+            np.save(data / name, np.concatenate([np.load(folder / "data" / name) for folder in folders]))
+    spans, each = Spans.of_rows(starts, names, np.arange(len(names))), [Spans.open(one / "data") for one in folders]
+    if any(own.replies is not None for own in each):  # a source without replies is scored whole
+        whole = (np.array([[0, len(source.values)]]) for source in sources)
+        replies = [
+            all_of_it if own.replies is None else own.replies for own, all_of_it in zip(each, whole, strict=True)
+        ]
+        spans = replace(spans, replies=_joined(replies, starts))
+    replace(spans, conversations=_joined([own.conversations for own in each], starts)).save(data)
+    return replace(Provenance.combined([Provenance.load(folder) for folder in folders]), tokens=writer.size)
+
+
+def _joined(each: Sequence[np.ndarray | None], starts: np.ndarray) -> np.ndarray | None:
+    moved = [ranges + start for ranges, start in zip(each, starts, strict=True) if ranges is not None]
+    return np.concatenate(moved) if moved else None

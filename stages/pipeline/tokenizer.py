@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from stages.pipeline.records import Counts
-from stages.pipeline.runtime import Runtime
+from stages.pipeline.records import Counts, Runtime
 from stages.tokens.source import TokenizerSource
 
 LIBRARIES = ("sentencepiece", "tokenizers", "transformers")
@@ -12,7 +11,7 @@ LIBRARIES = ("sentencepiece", "tokenizers", "transformers")
 
 @dataclass(frozen=True)
 class Settings:
-    """Which tokenizer is built. `Inputs.source` applies these; they stand here so that a definition names them."""
+    """Which tokenizer is built. `Inputs.source` applies these settings, which are repeated here for the definition."""
 
     slow_tokenizer: bool = False
     tokenizer_json: bool = False

@@ -38,7 +38,7 @@ class Column:
 
     @property
     def key(self) -> str:
-        """Its name in a data frame."""
+        """The column's name in a data frame."""
         return self.dataset + self.suffix
 
     @property
@@ -60,7 +60,7 @@ class Column:
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
-    """In the order in which the groups first come."""
+    """Group the items by key, in the order in which each key first appears."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -68,7 +68,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 
 def columns_of(results: list[Result]) -> list[Column]:
-    """In the order of the results."""
+    """Group the results into columns, in the order of the results."""
     columns = []
     for group in grouped(results, lambda result: result.definition.settings_key):
         # Under one tokenizer, equal settings score the same tokens. Results from other code may not have.
@@ -87,7 +87,7 @@ def columns_of(results: list[Result]) -> list[Column]:
 
 
 def _differing(settings: list[dict[str, Any]]) -> list[str]:
-    """A setting that some of them do not record is named only if nothing else tells them apart."""
+    """The settings that differ between columns. A setting that some lack is named only if nothing else differs."""
     keys = sorted({key for one in settings for key in one})
     differing = [
         key for key in keys if len({repr(one.get(key)) if is_on(one.get(key)) else "" for one in settings}) > 1
@@ -112,7 +112,7 @@ def _fewest_that_tell_apart(columns: list[Column], keys: list[str]) -> list[str]
 
 
 def _labels(results: list[Result]) -> dict[str, str]:
-    """One text may have gone by several names, such as those of a folder before and after it was renamed."""
+    """The column's dataset, split and protocol, with all their names, such as a folder's old and new name."""
     labels = [vars(result.definition.labels) for result in results]
     keys = ("dataset", "split", "protocol")
     joined = {key: " / ".join(dict.fromkeys(str(one[key]) for one in labels)) for key in keys}

@@ -12,7 +12,7 @@ from stages.reporting.formatting import heading, number
 from stages.reporting.tables import Cell, Heading, Table
 
 MISSING = "-"
-TERMINAL_WIDTH = 120  # fixed, so that the same results give the same bytes
+TEXT_WIDTH = 120  # of a table in a file or a log
 _LATEX_NAMES = {
     "\\": "textbackslash",
     "~": "textasciitilde",
@@ -46,8 +46,8 @@ _LATEX_DEFINITIONS = r"""\providecommand{\toprule}{\hline}
 \fi"""
 
 
-def terminal(table: Table) -> str:
-    """A table that is too wide is folded into parts."""
+def terminal(table: Table, width: int | None = None) -> str:
+    """A table that is too wide is folded into parts. Without a terminal's `width`, each note keeps to one line."""
     from tabulate import tabulate
 
     def headers(part: Table) -> list[str]:
@@ -58,12 +58,17 @@ def terminal(table: Table) -> str:
     def body(part: Table) -> list[list[str]]:
         return _body(part, str, lambda text: f"{text}*")
 
-    lines = zip(headers(table), *body(table), strict=True)
-    widths = [max(len(line) for text in column for line in text.split("\n")) + 4 for column in lines]
-    parts = [tabulate(body(one), headers(one), disable_numparse=True) for one in table.folded(widths, TERMINAL_WIDTH)]
+    def width_of(header: str, *cells: str) -> int:  # tabulate pads a header by two, and parts columns by two
+        return max([max(map(len, header.split("\n"))) + 2, *map(len, cells)]) + 2
+
+    widths = [width_of(*column) for column in zip(headers(table), *body(table), strict=True)]
+    parts = [
+        tabulate(body(one), headers(one), disable_numparse=True) for one in table.folded(widths, width or TEXT_WIDTH)
+    ]
     below = [" ".join([_caption(table, "* marks the best."), *table.setup]), *(f"Note: {one}" for one in table.notes)]
-    wrapped = [textwrap.fill(text, TERMINAL_WIDTH, subsequent_indent="  ", break_on_hyphens=False) for text in below]
-    return "\n\n".join([*parts, "\n".join(wrapped)])
+    if width:
+        below = [textwrap.fill(text, width, subsequent_indent="  ", break_on_hyphens=False) for text in below]
+    return "\n\n".join([*parts, "\n".join(below)])
 
 
 def markdown(table: Table) -> str:

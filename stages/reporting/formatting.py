@@ -29,7 +29,7 @@ def number(metric: str, value: float | None) -> str:
 
 
 def in_words(names: Sequence[str], most: int = 6) -> str:
-    """As in "a, b and c", or "a, b and 7 more"."""
+    """Join names as in "a, b and c", or "a, b and 7 more"."""
     if len(names) > most:
         names = [*names[: most - 1], f"{len(names) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

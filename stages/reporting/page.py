@@ -16,11 +16,10 @@ from stages.reporting.rows import Row
 from stages.reporting.study import Study, how_it_ran
 from stages.reporting.tables import Cell, Table, totals_of
 from stages.result.definition import is_on
-from stages.scoring.intervals import t_percentile
-from stages.scoring.metrics import METRICS
+from stages.scoring.metrics import METRICS, t_percentile
 
-MOST_PASSAGES = 30  # models of a column whose worst tokens and passages are shown
-MOST_COLUMNS = 8  # of numbers in one grid, which then fits a printed page
+MAX_PASSAGES = 30  # models of a column whose worst tokens and passages are shown
+MAX_COLUMNS = 8  # of numbers in one grid, which then fits a printed page
 
 
 def page(study: Study, main: Table, others: dict[Column, dict[str, Table]], gallery: Gallery) -> str:
@@ -53,7 +52,7 @@ def page(study: Study, main: Table, others: dict[Column, dict[str, Table]], gall
         anchors={scores: f"command-{number}" for number, (*_, scores) in enumerate(cells, 1)},
         worst={column: _worst(study, column) for column in study.columns},
         pairs=_data_for_pairs(study),
-        parts=lambda table: table.folded([0] * table.labels + [1] * len(table.headings), MOST_COLUMNS),
+        parts=lambda table: table.folded([0] * table.labels + [1] * len(table.headings), MAX_COLUMNS),
         formats=formats,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -93,7 +92,7 @@ def _other_settings(study: Study) -> list[tuple[str, str]]:
 
 
 def _explained(study: Study, keys_of: Any) -> list[tuple[str, str]]:
-    """A sentence stands once, beside all the values that it explains. A value names its texts unless all have it."""
+    """Pair each explanation with the values that it explains. A value names its texts unless all texts share it."""
     pairs = [(column, key) for column in study.columns for key in keys_of(column)]
     entries = []
     for same in grouped(pairs, lambda pair: about_setting(pair[1], pair[0].settings)):
@@ -113,7 +112,7 @@ def _worst(study: Study, column: Column) -> list[tuple[Row, list[Any], list[Any]
     ]
     rows.sort(key=lambda row: -(row.cells[column].metrics["kl_divergence"] or 0))
     found = []
-    for row in rows[:MOST_PASSAGES]:
+    for row in rows[:MAX_PASSAGES]:
         result = row.cells[column].results[0]
         passages = result.json("passages") or []
         tokens = [token for passage in passages for token in passage["tokens"]]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from stages.messages import UserError
 from stages.reporting.columns import Column, grouped
 from stages.reporting.formatting import printable, setting
 from stages.result.result import Result
-from stages.run_options import RESOLVED_OPTIONS
+from stages.scoring.run_options import RESOLVED_OPTIONS
 
 _SAME_AS_ITSELF = {"perplexity_ratio": 1, "kl_divergence": 0, "kl_p50": 0, "kl_p99": 0, "top1_agreement": 1}
 
@@ -66,11 +68,12 @@ class Row:
     is_reference: bool = False
     is_outdated: bool = False  # later results have taken its name
     tags: dict[str, Any] = field(default_factory=dict)
+    answers: list[Result] = field(default_factory=list)  # its results, and those left out for repeating one of them
     label: str = ""  # its name, and whatever tells it from the other rows
 
     @property
     def results(self) -> list[Result]:
-        """Without those that it only is the reference of."""
+        """The row's own results, without those of models that used it as their reference."""
         return [result for scores in self.cells.values() if not scores.prefix for result in scores.results]
 
     def metric(self, name: str) -> Any:
@@ -133,14 +136,17 @@ def _by_run(same_weights: list[Result], column_of: dict[Result, Column]) -> list
 
 
 def _rows_of_run(results: list[Result], column_of: dict[Result, Column], references: dict[Result, Row]) -> list[Row]:
-    """A row for each reference. Results without one fill its gaps. A rerun with other numbers gets another row."""
+    """Make a row for each reference.
+
+    Results with no reference fill empty cells, and a differing rerun gets a new row.
+    """
     rows, newest_first = [], _newest_first(results)
     for reference in dict.fromkeys(references[one] for one in results if one in references) or [None]:
         layers: list[dict[Column, Scores]] = []
         own = [result for result in newest_first if references.get(result) is reference]
         for result in dict.fromkeys([*own, *(result for result in newest_first if result not in references)]):
             column = column_of[result]
-            if not any(column in cells and _repeats(result, cells[column].results[0]) for cells in layers):
+            if not any(_is_answered(result, cells.get(column)) for cells in layers):
                 if all(column in cells for cells in layers):
                     layers.append({})
                 next(cells for cells in layers if column not in cells)[column] = Scores([result])
@@ -151,8 +157,13 @@ def _rows_of_run(results: list[Result], column_of: dict[Result, Column], referen
             row.tags = {
                 key: value for key, value in first.tags.items() if all(o.tags.get(key) == value for o in others)
             }
+            row.answers = [one for one in results if _is_answered(one, cells.get(column_of[one]))]
             rows.append(row)
     return rows
+
+
+def _is_answered(result: Result, cell: Scores | None) -> bool:
+    return cell is not None and (result is cell.results[0] or _repeats(result, cell.results[0]))
 
 
 def _repeats(result: Result, shown: Result) -> bool:
@@ -176,8 +187,8 @@ def _labelled(rows: list[Row]) -> list[Row]:
 
 
 def _label_by_age(rows: list[Row], name: str, marks: list[str]) -> list[Row]:
-    """Rows under one name and one set of tags. The newest weights keep the name plain, and earlier ones say so."""
-    newest_first = _newest_first([result for row in rows for result in row.results])
+    """Label rows that share a name and tags. The newest weights get the plain name, and earlier weights are marked."""
+    newest_first = _newest_first([result for row in rows for result in row.answers])
     is_dated = all(result.asked_at is not None for result in newest_first)
     ages = {weights: age for age, weights in enumerate(dict.fromkeys(result.weights for result in newest_first))}
     rows = sorted(rows, key=lambda row: ages[row.weights])
@@ -252,7 +263,7 @@ def _newest_first(results: list[Result]) -> list[Result]:
 
 
 def _differing(results: list[Result], keys: list[str]) -> list[str]:
-    """Those of these settings that have several values. One that was not recorded has none."""
+    """The keys whose values differ between the results. Values that were not recorded are ignored."""
     return [key for key in keys if len({result.settings.get(key) for result in results} - {None}) > 1]
 
 
@@ -269,7 +280,7 @@ def _source(row: Row) -> str | None:
 
 
 def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each metric's mean and, as X_sd, its sample standard deviation. An overflow in one member is one in the mean."""
+    """Each metric's mean, and its sample standard deviation as X_sd. A metric is None if any member overflowed."""
     means: dict[str, Any] = {}
     for name, first in members[0].items():
         if isinstance(first, bool):
@@ -281,3 +292,65 @@ def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:
             if is_finite:
                 means[f"{name}_sd"] = float(values.std(ddof=1))
     return means
+
+
+def over_tag(rows: list[Row], tag: str) -> list[Row]:
+    """Rows are averaged if they share their other tags, their options, their reference, and their name less the tag."""
+    tagged = [row for row in rows if tag in row.tags and not (row.is_outdated or row.is_reference)]
+    if rows and not tagged:
+        known = sorted({name for row in rows for name in row.tags})
+        raise UserError(f"No result has the tag {tag!r}. Their tags are: {', '.join(known) or 'none'}.")
+    means: dict[Row, Row] = {}
+    has_references = sum(row.is_reference for row in rows) > 1
+    for same_tags in grouped(tagged, lambda row: repr(sorted(_other_tags(row, tag).items()))):
+        stems = _stems(same_tags, tag)
+        groups = grouped(same_tags, lambda row: repr([stems[row], _way(row), id(row.reference)]))  # noqa: B023
+        keys = [key for key in _way(same_tags[0]) if len({repr(_way(row)[key]) for row in same_tags}) > 1]
+        for group in groups:
+            mean, stem = _mean(group, tag), stems[group[0]]
+            names = [setting(key, value) for key, value in mean.tags.items()]
+            if len(set(stems.values())) > 1 or not names or (stem and "*" not in stem):
+                names.insert(0, stem)
+            marks = [setting(key, _way(group[0])[key]) for key in keys]
+            against = f" against {reference.label}" if has_references and (reference := mean.reference) else ""
+            mean.label = with_marks(", ".join(filter(None, names)), marks) + against
+            means |= dict.fromkeys(group, mean)
+    return list(dict.fromkeys(means.get(row, row) for row in rows))
+
+
+def _other_tags(row: Row, tag: str) -> dict[str, object]:
+    return {key: value for key, value in row.tags.items() if key != tag}
+
+
+def _way(row: Row) -> dict[str, object]:
+    return row.options | {"tokenizer": min(str(result.settings.get("tokenizer")) for result in row.results)}
+
+
+def _stems(rows: list[Row], tag: str) -> dict[Row, str]:
+    """Each row's name without the tag's value, so that w4-s0 and w4-s1 are both w4-s*.
+
+    Names that lack the value stay whole. Only where other tags name the group, and every run has a name of its own,
+    are the names taken to say nothing.
+    """
+    short = short_names({row.name for row in rows})
+    choices = {}
+    for row in rows:
+        name, value = printable(short[row.name]), re.escape(printable(str(row.tags[tag])))
+        places = reversed(list(re.finditer(rf"(?<!\d){value}(?!\d)", name)))
+        choices[row] = [f"{name[: place.start()]}*{name[place.end() :]}" for place in places] or [name]
+    counts = Counter(stem for stems in choices.values() for stem in stems)
+    stems = {row: max(choices[row], key=counts.__getitem__) for row in rows}
+    are_arbitrary = all("*" not in stem and counts[stem] == 1 for stem in stems.values())
+    has_each_value_once = len({repr(row.tags[tag]) for row in rows}) == len(rows) > 1
+    return dict.fromkeys(rows, "") if are_arbitrary and has_each_value_once and len(rows[0].tags) > 1 else stems
+
+
+def _mean(rows: list[Row], tag: str) -> Row:
+    if len({repr(row.tags[tag]) for row in rows}) < len(rows):
+        raise UserError(
+            f"{', '.join(row.label for row in rows)} have the same tags, {tag} included, so their mean would mix "
+            "different models. Give each a tag that tells it apart."
+        )
+    columns = dict.fromkeys(column for row in rows for column in row.cells)
+    cells = {one: Scores([row.cells[one].results[0] for row in rows if one in row.cells]) for one in columns}
+    return Row(rows[0].name, None, rows[0].options, cells, rows[0].reference, tags=_other_tags(rows[0], tag))

@@ -7,8 +7,7 @@ from typing import Any
 
 from stages.reporting.columns import Column, columns_of, grouped
 from stages.reporting.formatting import HEAD_ONLY, in_words, printable
-from stages.reporting.means import over_tag
-from stages.reporting.rows import Row, rows_of
+from stages.reporting.rows import Row, over_tag, rows_of
 from stages.result.result import Result
 
 
@@ -40,7 +39,7 @@ class Study:
 
     @cached_property
     def notes(self) -> list[str]:
-        """Each once, with the rows and columns that it is about."""
+        """Every note once, with the rows and columns that the note is about."""
         return [*self._result_notes(), *self._run_notes(), *self._column_notes()]
 
     def _result_notes(self) -> list[str]:
@@ -49,7 +48,8 @@ class Study:
             for column, scores in row.cells.items():
                 for note in dict.fromkeys(note for result in scores.results for note in result.notes):
                     places[printable(note)] += [] if scores.prefix else [(row, column)]
-        return [f"{self._describe(where)}: {note}" for note, where in places.items() if where]
+        described = ((self._describe(where), note) for note, where in places.items() if where)
+        return [note if note.startswith(f"{where} ") else f"{where}: {note}" for where, note in described]
 
     def _describe(self, places: list[tuple[Row, Column]]) -> str:
         rows, columns = (list(dict.fromkeys(side)) for side in zip(*places, strict=True))
@@ -61,7 +61,7 @@ class Study:
         return models if all(set(row.cells) <= set(columns) for row in rows) else f"{models} on {texts}"
 
     def _run_notes(self) -> list[str]:
-        """A column compares models fairly only if they were run alike."""
+        """Notes on rows that ran in different ways, which makes a comparison less fair."""
         notes = []
         if len(ways := grouped(self.rows, how_it_ran)) > 1:
             described = [f"{in_words([row.label for row in rows])} {how_it_ran(rows[0])}" for rows in ways]

@@ -45,7 +45,7 @@ class Cell:
 
     @property
     def spread(self) -> str:
-        """Of a mean over a tag."""
+        """The standard deviation of a mean over a tag, as text."""
         deviation = self.metrics.get(f"{self.metric}_sd")
         text = "" if deviation is None or METRICS[self.metric].is_count else f"± {spread(self.metric, deviation)}"
         return text if self.runs is None else f"{text} (n={self.runs})".strip()
@@ -222,7 +222,7 @@ def other_tables(study: Study, column: Column) -> dict[str, Table]:
     tables = {
         "comparison": replace(comparison, rows=comparison.rows[comparison.references :], references=0, notes=[]),
         "neighbours": _neighbours(study, column),
-        "domains": _domains(study, column),
+        "domains": domain_table(study, column),
         "units": replace(main_table(study, own, True, [column]), notes=[]),
     }
     return {kind: table for kind, table in tables.items() if table.rows and any(map(_is_content, table.headings))}
@@ -237,7 +237,7 @@ def ranking_metric(study: Study, column: Column) -> str:
     return "kl_divergence" if has_kl and study.contests(column) else usual_metrics(column)[0]
 
 
-def _domains(study: Study, column: Column) -> Table:
+def domain_table(study: Study, column: Column) -> Table:
     metric = ranking_metric(study, column)
     rows = [row for row in study.rows_in(column) if metric in row.cells[column].domain_mean]
     rows = [row for row in rows if row.cells[column].domains and not (row.is_reference and metric == "kl_divergence")]
@@ -260,7 +260,7 @@ def totals_of(scores: Scores) -> dict[str, Totals]:
 
 
 def _neighbours(study: Study, column: Column) -> Table:
-    """Models are ranked by KL divergence if they have a reference, and otherwise by loss."""
+    """Pair each model with the next best, ranked by KL divergence if there is a reference, and otherwise by loss."""
     shown = {"perplexity_ratio": "perplexity ratio", "kl_difference": "KL difference"}
     shown |= {"accuracy_difference": "accuracy difference"}
     key = "kl_divergence" if ranking_metric(study, column) == "kl_divergence" else "loss"
@@ -273,17 +273,18 @@ def _neighbours(study: Study, column: Column) -> Table:
             for (better, worse), (first, second) in zip(pairwise(ranked), pairwise(each), strict=True):
                 found = differences(second, first)
                 used |= {name: None for name in shown if found[name] is not None}
-                rows.append(([better.label, worse.label, _verdict(found, shown)], found, _flips(first, second, column)))
+                rows.append(([better.label, worse.label, verdict(found, shown)], found, _flips(first, second, column)))
     has_flips = any(flips for *_, flips in rows)
     body: list[list[Any]] = [
-        [*labels, *(_difference(found, name) for name in used), *[flips] * has_flips] for labels, found, flips in rows
+        [*labels, *(difference_text(found, name) for name in used), *[flips] * has_flips]
+        for labels, found, flips in rows
     ]
     names = ["model", "the next", "do they differ?", *map(shown.__getitem__, used), *["answers that flip"] * has_flips]
     caption = f"Each model and the next best on {column.heading}: the next against the model, with 95% intervals."
     return Table(caption, list(map(Heading, names)), body, labels=2)
 
 
-def _verdict(found: dict[str, Any], shown: dict[str, str]) -> str:
+def verdict(found: dict[str, Any], shown: dict[str, str]) -> str:
     tested = [name for name in shown if found[f"{name}_low"] is not None]
     clear = [
         name for name in tested if not found[f"{name}_low"] <= (name == "perplexity_ratio") <= found[f"{name}_high"]
@@ -293,7 +294,7 @@ def _verdict(found: dict[str, Any], shown: dict[str, str]) -> str:
     return "not clearly" if tested else "too few windows"
 
 
-def _difference(found: dict[str, Any], name: str) -> str | None:
+def difference_text(found: dict[str, Any], name: str) -> str | None:
     values = [found[name + end] for end in ("", "_low", "_high") if found[name + end] is not None]
     style = {"perplexity_ratio": ".5g", "kl_difference": "+.3g", "accuracy_difference": "+.2%"}[name]
     texts = [format(value, style) for value in values]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.files import json_bytes, read_cached_json, write_atomically
 from stages.reporting import formats, tables
 from stages.reporting.charts.gallery import draw_all, file_stem
 from stages.reporting.model_card import model_card
@@ -13,8 +12,9 @@ from stages.reporting.page import page
 from stages.reporting.rows import short_names
 from stages.reporting.study import Study
 from stages.result.result import Result
+from stages.util.files import json_bytes, read_cached_json, write_atomically
 
-NOTHING = "Nothing has been evaluated yet. Start with: python -m stages.evaluate"
+NOTHING = "Nothing has been evaluated yet. Start with: lmstages evaluate"
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class View:
     intervals: bool = False  # in the main table's text formats
 
 
-def write_report(results: list[Result], out: Path, view: View = View()) -> str:
-    """Report on `results`, in their order, in the folder `out`. Returns the main table for the terminal."""
+def write_report(results: list[Result], out: Path, view: View = View(), width: int | None = None) -> str:
+    """Report on `results`, in their order, in the folder `out`. Returns the main table, for a terminal of `width`."""
     study = Study.of(results, view.over)
     metrics = tables.checked_metrics(study, view.metrics)
     main, gallery = tables.main_table(study, metrics, view.intervals), draw_all(study, metrics, view.x, view.series)
@@ -54,7 +54,7 @@ def write_report(results: list[Result], out: Path, view: View = View()) -> str:
     for chart in gallery.charts:
         files |= {f"figures/{chart.name}.{suffix}": content for suffix, content in chart.files.items()}
     _write_files(files, out)
-    return summary
+    return formats.terminal(main, width) if results else NOTHING
 
 
 def _flat(results: list[Result]) -> list[dict[str, Any]]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from stages.messages import UserError
 from stages.result.result import Result
-from stages.scoring.intervals import ratio_interval, t_percentile
-from stages.scoring.metrics import window_sums
+from stages.scoring.metrics import ratio_interval, t_percentile, window_sums
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Totals:
 
     @property
     def variance(self) -> float:
-        """Of the mean over the runs."""
+        """The variance of the mean over the runs."""
         means = self.sums.sum(1) / self.units.sum()
         return float(means.var(ddof=1) / len(means)) if len(means) > 1 else 0.0
 
@@ -76,7 +75,7 @@ def differences(first: dict[str, Totals], second: dict[str, Totals]) -> dict[str
 
 
 class Comparison(dict[str, float | None]):
-    """Each entry is also an attribute. One that does not apply, or an interval from too few windows, is None."""
+    """A dict whose entries are also attributes. None means not applicable, or too few windows for an interval."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

@@ -7,7 +7,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-from stages.run_options import RESOLVED_OPTIONS, of_reference
+from stages.scoring.run_options import RESOLVED_OPTIONS, of_reference
 
 RUN_FACTS = (*RESOLVED_OPTIONS, "transformers_version")  # recorded for the model, and again for the reference
 _BOTH_RUNS = (*RUN_FACTS, *of_reference(dict.fromkeys(RUN_FACTS)))
@@ -80,7 +80,7 @@ class Definition:
 
     @cached_property
     def reference_key(self) -> tuple[Any, ...] | None:
-        """The same for all results against one set of weights, run in one way."""
+        """A key that all results share whose reference has the same weights and ran in the same way."""
         weights = self.model.reference_weights or self.labels.reference
         return (weights, *(value or None for value in self.model.options("reference_").values())) if weights else None
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.files import digest_of, hash_file, read_json
 from stages.result.store import Fields
+from stages.util.files import digest_of, hash_file, read_json
 from stages.windows.plan import Plan
 
 
@@ -32,5 +32,5 @@ def read_evaluation(paths: dict[str, Path]) -> Fields:
 
 
 def result_id(files: dict[str, str], name: str, tags: dict[str, Any]) -> str:
-    """Two homes that make the same result give it the same id."""
+    """The id of a result. Two homes that make the same result give it the same id."""
     return digest_of([files, name, tags])[:16]

@@ -79,7 +79,7 @@ def keep(store: ResultStore, new: Result) -> Result:
 
 
 def _earlier_answer(results: list[Result], new: Result) -> Result | None:
-    """The same weights, run in the same way, under the labels that are asked for now or that it has been given since.
+    """The kept result with the same weights and options, whose present or original labels are those asked for.
 
     A request with no tags is answered by one that has some, and the reverse.
     """
@@ -119,7 +119,7 @@ def _asked_again(old: Result, new: Result, results: list[Result]) -> dict[str, A
 
 
 def _replaces(newer: Result, older: Result) -> bool:
-    """Only if name, tags, reference and definition are all the same. Two folders that were typed alike differ."""
+    """Whether name, tags, reference and definition are all the same. Two folders that were typed alike differ."""
     is_same_source = newer.is_named or older.is_named or None in (newer.source, older.source)
     return (
         (newer.name, newer.tags) == (older.name, older.tags)

@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from stages.files import digest_of, read_cached_json, read_json, write_atomically
 from stages.models.folder import main_weights_files
 from stages.models.model import weights_digest
 from stages.result.definition import ModelFacts
 from stages.result.evaluation import paths_in, read_evaluation, result_id
 from stages.result.store import Fields, ResultStore
-from stages.store import run_index
+from stages.store import notes
 from stages.store.dvc_cache import Record, Store
 from stages.store.notes import notes_in
 from stages.store.outputs import StoredOutput, is_of_stage, open_output
+from stages.util.files import digest_of, read_cached_json, read_json, write_atomically
 
 NOT_RECORDED = "# The command was not recorded."
 _NARROW = (
@@ -41,14 +41,14 @@ def import_old_results(store: ResultStore) -> None:
     for cache in store.caches:
         marker = store.caches[-1].state / f"imported-{digest_of(str(cache.root))[:8]}.json"
         done = read_cached_json(marker) or {"records": [], "missing": []}
-        commands = run_index.commands(cache)
+        commands = notes.commands(cache)
         names = {name for name, command in commands.items() if command.startswith((_EVALUATE, *_NAME_NOTES))}
         has_more_files = any(cache.path(md5).exists() for md5 in done["missing"])
-        new = run_index.records_named(cache, sorted(names if has_more_files else names - set(done["records"])))
+        new = notes.records_named(cache, sorted(names if has_more_files else names - set(done["records"])))
         if not new:
             continue
         if not all(map(_is_current, (open_output(cache, record) for record in new))):
-            done["missing"] = _import_all(store, cache, run_index.records_named(cache, sorted(names)))
+            done["missing"] = _import_all(store, cache, notes.records_named(cache, sorted(names)))
         with suppress(OSError):
             write_atomically(marker, json.dumps(done | {"records": sorted(names)}).encode())
 

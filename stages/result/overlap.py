@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stages.files import hash_file, read_json, write_atomically
 from stages.result.result import Result
 from stages.result.store import ResultStore
-from stages.store import run_index
+from stages.store import notes
 from stages.store.outputs import open_output
+from stages.util.files import hash_file, read_json, write_atomically
 from stages.windows.grams import GRAM, gram_hashes, is_varied
-from stages.windows.rows import PADDING
+from stages.windows.samplers import PADDING
 
-LEAST_SHARE = 0.01  # of either side's 13-grams; stock phrases give unrelated texts less
+MIN_SHARE = 0.01  # of either side's 13-grams; stock phrases give unrelated texts less
 
 
 class Sample(NamedTuple):
@@ -73,14 +73,14 @@ def overlaps(
                 scored[text] = _scored_grams(texts[text])
             shares = {"of_text": _share(scored[text], drawn), "of_sample": _share(drawn, scored[text])}
             overlap = {"sample": f"{sample.definition['dataset']} ({settings})"} | shares
-            yield text, sample, overlap if max(shares.values()) >= LEAST_SHARE else None
+            yield text, sample, overlap if max(shares.values()) >= MIN_SHARE else None
 
 
 def _cached_samples(store: ResultStore) -> Iterator[Sample]:
     for cache in store.caches:
-        commands = run_index.commands(cache)
+        commands = notes.commands(cache)
         names = [name for name, command in commands.items() if command.startswith("python -m stages.sample ")]
-        for output in (open_output(cache, record) for record in run_index.records_named(cache, names)):
+        for output in (open_output(cache, record) for record in notes.records_named(cache, names)):
             if output and "definition" in output.counts and cache.has(md5 := output.listing["input_ids.npy"]):
                 yield Sample(md5, cache.path(md5), output.counts["definition"])
 

@@ -1,8 +1,11 @@
 """A result: one model's numbers on one text, with its labels and all that qualifies them."""
 
 import json
+import math
+import re
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +14,15 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from stages.files import TemporaryFolder, atomic_path, read_json
 from stages.messages import UserError
 from stages.result.definition import Definition
 from stages.result.evaluation import paths_in, read_evaluation, result_id
-from stages.result.labels import checked_labels
 from stages.result.old_formats import pickled_fields
 from stages.result.store import Fields, ResultStore
 from stages.scoring.metrics import with_size_label
 from stages.store.dvc_cache import hash_of, open_stores
 from stages.store.home import Home
+from stages.util.files import TemporaryFolder, atomic_path, read_json
 from stages.windows.plan import Plan
 
 
@@ -62,7 +64,7 @@ class Result:
 
     @classmethod
     def of_fields(cls, values: Fields, location: ResultStore | TemporaryFolder | Path) -> Self:
-        """The caller gets its own copy of what it might change."""
+        """Make a result of stored fields. The settings and tags are copied, so the caller may change them."""
         own: Fields = {name: values[name] for name in values.keys() & _FIELDS} | {"location": location}
         return cls(**own | {name: values[name].copy() for name in ("settings", "tags") if name in values})
 
@@ -87,12 +89,12 @@ class Result:
 
     @property
     def in_memory(self) -> bool:
-        """Whether its weights were in memory, so that no command can repeat it."""
+        """Whether the model was in memory, in which case no command can repeat the result."""
         return bool(self.settings.get("in_memory"))
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must know along with its numbers."""
+        """Sentences that qualify the result's numbers."""
         if not self.overlaps:
             return list(self.own_notes)
         worst = max(self.overlaps, key=lambda overlap: (overlap["of_text"], overlap["sample"]))
@@ -106,7 +108,7 @@ class Result:
 
     @property
     def text_key(self) -> str:
-        """The same for all results that scored the same tokens."""
+        """A key that all results share which scored the same tokens."""
         return f"{self.settings.get('tokenizer')}-{self.scored_digest}"
 
     @property
@@ -131,7 +133,7 @@ class Result:
 
     @property
     def folder(self) -> Path:
-        """A folder with a copy of its files."""
+        """A folder with a copy of the result's files."""
         if not isinstance(self.location, ResultStore):
             return self.location if isinstance(self.location, Path) else self.location.path
         name, caches = f"results/evaluate-{hash_of(self.files)[:16]}", self.location.caches
@@ -158,7 +160,7 @@ class Result:
         return flat | {"superseded": self.superseded, "notes": " ".join(self.notes), "command": self.command}
 
     def relabel(self, name: str | None = None, tags: Any = None, size_bytes: int | None = None) -> Self:
-        """Change its labels, and return it. Tags that are not given stay, and one that is given as None goes.
+        """Change the result's labels, and return the result. Tags that are not given stay, and None deletes a tag.
 
         A result that is not kept yet is kept once it has a name.
         """
@@ -170,7 +172,7 @@ class Result:
         return self
 
     def remove(self) -> None:
-        """Take it out of the home's results and reports. `restore` undoes that."""
+        """Take the result out of the home's listings and reports. `restore` undoes that."""
         if self.id is None:
             raise UserError("This result is not kept in a home, so there is nothing to remove.")
         self.change(removed=True)
@@ -229,3 +231,30 @@ class Result:
 
 _FIELDS = {one.name for one in fields(Result)}
 _NOT_STORED = {"id", "kept_at", "superseded", "overlaps", "location"}
+
+
+def check_tags(tags: Mapping[str, Any]) -> None:
+    for name, value in tags.items():
+        is_plain = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+        if not is_plain or not re.fullmatch(r"[^=]+", str(name)):
+            raise UserError(f"The tag {name!r} is {value!r}. A tag has a name without =, and is text or a number.")
+
+
+def checked_labels(name: Any, tags: Any, size_bytes: Any, old_tags: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a result that these arguments of `relabel` change."""
+    changes: dict[str, Any] = {}
+    if name is not None:
+        if not isinstance(name, str) or not name.strip():
+            raise UserError(f"A result's name is text that is not empty, not {name!r}.")
+        changes |= {"name": name, "is_named": True, "is_fallback": False}
+    if tags is not None:
+        if not isinstance(tags, Mapping):
+            raise UserError(f"tags must be names with values, as in tags={{'bits': 4}}, not {tags!r}.")
+        given = {str(key): value.item() if getattr(value, "ndim", None) == 0 else value for key, value in tags.items()}
+        changes["tags"] = {key: value for key, value in (old_tags | given).items() if value is not None}
+        check_tags(changes["tags"])
+    if size_bytes is not None:
+        if isinstance(size_bytes, str | bool) or not 1 <= size_bytes < math.inf:
+            raise UserError(f"size_bytes must be a number from 1 up, not {size_bytes!r}.")
+        changes["size_label"] = round(size_bytes)
+    return changes

@@ -17,14 +17,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from stages.files import hash_file, md5_of, read_cached_json
 from stages.messages import UserError
 from stages.store.dvc_cache import Listing, Store, is_hash
 from stages.store.remote import Remote
+from stages.util.files import hash_file, md5_of, read_cached_json
 
 Fields = dict[str, Any]
 _PARTS = ("files", "overlaps", "log")  # in the order of a transfer, so that a result arrives after its files
-_MEND = "`python -m stages.cache pull` or the result's own command mends it."
+_MEND = "`lmstages cache pull` or the result's own command mends it."
 
 
 class ResultStore:
@@ -44,7 +44,10 @@ class ResultStore:
         return found
 
     def write(self, result_id: str, fields: Fields, at: float | None = None) -> None:
-        """Record a new result, or a change. It counts as later than all earlier ones, whatever their clocks said."""
+        """Record a new result or a change.
+
+        The entry is ordered after all earlier entries, whatever their clocks said.
+        """
         times = [int(name.split(".")[1]) for name in self._names_in("log") if name.startswith(f"{result_id}.")]
         nanoseconds = max(time.time_ns(), max(times, default=0) + 1) if at is None else int(at * 1e9)
         if nanoseconds not in times:
@@ -52,7 +55,7 @@ class ResultStore:
             self._write(f"log/{result_id}.{nanoseconds:020}.{md5_of(content)[:8]}.json", content)
 
     def add_files(self, paths: dict[str, Path], listing: Listing) -> None:
-        """They are copied, since a write through a hard link into the cache would reach the result."""
+        """Copy a result's files into the store. A hard link would let a write to the cache reach the result."""
         for name, md5 in listing.items():
             if not self._intact(md5):
                 with self._writable.writing(self._writable.root / "results/files" / md5) as temporary:
@@ -64,7 +67,7 @@ class ResultStore:
         raise UserError(f"{what} is missing or damaged: {self._writable.root / 'results/files' / md5}. {_MEND}")
 
     def overlaps(self) -> dict[str, list[Fields]]:
-        """By the text that was scored."""
+        """The recorded overlaps with calibration samples, by the key of the scored text."""
         found: dict[str, list[Fields]] = defaultdict(list)
         for name, path in sorted(self._names_in("overlaps").items()):
             found[name.partition(".")[0]] += filter(None, [read_cached_json(Path(path))])
@@ -140,5 +143,5 @@ def _read_change(path: str) -> Fields:
     with open(path, "rb") as file:
         content = file.read()
     if not path.endswith(f".{md5_of(content)[:8]}.json"):
-        raise UserError(f"{path} is damaged. `python -m stages.cache pull` mends it; without a remote, delete it.")
+        raise UserError(f"{path} is damaged. `lmstages cache pull` mends it; without a remote, delete it.")
     return json.loads(content)

@@ -35,7 +35,7 @@ def keep_freed_memory() -> None:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """On CUDA the copy has a stream of its own, so it overlaps the batches that are still queued."""
+    """Copy a tensor to a device. On CUDA the copy has its own stream, so it overlaps the queued batches."""
     if device.type != "cuda":
         return tensor.to(device)
     copying, computing = _copy_stream(device), torch.cuda.current_stream(device)

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stages.libraries import without_autocast
-from stages.scoring.product import float32_product
 from stages.scoring.softmax import Softmax
+from stages.util.libraries import without_autocast
 
 # Positions taken at once, and logits in a block. On a CPU a block stays in cache; on a GPU it fills the device.
 CPU_BLOCK = (1024, 2**20)
 GPU_BLOCK = (8192, 2**26)
 WHOLE_LOGITS = 2**25  # the most that a head which cannot be cut into blocks is asked for at once
+DIRECT_DEVICES = ("cuda",)
+TOLERANCE = 2e-4  # of a trial product, which rounding to half precision would move by over ten times as much
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def compared(
     targets: Tensor,
     route: type[Softmax] = Softmax,
 ) -> Iterator[dict[str, Tensor]]:
-    """As `losses`, with KL(reference || model).
+    """Yield the losses of the model and of the reference, and KL(reference || model).
 
     Each loss is over its model's whole vocabulary. Where one is padded further, KL is over the ids that both have.
     """
@@ -127,3 +130,21 @@ def _tiles(states: Tensor, *heads: Head) -> Iterator[tuple[slice, list[int]]]:
     edges = sorted({*range(0, max(widths), block_width), *widths})
     for first in range(0, len(states), step):
         yield slice(first, first + step), edges
+
+
+def float32_product(left: Tensor, right: Tensor) -> Tensor:
+    """Widening the matrices first gives the same sums, but forgoes a GPU's half-precision units."""
+    if left.device.type in DIRECT_DEVICES and _multiplies_directly(left.device, left.dtype):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.mm(left.float(), right.float())
+
+
+@cache
+def _multiplies_directly(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch can from version 2.8 on, but not in bfloat16 on a T4 or a V100, and not in every build for ROCm."""
+    left, right = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
+    try:
+        found = torch.mm(left.to(device), right.to(device).T, out_dtype=torch.float32)
+    except (TypeError, RuntimeError):
+        return False
+    return torch.allclose(found.cpu().double(), left.double() @ right.double().T, rtol=0, atol=TOLERANCE)

@@ -4,26 +4,66 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
+from importlib.util import find_spec
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from stages.executor import Arrays
-from stages.messages import UserError
+from stages.messages import UserError, say
 from stages.scoring.batches import token_indices
 from stages.scoring.head import Head, compared, losses
 from stages.scoring.reference import Reference, as_array
-from stages.scoring.session import Session
-from stages.scoring.softmax_route import SoftmaxRoute
+from stages.scoring.session import Session, is_out_of_memory
+from stages.scoring.softmax import Softmax
+from stages.util.executor import Arrays
 from stages.windows.plan import Plan
 
 # Tokens times weights in a part: about twenty seconds' work for two cores, or for a small GPU.
 CPU_PART, GPU_PART = 12 * 10**11, 4 * 10**14
-MOST_PART_TOKENS = 2**17
+MAX_PART_TOKENS = 2**17
 _ASSUMED_PARAMETERS = 10**8  # of a model that does not say
 
 # Takes states, their targets, and which of the windows' scored tokens they are.
 Reducer = Callable[[Tensor, Tensor, slice], Iterable[dict[str, Tensor]]]
+KERNEL_DEVICES = ("cuda",)
+MIN_LOGITS = 2**34  # in a run; for fewer, starting Triton would take longer than the kernel saves
+TOLERANCE = 1e-4
+
+Pieces = list[dict[str, Tensor]]
+
+
+class SoftmaxRoute:
+    """Chooses, for one session, between torch's softmax and the Triton kernel, which must first agree with torch."""
+
+    def __init__(self, logits: int) -> None:
+        self._may_use_kernel = logits >= MIN_LOGITS and find_spec("triton") is not None
+        self._is_checked = False
+
+    def run(self, work: Callable[[type[Softmax]], Iterable[dict[str, Tensor]]], device: torch.device) -> Pieces:
+        """`work` with either route. The first batch takes both: the kernel first, since it overwrites no logits."""
+        if not self._may_use_kernel or device.type not in KERNEL_DEVICES:
+            return list(work(Softmax))
+        try:
+            from stages.scoring.softmax_kernel import KernelSoftmax
+
+            pieces = list(work(KernelSoftmax))
+        except Exception as error:  # Triton, its compilers and the driver each raise kinds of their own
+            if is_out_of_memory(error):
+                raise
+            self._give_up(f"does not run here ({type(error).__name__})")
+            return list(work(Softmax))
+        if self._is_checked:
+            return pieces
+        plain = list(work(Softmax))
+        self._is_checked = _agree(pieces, plain)
+        if not self._is_checked:
+            self._give_up("gives other values than torch here")
+        return plain
+
+    def _give_up(self, reason: str) -> None:
+        self._may_use_kernel = False
+        say(f"The softmax kernel {reason}, so torch's own operations are used.")
 
 
 class LogitsSession(Session):
@@ -37,7 +77,7 @@ class LogitsSession(Session):
     @property
     def part_tokens(self) -> int:  # type: ignore[override]
         work = CPU_PART if self.facts.device == "cpu" else GPU_PART
-        return min(MOST_PART_TOKENS, work // (self.facts.parameters or _ASSUMED_PARAMETERS))
+        return min(MAX_PART_TOKENS, work // (self.facts.parameters or _ASSUMED_PARAMETERS))
 
     def score(self, windows: np.ndarray) -> Arrays:
         plan, reference = self.job.plan, self._reference
@@ -93,3 +133,11 @@ class LogitsSession(Session):
             window = np.repeat(windows, self.job.plan.scored[windows])[~finite].min()
             advice = f"It ran in {dtype}: set {key}=float32." if "16" in str(dtype) else "Check the weights."
             raise UserError(f"{what} is not finite in window {window} (counting from 0). {advice}")
+
+
+def _agree(found: Pieces, expected: Pieces) -> bool:
+    return all(
+        torch.allclose(ours[name].float(), plain[name].float(), TOLERANCE, TOLERANCE, equal_nan=True)
+        for ours, plain in zip(found, expected, strict=True)
+        for name in plain
+    )

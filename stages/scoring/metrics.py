@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stages.scoring.intervals import ratio_interval, share_interval
 from stages.windows.plan import Plan
+
+_Z = 1.959964  # the normal distribution's 97.5th percentile
+# Student's t at the same percentile, for 1 to 9 degrees of freedom.
+_T = (12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.446912, 2.364624, 2.306004, 2.262157)
 
 
 class Metric(NamedTuple):
     name: str
     digits: str  # a format specification
     meaning: str
-    in_summary: bool = False  # whether a command prints it
     needs_reference: bool = False
     best: Callable[..., float] | None = min  # picks the best of several values; None if no value is better
     of_model: bool = False  # it is the same on every text
@@ -33,38 +35,33 @@ METRICS = {
         ".2f",
         "The exponential of the mean loss of a token or, under the LAMBADA protocols, of a passage's whole target. "
         "Lower is better. Per token, it compares only models that share a tokenizer.",
-        in_summary=True,
     ),
     "token_perplexity": Metric("token perplexity", ".2f", "The perplexity of the targets, per token."),
     "word_perplexity": Metric(
         "word perplexity",
         ".2f",
         "The same total loss, per word of the scored text. It compares across tokenizers.",
-        in_summary=True,
     ),
     "byte_perplexity": Metric("byte perplexity", ".4f", "The same total loss, per UTF-8 byte of the scored text."),
     "bits_per_byte": Metric(
         "bits per byte",
         ".4f",
         "Bits needed to code a byte of the scored text. It compares across tokenizers.",
-        in_summary=True,
     ),
     "glm_perplexity": Metric("GLM perplexity", ".2f", "The total loss divided by all the text's tokens but one."),
     "adjusted_perplexity": Metric(
-        "adjusted perplexity", ".2f", "GLM's figure per word, with words counted before detokenizing.", in_summary=True
+        "adjusted perplexity", ".2f", "GLM's perplexity per word, with words counted before detokenizing."
     ),
     "accuracy": Metric(
         "accuracy",
         ".2%",
         "The share of passages in which each token of the last word was the model's first choice.",
-        in_summary=True,
         best=max,
     ),
     "last_token_accuracy": Metric(
         "last-token accuracy",
         ".2%",
         "The share of passages whose last token was the model's first choice.",
-        in_summary=True,
         best=max,
     ),
     "perplexity_ratio": Metric(
@@ -72,7 +69,6 @@ METRICS = {
         ".4f",
         "The model's perplexity divided by its reference's, on the same tokens. If the interval leaves out 1, the two "
         "differ, even where their own intervals overlap.",
-        in_summary=True,
         needs_reference=True,
     ),
     "kl_divergence": Metric(
@@ -81,7 +77,6 @@ METRICS = {
         "How far the model's predictions are from its reference's: the mean KL(reference || model) over the whole "
         "vocabulary, in nats. It is 0 for identical predictions, and lower is better.",
         short="KL",
-        in_summary=True,
         needs_reference=True,
     ),
     "kl_p50": Metric("median KL", ".4g", "Half of the tokens have a smaller KL divergence.", needs_reference=True),
@@ -96,7 +91,6 @@ METRICS = {
         "top-1 agreement",
         ".2%",
         "The share of tokens at which both have the same first choice.",
-        in_summary=True,
         needs_reference=True,
         best=max,
         short="top-1",
@@ -105,7 +99,6 @@ METRICS = {
         "answers that flip",
         ".2%",
         "The share of passages that one of the two gets right and the other wrong. Accuracy hides those that cancel.",
-        in_summary=True,
         needs_reference=True,
     ),
     "loss": Metric("loss", ".4f", "The mean negative natural logarithm of the true token's probability, in nats."),
@@ -168,7 +161,7 @@ def summarize(
     accuracy_name: str | None = None,
     glm: dict[str, int] | None = None,
 ) -> dict[str, float | None]:
-    """The content of metrics.json. A figure too large for a float is None, and one with a zero divisor is left out.
+    """The content of metrics.json. A metric too large for a float is None, and one with a zero divisor is left out.
 
     `text` holds the bytes and words that each window scores; `glm` the tokens and words of the whole text.
     """
@@ -231,7 +224,7 @@ def mean_over_domains(domains: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def size_metrics(size_bytes: int | None, parameters: int | None) -> dict[str, float | None]:
-    """Each is None where it is not known, as for a function."""
+    """The size, the parameters and the bits per weight. Each is None if unknown, as for a function."""
     bits = 8 * size_bytes / parameters if size_bytes and parameters else None
     return dict(zip(SIZES, (size_bytes, parameters, bits), strict=True))
 
@@ -273,3 +266,32 @@ def _estimate(name: str, rate: _Rate, group_totals: dict[str, np.ndarray]) -> di
 def _finite(value: np.ndarray) -> float | None:
     """JSON has no infinity."""
     return float(value) if np.isfinite(value) else None
+
+
+def t_percentile(degrees: int) -> float:
+    """Beyond the table, the Cornish-Fisher expansion is within 2e-4."""
+    if degrees <= len(_T):
+        return _T[degrees - 1]
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    )
+    return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
+
+
+def ratio_interval(numerators: np.ndarray, denominators: np.ndarray) -> tuple[float, float]:
+    """A t interval for `sum(numerators) / sum(denominators)`, given each group's totals. It needs two groups."""
+    groups, total = len(numerators), float(denominators.sum())
+    ratio = float(numerators.sum()) / total
+    residuals = numerators - ratio * denominators
+    standard_error = math.sqrt(groups / (groups - 1) * float(np.square(residuals).sum())) / total
+    margin = t_percentile(groups - 1) * standard_error
+    return ratio - margin, ratio + margin
+
+
+def share_interval(successes: float, trials: float) -> tuple[float, float]:
+    """Wilson's interval. Unlike a t interval, it has a width when every trial came out the same."""
+    centre = (successes + _Z**2 / 2) / (trials + _Z**2)
+    margin = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
+    return centre - margin, centre + margin

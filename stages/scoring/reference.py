@@ -18,13 +18,14 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from stages.executor import Arrays
-from stages.files import read_json
-from stages.messages import UserError, in_units, say
+from stages.messages import UserError, in_units, is_verbose, say
 from stages.scoring.devices import upload
 from stages.scoring.head import Head
+from stages.util.executor import Arrays
+from stages.util.files import read_json
 from stages.windows.plan import Plan
 
+_WORTH_SAYING = 10**9  # bytes
 FIRST_READ = 1 << 26  # bytes
 
 
@@ -74,7 +75,8 @@ def _announce_size(tokens: int, width: int, matrices: Arrays, out: Path) -> None
     free = shutil.disk_usage(out).free
     if size > free:
         raise UserError(f"{message}, but only {in_units(free)} is free. {advice}")
-    say(f"{message}, and up to twice that until it is finished.")
+    if size >= _WORTH_SAYING or is_verbose():
+        say(f"{message}, and up to twice that until it is finished.")
 
 
 def _plan_digest(plan: Plan) -> str:
@@ -82,7 +84,7 @@ def _plan_digest(plan: Plan) -> str:
 
 
 class StatesWriter:
-    """This uses no memory map, because on a full disk that kills the process where a write raises an error."""
+    """Writes states with plain writes. On a full disk, a memory map would kill the process and not raise an error."""
 
     def __init__(self, file: BinaryIO, plan: Plan) -> None:
         self._file, self._scored, self._firsts = file, plan.scored, np.cumsum(plan.scored) - plan.scored

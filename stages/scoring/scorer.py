@@ -10,12 +10,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stages.background import in_background
-from stages.executor import Arrays, Executor
 from stages.messages import UserError, progress
 from stages.scoring import batches
 from stages.scoring.reference import StatesWriter, write_head
 from stages.scoring.session import Job, Session
+from stages.util.executor import Arrays, Executor, in_background
 
 LOGITS_PER_PART = 2**26  # of a reference whose logits are stored
 
@@ -37,7 +36,7 @@ class Scores:
 def score(model: Scorable, job: Job, executor: Executor) -> Scores:
     workload = _Workload(model, job, executor)
     arrays: Arrays = {}
-    for windows, part in workload.run(lambda session, windows: session.score(windows), "Scoring"):
+    for windows, part in workload.run(lambda session, windows: session.score(windows)):
         if not arrays:
             arrays = {name: np.empty(job.plan.scored.sum(), values.dtype) for name, values in part.items()}
         indices = batches.token_indices(job.plan, windows)
@@ -53,9 +52,7 @@ def write_reference(model: Scorable, job: Job, executor: Executor, out: Path) ->
     head = json.loads(exported.pop("head").item())
     write_head(out, job.plan, head, exported)
     max_tokens = None if exported else LOGITS_PER_PART // head["width"]
-    parts = workload.run(
-        lambda session, windows: {"states": session.states(windows)}, "Running the reference", max_tokens
-    )
+    parts = workload.run(lambda session, windows: {"states": session.states(windows)}, max_tokens)
     with (out / "states.npy").open("wb") as file, in_background() as start:
         writer = StatesWriter(file, job.plan)
         for windows, part in parts:
@@ -88,14 +85,14 @@ class _Workload:
         return arrays
 
     def run(
-        self, work: Callable[[Session, np.ndarray], Arrays], description: str, max_tokens: int | None = None
+        self, work: Callable[[Session, np.ndarray], Arrays], max_tokens: int | None = None
     ) -> Iterator[tuple[np.ndarray, Arrays]]:
         """Each part's windows, and `work(session, windows)`."""
-        tokens = int(self.once(lambda session: {"tokens": np.array(session.part_tokens)}, "part size")["tokens"])
         lengths = batches.input_lengths(self._job.plan)[self._order]
-        parts = list(batches.spans(lengths, min(tokens, max_tokens or tokens)))
-        results = self._executor.map(partial(self._run_part, work), parts, gpu=self._job.device != "cpu")
-        with progress(description, int(lengths.sum()), "tokens") as bar:
+        with progress(self._job.title, int(lengths.sum()), "tokens", at_once=True) as bar:
+            tokens = int(self.once(lambda session: {"tokens": np.array(session.part_tokens)}, "part size")["tokens"])
+            parts = list(batches.spans(lengths, min(tokens, max_tokens or tokens)))
+            results = self._executor.map(partial(self._run_part, work), parts, gpu=self._job.device != "cpu")
             for part, arrays in zip(parts, results, strict=True):
                 self._take_facts(json.loads(arrays.pop("facts").item()))
                 yield self._order[part], arrays

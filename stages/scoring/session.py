@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.executor import Arrays
 from stages.messages import UserError
-from stages.ragged import Ragged
-from stages.run_options import ResolvedOptions
+from stages.scoring.run_options import ResolvedOptions
+from stages.util.executor import Arrays
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 
 
@@ -26,6 +26,7 @@ class Job:
     batch_size: int | None = None
     accuracy: bool = False  # whether to record if each token was the model's first choice
     reference: Path | None = None  # the folder that `write_reference` wrote
+    title: str = "Scoring"  # of the progress bar
 
 
 @dataclass(kw_only=True)

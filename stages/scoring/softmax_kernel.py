@@ -1,4 +1,7 @@
-"""The running softmax as a Triton kernel, which reads each logit once. A program takes one row of a block."""
+"""The running softmax as a Triton kernel, which reads each logit once. A program takes one row of a block.
+
+The kernel leaves the product to torch, which is fast on every card with no tile sizes to tune.
+"""
 
 import torch
 import triton

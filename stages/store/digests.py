@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from stages.files import hash_file, read_cached_json, write_atomically
+from stages.util.files import hash_file, read_cached_json, write_atomically
 
 Stamp = list[int] | None  # None for a missing file
 SMALL_BYTES = 1 << 14  # such a file is hashed in less time than its cached hash is read
@@ -61,7 +61,10 @@ class Digests:
         return os.path.isfile(path) and self.of(path, algorithm) == digest
 
     def remember(self, path: str | Path, digest: str, algorithm: str = "md5") -> None:
-        """Call this after linking or renaming a file, which changes its stamp but not its content."""
+        """Cache a file's known hash.
+
+        Call this after a link or a rename, which changes the stamp but not the content.
+        """
         with suppress(OSError):  # in a read-only home the file is simply hashed again
             if not _is_small(seen := stamp(path)):
                 write_atomically(self._entry(seen, algorithm), json.dumps(digest).encode())

@@ -3,6 +3,10 @@
 `files/md5/` holds each file under its MD5, and each folder as a `.dir` file that lists them, which DVC calls a tree.
 `runs/` holds a record of each stage run under a hash of its command, its inputs' hashes and its output's path.
 Every write is atomic, and nothing is used before it is checked against its hash.
+
+DVC has no public call for its run-cache. Its private calls need the working directory, a SQLite state and a lock judged
+by process id, and importing DVC sets up logging. So this module relies on DVC 3's format. The version is bounded, and
+`tests/pipeline/test_dvc.py` tests reuse both ways with the real `dvc`.
 """
 
 import json
@@ -17,10 +21,10 @@ from typing import Any
 import yaml
 from typing_extensions import Self
 
-from stages.files import atomic_path, digest_of, folder_until_exit, md5_of, read_cached_json
 from stages.messages import warn
 from stages.store.digests import Digests
 from stages.store.home import Home, is_writable
+from stages.util.files import atomic_path, digest_of, folder_until_exit, md5_of, read_cached_json
 
 Listing = dict[str, str]  # a folder's files: relative path -> MD5
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -173,7 +177,7 @@ class Store:
         return Record(path, content, path.stat().st_mtime)
 
     def make_folder(self, folder: Path) -> None:
-        """As `mkdir -p`, but each new folder of a shared cache is made group-writable."""
+        """Make a folder and its parents. In a shared cache, each new folder is made group-writable."""
         if not folder.is_dir():
             self.make_folder(folder.parent)
             with suppress(FileExistsError):

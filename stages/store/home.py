@@ -6,9 +6,8 @@ from pathlib import Path
 
 from typing_extensions import Self
 
-from stages.files import write_atomically
 from stages.messages import UserError
-from stages.paths import TEMPLATE
+from stages.util.files import TEMPLATE, write_atomically
 
 DVC_SETTINGS = '[core]\n    analytics = false\n    check_update = false\n{}[cache]\n    type = "hardlink,copy"\n'
 

@@ -28,7 +28,7 @@ def locked(store: Store, name: str, waiting_message: str | None = None) -> Itera
 
 
 def clean_lock(store: Store) -> AbstractContextManager[None]:
-    """`clean` holds this while it works. A run takes it for a moment to claim a result, which `clean` then spares."""
+    """The lock that `clean` holds while it works. A run takes the lock briefly to mark an output as in use."""
     return locked(store, "clean") if store.is_writable else nullcontext()
 
 

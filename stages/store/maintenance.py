@@ -7,7 +7,6 @@ from pathlib import Path
 
 import yaml
 
-from stages.files import hash_file
 from stages.messages import progress
 from stages.store import locks
 from stages.store.digests import stamp
@@ -15,6 +14,7 @@ from stages.store.dvc_cache import Record, Store, hash_of
 from stages.store.notes import is_note
 from stages.store.outputs import StoredOutput, all_outputs, is_of_stage, is_stage_run, open_output
 from stages.store.remote import Remote
+from stages.util.files import hash_file
 
 DAY = 86400
 FIGURE_STAGES = ("score", "evaluate")  # these are small, and take the longest to make again
@@ -70,7 +70,7 @@ class Garbage:
 
     @property
     def size(self) -> int:
-        """In bytes. A file with several hard links counts once."""
+        """The total size in bytes. A file with several hard links counts once."""
         files = (file for path in self.paths for file in (path, *path.rglob("*")) if file.is_file())
         return sum({status.st_ino: status.st_size for status in map(Path.stat, files)}.values())
 
@@ -82,10 +82,10 @@ class Garbage:
                 path.unlink(missing_ok=True)
 
 
-def find_garbage(store: Store, dvc_lock: Path, days: float, *, figures: bool) -> Garbage:
+def find_garbage(store: Store, dvc_lock: Path, days: float, *, scores: bool) -> Garbage:
     """Results unused for `days`, and what killed runs left. The caller must hold `locks.clean_lock`.
 
-    Spared are other pipelines' data, what `dvc_lock` names, what a run in progress has used and, unless `figures`
+    Spared are other pipelines' data, what `dvc_lock` names, what a run in progress has used and, unless `scores`
     is set, scores and evaluations.
     """
     oldest_run = locks.oldest_run(store)
@@ -98,7 +98,7 @@ def find_garbage(store: Store, dvc_lock: Path, days: float, *, figures: bool) ->
     kept: list[Record] = []
     for record in store.records():
         is_figure = any(is_of_stage(record, stage) for stage in FIGURE_STAGES)
-        is_spared = not is_stage_run(record) or record.outputs[0] in pinned or (is_figure and not figures)
+        is_spared = not is_stage_run(record) or record.outputs[0] in pinned or (is_figure and not scores)
         if record.last_use < cutoff and not is_spared:
             old.append(record)
         else:

@@ -1,10 +1,12 @@
-"""Small dated facts. Each is a run-cache record with no output, so it travels with a push or a pull."""
+"""Dated notes in DVC's run-cache, such as a model's commit, and an index of the run-cache's records by command."""
 
 import json
+import os
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from stages.files import digest_of
 from stages.store.dvc_cache import Record, Store
+from stages.util.files import digest_of, read_cached_json, write_atomically
 
 
 class Note(NamedTuple):
@@ -45,3 +47,26 @@ def write_note(store: Store, name: str, fact: dict[str, Any], time: float) -> No
     store.write_record(note_key(name), content)
     for note in same:
         note.record.path.unlink(missing_ok=True)
+
+
+def commands(store: Store) -> dict[str, str]:
+    """Each record's command, by the record's key and name. A record never changes, so this index is cached."""
+    path = store.state / "commands.json"
+    known, names = read_cached_json(path) or {}, _record_names(store)
+    found = {name: known[name] for name in names if name in known}
+    for key in {name.partition("/")[0] for name in names if name not in known}:
+        found |= {f"{key}/{record.path.name}": record.command for record in store.records(key)}
+    if found != known:
+        with suppress(OSError):  # a read-only home parses its records each time
+            write_atomically(path, json.dumps(found).encode())
+    return found
+
+
+def records_named(store: Store, names: list[str]) -> list[Record]:
+    keys = dict.fromkeys(name.partition("/")[0] for name in names)
+    return [record for key in keys for record in store.records(key)]
+
+
+def _record_names(store: Store) -> list[str]:
+    walk = os.walk(store.root / "runs")
+    return [f"{os.path.basename(folder)}/{name}" for folder, _, names in walk for name in names if name[0] != "."]

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stages.files import atomic_path, json_bytes, read_cached_json, temporary_name
 from stages.store.digests import Digests
 from stages.store.dvc_cache import Listing, Record, Store, hash_of, is_hash
 from stages.store.locks import clean_lock
+from stages.util.files import atomic_path, json_bytes, read_cached_json, temporary_name
 
 FORMAT = 3
 COPIED = ("sample", "evaluate", "report")  # users may write to these, and a hard link would carry that into the cache
@@ -70,7 +70,7 @@ def open_output(store: Store, record: Record) -> StoredOutput | None:
 
 
 def all_outputs(store: Store) -> list[StoredOutput]:
-    """One for each record, the last used first. Several records may hold the same folder."""
+    """An output for each record, the most recently used first. Several records may hold the same folder."""
     results = (open_output(store, record) for record in store.records())
     return [result for result in results if result]
 

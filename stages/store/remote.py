@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stages.files import temporary_name
 from stages.messages import UserError, progress, warn
 from stages.store.dvc_cache import Store, is_hash
 from stages.store.home import Home
+from stages.util.files import temporary_name
 
 TRANSFERS = 8
 

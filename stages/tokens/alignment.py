@@ -7,11 +7,11 @@ import numpy as np
 from tokenizers import Tokenizer as BackendTokenizer
 
 from stages.messages import UserError
-from stages.ragged import Ragged
-from stages.spans import Spans
 from stages.tokens.backend import Backend
 from stages.tokens.mistral import MARKER
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.ragged import Ragged
+from stages.util.spans import Spans
 
 _UNSPELT = (b" ", b"\n", b"\t", b"\r", MARKER.encode())  # what a special token beside it may swallow
 
@@ -88,7 +88,7 @@ class TokenEnds:
 
     @cached_property
     def _backend(self) -> BackendTokenizer:
-        """Without the post-processor, which would trim white space off the offsets."""
+        """The backend without its post-processor, which would trim white space off the offsets."""
         backend = BackendTokenizer.from_str(Backend(self._tokenizer.frozen.backend).to_json(post_processor=None))
         backend.encode_special_tokens = self._as_text
         return backend

@@ -9,13 +9,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from stages.libraries import chat_renderer
 from stages.messages import UserError
 from stages.tokens.frozen import Frozen
 from stages.tokens.mistral import MARKER, MistralCommon
 from stages.tokens.reasoning import FIELDS, PROBE, QUESTION, RENDER_ERRORS, Message, reasoning_field
 from stages.tokens.replies import Messages, Render
-from stages.worker import Process, process_for
+from stages.util.libraries import chat_renderer
+from stages.util.worker import Process, process_for
 
 # Some templates write today's date, which would make each day's text another.
 TODAY = datetime(2025, 1, 1)
@@ -115,7 +115,7 @@ def _as_parts(message: Message) -> Message:
 
 
 def _with_reasoning_part(message: Message) -> Message:
-    """As Mistral's reasoning models take it."""
+    """Put the reasoning into a `thinking` part, as Mistral's reasoning models take it."""
     if not (reasoning := reasoning_field(message)):
         return message
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *_as_parts(message)["content"]]}

@@ -1,24 +1,31 @@
 """Documents to ids, each exactly as `tokenizer(text).input_ids`. There is an encoder for each kind of tokenizer."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from stages.executor import Arrays
-from stages.libraries import encode_batch
-from stages.messages import warn
-from stages.ragged import Ragged
-from stages.tokens import bounds
+from stages.messages import progress, warn
+from stages.tokens.backend import Backend
 from stages.tokens.cuts import anchor_start
-from stages.tokens.engine import Engine, engine_for
+from stages.tokens.engine import TokenizerEngine, engine_for
 from stages.tokens.fast_engine import Disagreement
 from stages.tokens.shards import Shard, shards
+from stages.util.executor import Arrays, Executor
+from stages.util.libraries import encode_batch
+from stages.util.ragged import Ragged, RaggedWriter
 
 Result = TypeVar("Result")
 _SHORT = 1000  # characters that `tokenizers` encodes in little more time than it takes to set up anything faster
+UNBOUNDED = np.iinfo(np.int64).max // 2
+# How many times longer, in UTF-8, each normalizer can make a text. BERT's also adds spaces and lowers the case.
+_GROWTH = {"NFC": 3, "NFD": 3, "NFKC": 11, "NFKD": 11, "Lowercase": 2, "BertNormalizer": 6}
+_GROWTH |= {"Strip": 1, "StripAccents": 1}
 
 
 class Encoder(ABC):
@@ -36,9 +43,9 @@ class Encoder(ABC):
     def shards(self, documents: Ragged) -> list[Shard]:
         return list(shards(documents, None))
 
-    def most_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
+    def max_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
         """An upper bound on the tokens of documents of these sizes. It is huge where no bound can be proven."""
-        return np.full(len(byte_lengths), bounds.UNBOUNDED)
+        return np.full(len(byte_lengths), UNBOUNDED)
 
     def added_ids(self) -> tuple[list[int], list[int]]:
         """The ids that are put before and after each document, such as BOS and EOS."""
@@ -109,16 +116,16 @@ class BackendEncoder(FrozenEncoder):
     """Runs a `tokenizers` backend, cutting long documents wherever that leaves their ids unchanged."""
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> TokenizerEngine:
         """Engines are cached by the process and not kept here, so that an encoder can be pickled."""
         return engine_for(self._backend_json, self._specials_as_text)
 
     def shards(self, documents: Ragged) -> list[Shard]:
         return list(shards(documents, self.engine.cutter))
 
-    def most_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
+    def max_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
         before, after = self.added_ids()
-        return bounds.most_tokens(self.engine.backend, byte_lengths) + len(before) + len(after)
+        return max_tokens(self.engine.backend, byte_lengths) + len(before) + len(after)
 
     def added_ids(self) -> tuple[list[int], list[int]]:
         return self.engine.backend.added_ids if self._add_special_tokens else ([], [])
@@ -185,3 +192,54 @@ class BackendEncoder(FrozenEncoder):
                 # The id of <unk> also stands for characters that the vocabulary lacks. Those are not counted.
                 found[token_id] = min(count, data.count(specials[token_id].encode()))
         return np.repeat(np.array(list(found), ids.dtype), list(found.values()))
+
+
+def max_tokens(backend: Backend, byte_lengths: np.ndarray) -> np.ndarray:
+    """An upper bound on token counts. A token takes at least one byte of normalized text, or is an added space."""
+    factor, prefixes = 1, 0
+    for step in backend.normalizers:
+        if step["type"] in _GROWTH:
+            factor *= _GROWTH[step["type"]]
+        elif step["type"] == "Prepend" and _is_one_token(backend, step["prepend"]) and factor == 1:
+            prefixes += 1
+        elif not (step.get("pattern") == {"String": " "} and _is_one_token(backend, step["content"])):
+            return np.full(len(byte_lengths), UNBOUNDED)
+    for position, step in enumerate(backend.pre_tokenizers):
+        is_metaspace = step["type"] == "Metaspace"
+        if is_metaspace and not _is_one_token(backend, step["replacement"]):
+            return np.full(len(byte_lengths), UNBOUNDED)
+        adds_space = step["prepend_scheme"] != "never" if is_metaspace else step.get("add_prefix_space")
+        if adds_space and position == 0:
+            prefixes += 1
+        elif adds_space:  # a later step may put a space before every word that an earlier one split off
+            factor, prefixes = 2 * factor, 2 * prefixes
+    # The text after an added token gets the prefixes again. A long added token has enough bytes to cover them.
+    if any(len(token["content"].encode()) <= prefixes for token in backend.added):
+        factor *= 1 + prefixes
+    return factor * (np.asarray(byte_lengths, np.int64) + prefixes)
+
+
+def _is_one_token(backend: Backend, text: str) -> bool:
+    return len(text) == 1 and not backend.byte_level and text in backend.vocab
+
+
+def write_tokens(encoder: Encoder, documents: Ragged, out: Path, executor: Executor) -> dict[str, int]:
+    """Write each document's ids into `out`. Returns how often each special token was spelt in the text."""
+    return encoder.with_fallback(partial(_write, encoder, documents, encoder.shards(documents), out, executor))
+
+
+def _write(encoder: Encoder, documents: Ragged, shards: list[Shard], out: Path, executor: Executor) -> dict[str, int]:
+    # The engine is part of each checkpoint's name, so that the fallback reuses nothing that the fast engine made.
+    tasks = [(shard, encoder.use_fast_engine) for shard in shards]
+    specials: Counter[int] = Counter()
+    with RaggedWriter(out, encoder.dtype) as writer, progress("Tokenizing", len(documents.values), "B") as bar:
+        for shard, part in zip(shards, executor.map(partial(_encode, encoder, documents), tasks), strict=True):
+            writer.write(part["ids"], part["ends"])
+            specials.update(part["specials"].tolist())
+            bar.update(shard.stop - shard.start)
+    names = encoder.special_tokens()
+    return {names[token_id]: count for token_id, count in sorted(specials.items())}
+
+
+def _encode(encoder: Encoder, documents: Ragged, task: tuple[Shard, bool]) -> Arrays:
+    return encoder.encode_shard(documents, task[0])

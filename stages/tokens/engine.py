@@ -6,10 +6,10 @@ from functools import cached_property, lru_cache
 import numpy as np
 from tokenizers import Tokenizer
 
-from stages.libraries import encode_batch
 from stages.tokens.backend import Backend
 from stages.tokens.cuts import Cutter, anchor_start
 from stages.tokens.fast_engine import FastEngine, load_fast
+from stages.util.libraries import encode_batch
 
 PIECE = 1 << 12  # bytes that `tokenizers` gets at a time; it slows down on longer ones
 FALLBACK_SPAN = 128  # bytes that fall back with an unsafe character, so that a text full of them is cut less often
@@ -18,7 +18,7 @@ WORTH_THREADS = 1 << 27  # bytes from which the fast engine's threads repay the 
 _BATCH = 1 << 20  # bytes whose `Encoding` objects, of some 100 bytes a token, exist at once
 
 
-class Engine:
+class TokenizerEngine:
     def __init__(self, backend_json: str, specials_as_text: bool) -> None:
         self._json = backend_json
         self.specials_as_text = specials_as_text
@@ -126,6 +126,6 @@ class Engine:
 
 
 @lru_cache(maxsize=4)
-def engine_for(backend_json: str, specials_as_text: bool) -> Engine:
+def engine_for(backend_json: str, specials_as_text: bool) -> TokenizerEngine:
     """Loading an engine is slow, so all encoders of one tokenizer in a process share it."""
-    return Engine(backend_json, specials_as_text)
+    return TokenizerEngine(backend_json, specials_as_text)

@@ -1,5 +1,7 @@
 """The fast engine: gigatoken, which is tens of times faster than `tokenizers` and is spot-checked against it."""
 
+import re
+import unicodedata
 from itertools import pairwise
 from typing import Any
 
@@ -7,7 +9,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from stages.tokens.backend import Backend, byte_characters
-from stages.tokens.fallback import FallbackFinder
 
 _PROBES = [
     *("", " ", "\n", "a", " a", "  a", "a ", "a  ", "\na", "▁a ▁ b▁▁c", "'s"),
@@ -21,10 +22,60 @@ _PROBES = [
 _EXCERPT = 512  # bytes compared at a time
 _FIRST_EXCERPTS = 32
 _BYTES_PER_EXCERPT = 1 << 20  # later on, which keeps the checks to a few per cent of the time
+_UNSEEN, _SAFE, _UNSAFE = 0, 1, 2
+_BLOCK = 1 << 18  # bytes scanned at once, to stay in the processor's cache
 
 
 class Disagreement(Exception):
     """The fast engine gave other ids than `tokenizers` on real text, so none of its results may be used."""
+
+
+class FallbackFinder:
+    def __init__(self, backend: Backend, specials_as_text: bool, missing_bytes: set[int]) -> None:
+        self._composes = any(step["type"] == "NFC" for step in backend.normalizers)
+        self._missing_bytes = missing_bytes
+        self._verdicts = np.zeros(0x110000, np.uint8)
+        tokens = _unsafe_tokens(backend, specials_as_text)
+        self._tokens = re.compile(b"|".join(re.escape(token.encode()) for token in tokens)) if tokens else None
+
+    def is_safe(self, character: str) -> bool:
+        """Whether the engines class this character alike, whichever versions of Unicode they were built with."""
+        category = unicodedata.category(character)
+        if not self._missing_bytes.isdisjoint(character.encode(errors="ignore")):
+            return False
+        if category[0] == "C":
+            return character in "\t\n\r\xad\u200b\u200c\u200d\u200e\u200f\ufeff"
+        if self._composes and (category[0] == "M" or not unicodedata.is_normalized("NFC", character)):
+            return False
+        old_category = unicodedata.ucd_3_2_0.category(character)
+        # Old tables do not know a newer symbol, such as an emoji, but agree that it is no letter, digit or space.
+        is_newer_symbol = category[0] in "SP" and old_category == "Cn"
+        return category == old_category or is_newer_symbol
+
+    def find(self, data: bytes) -> np.ndarray:
+        """The sorted byte positions of the characters and added tokens that need the fallback."""
+        token_positions = [match.start() for match in self._tokens.finditer(data)] if self._tokens else []
+        found = [np.array(token_positions, np.int64)]
+        array = np.frombuffer(data, np.uint8)
+        start = 0
+        while start < len(data):
+            stop = start + _BLOCK
+            while stop < len(data) and data[stop] & 0xC0 == 0x80:
+                stop += 1
+            found.append(start + self._characters(array[start:stop]))
+            start = stop
+        return np.sort(np.concatenate(found))
+
+    def _characters(self, block: np.ndarray) -> np.ndarray:
+        positions = np.flatnonzero(block - np.uint8(32) > 94)  # all but printable ASCII
+        unusual = block[positions]
+        points = np.frombuffer(unusual.tobytes().decode().encode("utf-32-le"), "<u4")
+        verdicts = self._verdicts[points]
+        if not verdicts.all():
+            for point in set(points[verdicts == _UNSEEN].tolist()):
+                self._verdicts[point] = _SAFE if self.is_safe(chr(point)) else _UNSAFE
+            verdicts = self._verdicts[points]
+        return positions[unusual & 0xC0 != 0x80][verdicts == _UNSAFE]
 
 
 class FastEngine:
@@ -105,3 +156,20 @@ def _is_supported(backend: Backend) -> bool:
     if " " in normalized_added or "▁" in normalized_added or not kinds <= {"Prepend", "Replace"}:
         return False
     return backend.plain_bpe and backend.falls_back_to_bytes
+
+
+def _unsafe_tokens(backend: Backend, specials_as_text: bool) -> list[str]:
+    """Added tokens for which `tokenizers` does more than take the leftmost, longest match."""
+    # Tokens that are matched before normalizing, or skipped as plain text, hide any others that they overlap.
+    hiding = [token for token in backend.added if not token["normalized"] or (specials_as_text and token["special"])]
+    live = [token for token in backend.added if not (specials_as_text and token["special"])]
+    hidden_by = {character for token in hiding for character in token["content"]}
+    skipped = {character for token in hiding if specials_as_text and token["special"] for character in token["content"]}
+
+    def is_unsafe(token: dict[str, Any]) -> bool:
+        flagged = token["lstrip"] or token["rstrip"] or token["single_word"]
+        rewritten = token["normalized"] and backend.normalize(token["content"]) != token["content"]
+        hiding_characters = hidden_by if token["normalized"] else skipped
+        return flagged or rewritten or not hiding_characters.isdisjoint(token["content"])
+
+    return [token["content"] for token in live if is_unsafe(token)]

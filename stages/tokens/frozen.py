@@ -83,7 +83,7 @@ class Frozen:
 
 
 def freeze(tokenizer: Any) -> Frozen:
-    """The tokenizer as it is now. The same object comes back until the tokenizer changes."""
+    """Save the tokenizer's current state. The result is cached until the tokenizer changes."""
     state = _state(tokenizer)
     if state is None:
         raise CannotFreeze(f"{type(tokenizer).__name__} has no `tokenizers` backend that alone decides its ids.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from stages.messages import UserError
-from stages.ragged import Ragged, RaggedWriter
+from stages.util.ragged import Ragged, RaggedWriter
 
 ENCODING = "given ids"
 _BLOCK = 1 << 22  # bytes

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from stages.hub_client import optional_file
 from stages.messages import LoadError, UserError, warn
 from stages.tokens.mistral import is_mistral_common
+from stages.util.hub import cached_file, is_offline, optional_file
 
 _UNSET = ("", "<unk>")
 # transformers does without any of these if its request for the file fails.
@@ -65,12 +65,10 @@ def warn_of_early_llama(name: str) -> None:
 
 
 def fetch_optional_files(repository: str, commit: str) -> None:
-    """Download them first, so that a failed request is an error and not another tokenizer.
+    """Download a tokenizer's optional files first, so that a failed request is an error and not another tokenizer.
 
     The last file comes last, so a cache that has it is taken to be complete, as any is in offline mode.
     """
-    from huggingface_hub import constants, try_to_load_from_cache
-
-    if not constants.HF_HUB_OFFLINE and not try_to_load_from_cache(repository, _OPTIONAL_FILES[-1], revision=commit):
+    if not is_offline() and not cached_file(repository, _OPTIONAL_FILES[-1], commit):
         for name in _OPTIONAL_FILES:
             optional_file(repository, name, commit)

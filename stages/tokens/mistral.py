@@ -57,5 +57,5 @@ class MistralCommon:
 
     @cached_property
     def _for_training(self) -> Any:
-        """As it is usually loaded, the tokenizer refuses a conversation that ends with a reply."""
+        """The tokenizer in fine-tuning mode. In its usual mode, it refuses a conversation that ends with a reply."""
         return type(self._tokenizer)(self._tokenizer._tokenizer_path, mode="finetuning")

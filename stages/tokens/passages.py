@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from stages.messages import UserError
-from stages.ragged import Ragged
 from stages.tokens.encoder import Encoder
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.ragged import Ragged
 
 PASSAGE_RULES = ("harness", "strict", "last_token")
 

@@ -86,7 +86,7 @@ def equal_length(one: str, other: str) -> int:
 
 
 def common_start(one: str, other: str) -> int:
-    """The same, but never ending inside a tag such as <|end|>."""
+    """The length of the common start of two texts, which never ends inside a tag such as <|end|>."""
     length = equal_length(one, other)
     unfinished = re.search(r"<[^<>\s]*\Z", one[:length][-64:])
     return length - len(unfinished[0]) if unfinished else length

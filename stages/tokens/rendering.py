@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from stages.messages import UserError, progress
-from stages.ragged import Ragged, RaggedWriter
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.reasoning import RENDER_ERRORS, THINKING_ON, markup_of, reasoning_field
 from stages.tokens.replies import ADDED, Document, Messages, Render, TurnNotFound, documents_of
+from stages.util.ragged import Ragged, RaggedWriter
 
 # Roles that mean the same. A template that drops a message is given it under the others.
 _ALIKE = (("tool", "ipython", "function", "observation"), ("system", "developer"))

@@ -20,7 +20,7 @@ _TAG = r"<[^<>]+>"
 
 
 class TurnNotFound(Exception):
-    """Its message says what the template does."""
+    """A reply cannot be found in the rendered text. The message says what the template does."""
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _diverging(render: Render, messages: Messages) -> tuple[str, str, str]:
 
 
 def _greeting_prompt(render: Render, text: str) -> str:
-    """For a reply that opens a conversation. Few templates render a conversation with no messages."""
+    """The generation prompt of a reply that opens a conversation. Few templates render an empty conversation."""
     prompt = render([QUESTION], add_generation_prompt=True)
     header = prompt[equal_length(prompt, render([QUESTION])) :]
     while header and header not in text:  # the prompt may go on to open a block of reasoning

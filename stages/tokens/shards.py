@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from stages.messages import warn
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 
 SHARD_BYTES = 1 << 23
 SHARD_DOCUMENTS = 1 << 16

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from stages.executor import Arrays
 from stages.messages import UserError
-from stages.ragged import Ragged
 from stages.tokens.encoder import Encoder
 from stages.tokens.shards import Shard, shards
+from stages.util.executor import Arrays
+from stages.util.ragged import Ragged
 
 SYMBOLS = b"abcdefghijklmnopqrstuvwxyz "
 PAD = SYMBOLS.index(b" ")

@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from stages.files import md5_of
 from stages.messages import warn
 from stages.tokens import text8
 from stages.tokens.backend import Backend
@@ -14,10 +13,10 @@ from stages.tokens.decoder import Decoder, backend_decoder, python_decoder
 from stages.tokens.encoder import BackendEncoder, Encoder, PythonEncoder
 from stages.tokens.frozen import CannotFreeze, Frozen, describe_python_tokenizer, freeze
 from stages.tokens.mistral import MistralCommon, is_mistral_common
-from stages.tokens.slow.encoder import SlowEncoder
+from stages.tokens.slow.encoder import SlowEncoder, rules_of
 from stages.tokens.slow.freezing import freeze_slow_object
-from stages.tokens.slow.rules import rules_of
-from stages.worker import Process
+from stages.util.files import md5_of
+from stages.util.worker import Process
 
 _PROBE = "The quick brown fox, 1984."
 

@@ -3,18 +3,22 @@
 In these plans `score_from` is the number of leading tokens that the window before holds too, whose labels are -100.
 """
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan, ceil_divide, numbered
 
 CHUNKERS = ("pack", "documents", "mistral_auto", "mistral_indexed", "glm")
 MISTRAL_GROUP = 1000  # rows that Mistral's loaders concatenate at a time; each group loses its remainder
 BLOCK = 1 << 22  # tokens copied at a time
+Item = TypeVar("Item")
 
 
 def chunk(
@@ -88,3 +92,16 @@ def _groups(rows: int, shards: int) -> np.ndarray:
     edges = [shard * size + min(shard, larger) for shard in range(shards + 1)]
     starts = [np.arange(first, last, MISTRAL_GROUP) for first, last in zip(edges, edges[1:], strict=False)]
     return np.concatenate([*starts, [rows]])
+
+
+def buffered(items: Iterable[Item], seed: int, size: int) -> Iterator[Item]:
+    """`items` through a buffer of `size` slots, in the order of Mistral's seeded shuffler."""
+    rng = random.Random(seed)
+    stream = iter(items)
+    buffer = list(islice(stream, size))
+    for item in stream:
+        slot = rng.randint(0, size - 1)
+        yield buffer[slot]
+        buffer[slot] = item
+    rng.shuffle(buffer)
+    yield from reversed(buffer)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from stages.windows.rows import PADDING
+from stages.windows.samplers import PADDING
 
 GRAM = 13
-FEWEST_IDS = 20  # text8 has 27 symbols
-LEAST_DISTINCT_SHARE = 0.25
+MIN_IDS = 20  # text8 has 27 symbols
+MIN_DISTINCT_SHARE = 0.25
 _LOOKED_AT = 1 << 20  # tokens
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -42,11 +42,11 @@ def degeneracy(samples: np.ndarray) -> list[str]:
     samples = samples[: max(_LOOKED_AT // samples.shape[1], 2)]
     ids = samples[samples != PADDING]
     distinct, grams = len(np.unique(ids)), sample_grams(samples)
-    if distinct < min(FEWEST_IDS, len(ids) / 4):
+    if distinct < min(MIN_IDS, len(ids) / 4):
         return [f"The samples are made of only {distinct} distinct ids. Check the data's field and the chat template."]
     repeated_rows = 1 - len({row.tobytes() for row in samples}) / len(samples)
     repeated_grams = np.count_nonzero(np.diff(grams) == 0) / max(len(grams), 1)
-    if repeated_rows > 0.5 or repeated_grams > 1 - LEAST_DISTINCT_SHARE:
+    if repeated_rows > 0.5 or repeated_grams > 1 - MIN_DISTINCT_SHARE:
         share = max(repeated_rows, repeated_grams)
         return [
             f"The samples are mostly repeats of each other ({share:.0%}). Use more text, or fewer or shorter samples."

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stages.spans import Spans
+from stages.util.spans import Spans
 from stages.windows.plan import Plan, numbered
 
 
@@ -42,7 +42,7 @@ class Pieces:
 
 
 def around_replies(plan: Plan, spans: Spans) -> Plan:
-    """Each window from its first reply to its last. One that has none is dropped."""
+    """Narrow each window's scored range to its replies, and drop the windows that have no reply."""
     pieces = Pieces.of(plan, replace(spans, domains=None))
     windows, firsts, counts = np.unique(pieces.window, return_index=True, return_counts=True)
     return replace(
@@ -53,7 +53,7 @@ def around_replies(plan: Plan, spans: Spans) -> Plan:
 
 
 def by_conversation(plan: Plan, offsets: np.ndarray, conversations: np.ndarray) -> Plan:
-    """Only the first window of each of a conversation's documents, and those as one group. Other text stays whole."""
+    """Keep only the first window of each document of a conversation, and group the windows by conversation."""
     conversation = range_at(plan.start, conversations)
     is_kept = (conversation < 0) | np.isin(plan.start, offsets)
     unit = np.where(conversation < 0, -1 - plan.group, conversation)[is_kept]

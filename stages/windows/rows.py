@@ -7,28 +7,27 @@ from itertools import islice
 import numpy as np
 
 from stages.messages import UserError
-from stages.windows.samplers import Samples, check_size
+from stages.windows.samplers import Samples, check_size, padded
 
-PADDING = -100  # after the end of a short sample; no model takes it as an id
-LONGEST_PACKED_ROW = 512  # llm-awq's, whatever the size of its blocks
+MAX_PACKED_ROW = 512  # llm-awq's, whatever the size of its blocks
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A corpus's documents, each tokenized when it is asked for or before."""
+    """A corpus's documents as ids. A document may be tokenized only when it is asked for."""
 
     tokens_of: Callable[[int], np.ndarray]
-    most_tokens: np.ndarray  # an upper bound on each one's length
+    max_tokens: np.ndarray  # an upper bound on each one's length
     closing: int = 0  # tokens, such as EOS, that the tokenizer puts at the end of each and keeps when it truncates
 
     def __len__(self) -> int:
-        return len(self.most_tokens)
+        return len(self.max_tokens)
 
     def in_order(self, order: np.ndarray) -> "Rows":
-        return Rows(lambda index: self.tokens_of(int(order[index])), self.most_tokens[order], self.closing)
+        return Rows(lambda index: self.tokens_of(int(order[index])), self.max_tokens[order], self.closing)
 
     def shuffled(self, seed: int) -> "Rows":
-        """In the order of `datasets.Dataset.shuffle(seed=seed)`."""
+        """The rows in the order that `datasets.Dataset.shuffle(seed=seed)` gives."""
         return self.in_order(np.random.default_rng(seed).permutation(len(self)))
 
     def truncated(self, index: int, seqlen: int) -> np.ndarray:
@@ -55,7 +54,7 @@ def document_heads(rows: Rows, nsamples: int, seqlen: int, seed: int) -> Samples
     rows = rows.shuffled(seed)
 
     def heads() -> Iterator[tuple[int, np.ndarray]]:
-        for index in np.flatnonzero(rows.most_tokens >= seqlen).tolist():
+        for index in np.flatnonzero(rows.max_tokens >= seqlen).tolist():
             ids = rows.truncated(index, seqlen)
             if len(ids) == seqlen and (seqlen <= 2 or np.count_nonzero(ids == ids[-1]) <= seqlen // 2):
                 yield index, ids
@@ -68,8 +67,8 @@ def packed_rows(rows: Rows, nsamples: int, seqlen: int, seed: int) -> Samples:
     """llm-awq: `nsamples` short rows, after shuffling, are joined and cut into as many whole samples as they fill."""
     rows = rows.shuffled(seed)
     every = ((index, rows.tokens_of(index)) for index in range(len(rows)))
-    short = ((index, ids) for index, ids in every if 0 < len(ids) <= LONGEST_PACKED_ROW)
-    kept, counts = _take(short, nsamples, seqlen, f"has from 1 to {LONGEST_PACKED_ROW} tokens")
+    short = ((index, ids) for index, ids in every if 0 < len(ids) <= MAX_PACKED_ROW)
+    kept, counts = _take(short, nsamples, seqlen, f"has from 1 to {MAX_PACKED_ROW} tokens")
     stream = np.concatenate([np.empty(0, np.int64), *kept])
     if kept and len(stream) < seqlen:
         raise UserError(f"{len(kept)} rows have {len(stream)} tokens, fewer than seqlen={seqlen}. Raise nsamples.")
@@ -79,23 +78,11 @@ def packed_rows(rows: Rows, nsamples: int, seqlen: int, seed: int) -> Samples:
 ROW_SAMPLERS = {sampler.__name__: sampler for sampler in (shuffled_rows, first_rows, document_heads, packed_rows)}
 
 
-def padded(samples: list[np.ndarray], seqlen: int) -> np.ndarray:
-    array = np.full((len(samples), seqlen), PADDING, np.int64)
-    for row, ids in zip(array, samples, strict=True):
-        row[: len(ids)] = ids
-    return array
-
-
-def unpadded(samples: Iterable[np.ndarray]) -> list[np.ndarray]:
-    return [row[row != PADDING] if PADDING in row else row for row in samples]
-
-
-def with_first_token(samples: np.ndarray, token: int) -> np.ndarray:
-    """Put the token before each sample that does not start with it. A full sample loses its last token."""
-    for row in samples:
-        if row[0] != token:
-            row[1:], row[0] = row[:-1].copy(), token
-    return samples
+JOINED_SAMPLERS = ("stream", "split_stream", "characters")  # draw from the rows joined into one text
+DOCUMENT_SAMPLERS = ("documents", "long_documents", "distinct_documents", "split_documents", "split_shuffled_documents")
+SAMPLERS = (*JOINED_SAMPLERS, "chunks", *DOCUMENT_SAMPLERS, *ROW_SAMPLERS)
+SPLIT_SAMPLERS = tuple(name for name in SAMPLERS if name.startswith("split_"))  # can draw validation samples too
+UNEQUAL_SAMPLERS = ("shuffled_rows", "first_rows")  # leave a short row short
 
 
 def _as_they_are(rows: Rows, nsamples: int, seqlen: int) -> Samples:

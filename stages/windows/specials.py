@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from stages.messages import UserError
-from stages.ragged import Ragged, RaggedWriter
-from stages.spans import Spans
+from stages.util.ragged import Ragged, RaggedWriter
+from stages.util.spans import Spans
 
 BLOCK = 1 << 22  # tokens copied at a time
 _NOWHERE = np.empty(0, np.int64)
@@ -85,7 +85,7 @@ def opening_bos(documents: Ragged, bos: int | None) -> np.ndarray:
 
 
 def lacks_eos(documents: Ragged, eos: int, spell: Callable[[int], bytes] | None = None) -> np.ndarray:
-    """With `spell`, a document counts as ended if only white space follows its EOS, as under many chat templates."""
+    """Whether each document lacks a final EOS. With `spell`, white space may follow the EOS, as in chat templates."""
     is_ended, nearly = has_at(documents, -1, eos), has_at(documents, -2, eos)
     if spell and nearly.any():
         last = documents.values[np.asarray(documents.offsets[1:])[nearly] - 1]

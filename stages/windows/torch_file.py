@@ -35,7 +35,7 @@ def _tensor(file_name: str, length: int) -> bytes:
 
 
 def _value(value: Any) -> bytes:
-    """Its pickle, without the two bytes that open one and the byte that ends it."""
+    """A value's pickle, without the two opening bytes and the closing byte."""
     return pickle.dumps(value, _PROTOCOL)[2:-1]
 
 

@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from stages.compat import glm
+from stages.compat.glm import Infilling
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.messages import UserError
-from stages.windows.infilling import Infilling
 from tests.compat import originals
 from tests.compat.plain_glm import IDS, Letters, arguments, lambada_item, lm_items
 

@@ -11,9 +11,9 @@ import torch
 
 import stages
 from stages.compat import aqlm, gptq, gptq_triton
-from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
 from stages.tokens import loading
+from stages.util.libraries import has_slow_tokenizers
 from tests.compat import originals
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")

@@ -10,7 +10,7 @@ from stages.compat import hub_ids, mistral
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.export.training import ChunkDataset
 from stages.messages import UserError
-from stages.windows.shuffle import buffered
+from stages.windows.chunkers import buffered
 from tests.compat import originals
 from tests.windows import plain
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import transformers
 
-from stages import api, build, calibration
-from stages.libraries import has_slow_tokenizers
-from stages.ragged import Ragged
+from stages import build, calibration
+from stages.compat import loader_data
+from stages.util.libraries import has_slow_tokenizers
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 from tests.compat import records
 from tests.compat.records import RECORDS, parameters, recipe_of, rows_of, summary, tokenizer_name
@@ -43,7 +44,7 @@ def call(record):
     if record["function"] == "get_examples":
         random.seed(arguments.pop("seed"))
     if record["function"] == "CustomJsonDataset":
-        rows = api.documents({"name": "wikitext2", "documents": "rows"})
+        rows = loader_data.documents({"name": "wikitext2", "documents": "rows"})
         arguments["dataset"] = [{"text": rows.text(index)} for index in range(len(rows))]
     if "tokenizer" in inspect.signature(function).parameters:
         return function(tokenizer=load(tokenizer_name(record), **record["loaded_with"]), **arguments)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stages import UserError, perplexity
 from stages.compat import auto_round, awq, efficientqat, llm_pruner, optimum, quarot, smoothquant, svd_llm, wanda
-from stages.libraries import has_slow_tokenizers
+from stages.util.libraries import has_slow_tokenizers
 from tests.compat import plain_wanda
 from tests.projects import FREE_TEXT, shell
 from tests.tokens.slow_toys import write_llama

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stages.corpus.download import write_rows
 from stages.corpus.sources import SplitQuery, locate
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 
 
 class MemoryPins:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from stages.corpus import streams
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.corpus.documents import Layout, write_documents
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from tests.corpus.helpers import rows, texts
 
 

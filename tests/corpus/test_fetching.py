@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 from huggingface_hub import constants
 
-from stages.corpus import fetch
 from stages.corpus.catalog import CORPORA
 from stages.corpus.sources import SplitQuery, splits
 from stages.messages import UserError
@@ -92,7 +91,8 @@ def test_offline(hub, source, monkeypatch):
 def test_a_silent_server_is_asked_once_whatever_the_clients_timeouts(hub, source, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
     monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", str(10**9))
-    monkeypatch.setattr(fetch, "TIMEOUT", 0.3)
+    for module in ("stages.corpus.hub", "stages.util.hub"):
+        monkeypatch.setattr(f"{module}.DATASET_TIMEOUT", 0.3)
     hub.silent = True
     fails(source, "timed out")
     assert len(hub.requests) <= 1

@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from stages.corpus.split_names import by_split
+from stages.corpus.filenames import by_split
 from stages.messages import UserError
 from tests.corpus.helpers import find, load, rows
 

@@ -45,14 +45,14 @@ def test_all_of_two_thousand_files_are_found(hub):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_hub_is_asked_again(hub, status, monkeypatch):
-    monkeypatch.setattr("stages.hub_client.WAITS", (0,))
+    monkeypatch.setattr("stages.util.hub.WAITS", (0,))
     hub.add("me/data", {"train.jsonl": b'{"text": "a"}'})
     hub.busy_once = status
     assert rows("hub", id="me/data") == ["a"]
 
 
 def test_the_client_s_variable_sets_how_long_a_listing_may_take(hub, monkeypatch):
-    monkeypatch.setattr("stages.corpus.fetch.TIMEOUT", 0.05)
+    monkeypatch.setattr("stages.util.hub.DATASET_TIMEOUT", 0.05)
     hub.add("me/data", {"train.jsonl": b'{"text": "a"}'})
     hub.delay = 0.2
     with pytest.raises(UserError, match="Could not fetch the file list"):

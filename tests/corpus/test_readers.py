@@ -23,7 +23,7 @@ from stages.corpus.readers import opening
 from stages.corpus.readers.fields import Reading
 from stages.corpus.readers.rows import read_file
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from tests.corpus.helpers import find, load, rows
 from tests.corpus.hub import parquet
 

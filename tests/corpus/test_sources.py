@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from stages.corpus.download import held_out
 from stages.corpus.sources import SplitQuery, splits
-from stages.corpus.splitting import held_out
 from stages.messages import UserError
 from tests.corpus.helpers import MemoryPins, find, load, rows
 

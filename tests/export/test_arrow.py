@@ -3,7 +3,7 @@ import os
 import pytest
 
 from stages.export.arrow import windows_dataset
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 
 

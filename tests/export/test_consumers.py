@@ -7,7 +7,7 @@ import torch
 from stages.export import megatron
 from stages.export.samples import to_dataset
 from stages.export.training import ChunkDataset
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 
 pytestmark = pytest.mark.consumers
 

@@ -5,7 +5,7 @@ import pytest
 
 from stages.export import megatron
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 
 
 def read(prefix):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from stages.export.arrow import windows_dataset
 from stages.export.samples import to_dataset, write_text
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from stages.windows.chunkers import chunk
 from tests.projects import environment, forking_programs
 

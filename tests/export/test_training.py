@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from stages.export.training import ChunkDataset, Steps
 from stages.messages import UserError
-from stages.ragged import RaggedWriter
+from stages.util.ragged import RaggedWriter
 from stages.windows.plan import Plan
 from tests.windows import plain
 

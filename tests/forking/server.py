@@ -18,7 +18,7 @@ from importlib import import_module
 PRELOADED = """
     transformers.models.auto.tokenization_auto transformers.models.gpt2.modeling_gpt2
     transformers.models.llama.modeling_llama matplotlib.figure dvc.cli dvc.repo dvc.stage.run dvc.fs
-    stages.request.build stages.models.memory stages.cli.stage stages.cli.report stages.export.samples
+    stages.run.build stages.models.memory stages.cli.main stages.cli.evaluate stages.cli.report stages.export.samples
 """
 
 
@@ -29,7 +29,7 @@ def serve(address):
         print("listening", flush=True)
         for name in PRELOADED.split():
             import_module(name)
-        import_module("stages.worker")._call_worker = lambda _, function, arguments: function(*arguments)
+        import_module("stages.util.worker")._call_worker = lambda _, function, arguments: function(*arguments)
         gc.freeze()
         threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()  # the tests have ended
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)

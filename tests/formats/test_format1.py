@@ -2,14 +2,13 @@
 
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
 from stages.export.training import ChunkDataset
-from tests.projects import commands_in, perplexities, perplexity_in, ran, run_here, shell, unpack_format
+from tests.projects import ROOT, commands_in, perplexities, perplexity_in, run_here, shell, unpack_format, words_of
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -66,10 +65,10 @@ def test_work_that_is_redone_is_shown_once_and_beside_the_old(expected):
 
     Path("params.yaml").write_text("limit: 1\n")
     for command in commands_in(run_here("report")):
-        run_here("evaluate", *shlex.split(command)[3:])
+        run_here("evaluate", *words_of(command))
     assert reported() == figures(expected)
     text = (run_here("report") / "table.txt").read_text()
-    assert "format" not in text and text.count("python -m") == 4
+    assert "format" not in text and text.count("evaluate --defaults") == 4
 
 
 @pytest.mark.newest
@@ -88,15 +87,10 @@ def test_a_chunk_folder_loads(expected):
 
 
 @pytest.mark.newest
-def test_dvc_repro_runs_with_the_old_graph_and_notices_a_new_model(expected):
-    old = expected["perplexities"]
+def test_the_old_graph_is_refused_with_the_step_that_upgrades_it(expected):
     shell("git", "init", "--quiet")
+    assert "copy the dvc.yaml" in shell("dvc", "repro", succeeds=False).stderr
+    shutil.copy(ROOT / "dvc.yaml", ".")
     shell("dvc", "repro")
-    assert perplexity_in(Path("out/evaluate")) == pytest.approx(old["model"], rel=1e-5)
-    assert Path("out/evaluate/nll.npy").exists() and Path("out/report/report.html").exists()
+    assert perplexity_in(Path("out/evaluate")) == pytest.approx(expected["perplexities"]["model"], rel=1e-5)
     assert reported() == figures(expected)
-    assert ran(shell("dvc", "repro").stderr) == []
-
-    shutil.copy("sibling/model.safetensors", "model")
-    assert ran(shell("dvc", "repro", "evaluate").stderr) == ["score", "evaluate"]
-    assert perplexity_in(Path("out/evaluate")) == pytest.approx(old["sibling"], rel=1e-5)

@@ -12,8 +12,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from stages.cli.init import init
 from stages.export.training import ChunkDataset
-from stages.init import init
 from tests.projects import command, folder_of, shell, write_corpus, write_model
 
 EVALUATIONS = {

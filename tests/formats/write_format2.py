@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import stages
-from stages.init import init
+from stages.cli.init import init
 from tests.projects import command, prose, shell, write_corpus, write_model
 
 

@@ -127,7 +127,7 @@ def test_weights_that_were_fetched_serve_offline_from_another_home(tmp_path):
     with Hub() as hub:
         hub.add("team/model", files | {"pytorch_model.bin": b"-", "onnx/model.onnx": b"-"})
         variables = hub.environment(tmp_path / "hub")
-        command("download", "--weights", *words, **variables)
+        command("download", "--weights", *words[:2], **variables)
         assert not {"pytorch_model.bin", "model.onnx"} & set(hub.downloads())
     shutil.rmtree(tmp_path / "home")
     done = command("evaluate", *words, **variables | {"HF_HUB_OFFLINE": "1"})

@@ -1,7 +1,6 @@
 """GGUF files, under each engine that is installed."""
 
 import json
-import shlex
 import shutil
 import sys
 from importlib.util import find_spec
@@ -15,12 +14,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stages
-from stages.gguf_file import Gguf
 from stages.messages import DataWarning
 from stages.models.gguf import files_of_type
+from stages.util.gguf_file import Gguf
 from tests.corpus.hub import Hub
 from tests.models.plain import evaluate, own_kl, own_nll
-from tests.projects import perplexity_in, prose, ran, run_here, shell, write_tokenizer
+from tests.projects import perplexity_in, prose, ran, run_here, shell, words_of, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
 from tests.scoring.tiny import FAMILIES, tiny
 
@@ -51,7 +50,7 @@ def test_a_file_scores_as_the_weights_that_it_holds(engine, kind):
     assert (result.size_bytes, result.parameters) == (tensor_bytes("a.gguf"), original.num_parameters())
     assert result.bits_per_weight == 8 * result.size_bytes / result.parameters
     assert result.settings["kv_cache"] == ("f16" if engine == "llama_cpp" else None)
-    assert perplexity_in(run_here("evaluate", *shlex.split(result.command)[3:])) == result.perplexity
+    assert perplexity_in(run_here("evaluate", *words_of(result.command))) == result.perplexity
     assert f"engine={engine}" in result.command
 
 
@@ -204,7 +203,7 @@ def test_a_type_on_the_hub_fetches_only_its_files(engine, tmp_path, monkeypatch)
     assert f"revision={commit}" in result.command
     monkeypatch.setenv("LMSTAGES_HOME", str(tmp_path / "second"))  # with the hub gone
     waits = []
-    monkeypatch.setattr("stages.hub_client.time", type("Clock", (), {"sleep": waits.append}))
+    monkeypatch.setattr("stages.util.hub.time", type("Clock", (), {"sleep": waits.append}))
     assert_allclose(evaluate("team/m-GGUF:Q8_0", engine=engine).nll, result.nll)
     assert waits == []
 
@@ -241,7 +240,7 @@ def test_under_llama_cpp_s_protocol_the_file_says_whether_there_is_a_bos(engine,
     alone, compared = evaluate("a.gguf", **settings), evaluate("a.gguf", reference="llama", **settings)
     assert_allclose(compared.nll, alone.nll, atol=1e-5)
     assert compared.kl_divergence < 1e-3 and compared.settings["bos"] == ("window" if file_adds_bos else "none")
-    assert run_here("evaluate", *shlex.split(compared.command)[3:]) == compared.folder
+    assert run_here("evaluate", *words_of(compared.command)) == compared.folder
     assert evaluate("a.gguf", reference="llama", bos="tokenizer", **settings).perplexity != alone.perplexity
 
 

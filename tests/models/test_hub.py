@@ -26,7 +26,7 @@ def hub(tmp_path, monkeypatch):
 def waits(monkeypatch):
     """The seconds that retries would have waited."""
     seconds = []
-    monkeypatch.setattr("stages.hub_client.time", type("Clock", (), {"sleep": seconds.append}))
+    monkeypatch.setattr("stages.util.hub.time", type("Clock", (), {"sleep": seconds.append}))
     return seconds
 
 

@@ -1,7 +1,6 @@
 """The options of the model and of the reference are those that really ran, and so are the sizes."""
 
 import copy
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import stages
 from stages.messages import DataWarning
 from tests.models.plain import evaluate
-from tests.projects import edit_json, perplexity_in, ran, run_here, write_model, write_tokenizer
+from tests.projects import edit_json, perplexity_in, ran, run_here, words_of, write_model, write_tokenizer
 from tests.scoring.tiny import FAMILIES, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is compared with itself")
@@ -43,7 +42,7 @@ def dtypes(result):
 @pytest.mark.parametrize("order", [(True, False), (False, True)])
 def test_auto_gives_this_machine_s_dtype_and_a_command_that_repeats_it_on_the_other(half, order, monkeypatch):
     def on_machine(has_gpu):
-        monkeypatch.setattr("stages.runner.pins.RecordingPins.has_gpu", lambda _: has_gpu)
+        monkeypatch.setattr("stages.run.memo.RecordingPins.has_gpu", lambda _: has_gpu)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0" * has_gpu)
 
     results = {}
@@ -54,7 +53,7 @@ def test_auto_gives_this_machine_s_dtype_and_a_command_that_repeats_it_on_the_ot
     assert results[True].perplexity != results[False].perplexity
     for has_gpu, result in results.items():
         on_machine(not has_gpu)
-        assert perplexity_in(run_here("evaluate", *shlex.split(result.command)[3:])) == result.perplexity
+        assert perplexity_in(run_here("evaluate", *words_of(result.command))) == result.perplexity
 
 
 def test_auto_shares_the_scores_of_the_dtype_that_it_stands_for(capsys):
@@ -74,7 +73,7 @@ def test_a_noise_floor_needs_reference_dtype_and_its_command_has_it():
         assert evaluate("llama", reference="llama", dtype="bfloat16").kl_divergence == 0
     result = evaluate("llama", reference="llama", dtype="bfloat16", reference_dtype="float32")
     assert result.kl_divergence > 1e-5 and dtypes(result) == ("bfloat16", "float32")
-    assert run_here("evaluate", *shlex.split(result.command)[3:]) == result.folder
+    assert run_here("evaluate", *words_of(result.command)) == result.folder
     assert dtypes(evaluate(load(torch.bfloat16), reference="llama", reference_dtype="float32")) == dtypes(result)
     assert dtypes(evaluate("llama", reference=load(), dtype="bfloat16")) == dtypes(result)
 

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 import stages
-from stages import worker
 from stages.messages import DataWarning, say, warn
-from stages.worker import Process, run_in
+from stages.util import worker
+from stages.util.worker import Process, run_in
 from tests.models.plain import evaluate, own_nll
 from tests.projects import edit_json, environment, ran
 
@@ -144,7 +144,7 @@ def test_a_worker_that_is_killed_gives_a_message_and_the_next_call_a_new_one():
 
 BUSY = """
 import os, time
-from stages.worker import Process, run_in
+from stages.util.worker import Process, run_in
 
 print(run_in(Process.WITHOUT_TORCH, os.getpid), flush=True)
 if os.fork() == 0:  # as a data loader's worker, which outlives the call

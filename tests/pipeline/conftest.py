@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from stages.init import init
+from stages.cli.init import init
 from tests.projects import ran, write_corpus, write_model
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
 
-import stages.api
+import stages
+from stages.compat import loader_data
 from stages.messages import DataWarning, UserError
 from tests.projects import prose
 
@@ -52,7 +53,7 @@ def test_texts_in_memory_and_a_tokenizer_with_no_backend(project):
 def test_a_named_tokenizer_with_no_backend_is_keyed_by_its_files(project, steps):
     (tokenizer := ByT5Tokenizer()).save_pretrained("bytes")
     expected = tokenizer((project / "corpus/train.txt").read_text()).input_ids
-    assert stages.api.tokens(CORPUS, "bytes", as_originals=False).values.tolist() == expected
+    assert loader_data.tokens(CORPUS, "bytes", as_originals=False).values.tolist() == expected
     steps()
     assert stages.calibration(CORPUS, "bytes", 2, 8).shape == (2, 8) and steps() == []
 
@@ -67,16 +68,16 @@ def test_rows_held_out_for_evaluation_are_announced_and_not_calibrated_on(projec
     for name in ("train", "test"):
         (project / f"corpus/{name}.txt").rename(project / f"corpus/{len(name)}.txt")
     with pytest.warns(DataWarning, match="held out"):
-        texts = [stages.api.documents(CORPUS, role).text(0) for role in ("train", "eval")]
+        texts = [loader_data.documents(CORPUS, role).text(0) for role in ("train", "eval")]
     assert sorted(texts) == sorted(path.read_text() for path in project.glob("corpus/*"))
-    assert len(stages.api.documents(CORPUS | {"eval_split": None, "documents": "rows"})) == 2
+    assert len(loader_data.documents(CORPUS | {"eval_split": None, "documents": "rows"})) == 2
 
 
 def test_chat_rows_go_through_the_template():
     tokenizer = AutoTokenizer.from_pretrained("model", add_bos_token=True)
     tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     chats = [[{"role": "user", "content": prose(5, seed)}] for seed in range(2)]
-    tokens = stages.api.tokens(chats, tokenizer, **{"dataset.documents": "rows"})
+    tokens = loader_data.tokens(chats, tokenizer, **{"dataset.documents": "rows"})
     assert [tokens[row].tolist() for row in range(2)] == [
         tokenizer.apply_chat_template(chat, return_dict=False) for chat in chats
     ]

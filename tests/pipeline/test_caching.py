@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stages import build
-from stages.init import init
+from stages.cli.init import init
 from stages.messages import DataWarning, UserError
 from tests.projects import contents, prose, write_model, write_tokenizer
 

@@ -1,11 +1,16 @@
 import csv
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
+import stages
 from stages import build
+from stages.cli.help import MAIN_COMMANDS, STAGE_COMMANDS
+from stages.config.schema import KEYS
 from tests.projects import command, folder_of, ran, shell
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -26,7 +31,7 @@ def test_a_repeated_command_imports_nothing_heavy(settings):
 
 
 def test_help_and_cfg():
-    assert "ptb_new" in command("sample", "--help").stdout
+    assert "ptb_new" in command("sample", "--help-all").stdout
     config = yaml.safe_load(command("sample", "--cfg", "job", "seed=7").stdout)
     assert (config["seed"], config["dataset"]["path"]) == (7, "corpus")
 
@@ -46,9 +51,9 @@ def test_a_sweep_and_its_report_whose_commands_reproduce_it(project):
     report = folder_of(command("report"))
     rows = list(csv.reader((report / "table.csv").read_text("utf-8-sig").splitlines()))
     assert {"model", "sibling"} <= {row[0] for row in rows[1:]}
-    commands = [line for line in (report / "table.txt").read_text().splitlines() if line.startswith("python -m")]
+    commands = [line for line in (report / "table.txt").read_text().splitlines() if line.startswith("lmstages")]
     (project / "params.yaml").write_text("")
-    again = [shell(*shlex.split(line)) for line in commands]
+    again = [command(*shlex.split(line)[1:]) for line in commands]
     assert sorted(str(folder_of(done)) for done in again) == sorted(sweep.stdout.split())
 
 
@@ -59,6 +64,87 @@ def test_after_download_a_hub_model_needs_no_network(project, tmp_path):
         answer.unlink()  # as it is an hour later
     done = command("sample", *words, HF_HOME=tmp_path / "hub", HF_HUB_OFFLINE=1)
     assert ran(done.stderr) == ["detokenize@train", "tokenize@train", "chunk@train", "sample"]
+
+
+@pytest.fixture
+def quiet(monkeypatch):
+    monkeypatch.delenv("LMSTAGES_VERBOSE")
+
+
+@pytest.mark.parametrize("name", [*MAIN_COMMANDS, *STAGE_COMMANDS])
+def test_help_fits_a_screen_and_has_two_examples(name):
+    lines = command(name, "--help").stdout.splitlines()
+    assert len(lines) <= 25 and max(map(len, lines)) <= 80
+    assert sum(line.startswith(f"  lmstages {name} ") for line in lines) == 2
+    assert f"  {name} " in command("--help").stdout
+
+
+def test_every_key_is_one_flag_away_and_the_version_is_printed():
+    text = command("evaluate", "--help-all").stdout
+    assert max(map(len, text.splitlines())) <= 80
+    assert all(f"\n  {key}" in text.replace("'", "") for key in KEYS if not key.startswith("eval_dataset."))
+    assert command("--version").stdout == f"lmstages {stages.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["evaluate", "--model", "x"], "Write model=x."),
+        (["sample", "--dataset.path=a.txt"], "Write dataset.path=a.txt."),
+        (["evalute"], "Did you mean evaluate?"),
+        (["evaluate", "model", "model=sibling"], "model= is set too"),
+        (["evaluate", "--resolve"], "does not take --resolve"),
+    ],
+)
+def test_a_mistyped_command_is_told_what_to_write(words, message):
+    assert message in command(*words, succeeds=False).stderr
+
+
+def test_evaluate_takes_models_by_position_and_prints_only_the_table(project, quiet):
+    shutil.copytree("sibling", "w4,g=128")
+    done = command("evaluate", "w4,g=128", "stranger/../sibling", "reference=model", "seqlen=16,32", "name=null")
+    progress, _, table = done.stderr.partition("corpus (seqlen=16)")
+    assert set(progress.strip().splitlines()) == {
+        "Running the reference model on corpus",
+        "Scoring w4,g=128 on corpus",
+    }
+    rows = [line.split()[0] for line in table.splitlines()[3:6]]
+    assert rows == ["model", "w4,g=128", "sibling"] and len(done.stderr.splitlines()) <= 14
+    assert len(done.stdout.splitlines()) == 4 and (folder_of(done) / "metrics.json").exists()
+    assert "Running" not in (again := command("evaluate", "model=w4,g=128", "reference=model").stderr)
+    assert "bos: tokenizer" not in again and "bos: tokenizer" in command("evaluate", "--verbose").stderr
+
+
+def test_each_note_is_printed_once_and_free_text_is_no_list(quiet):
+    Path("corpus/test.jsonl").write_text('{"text": "a b"}\n{}\n')
+    said = command("evaluate", "model", "sibling", "tags.note=a,b", "dataset.eval_split=test").stderr
+    assert said.count("Rows left out") == 1
+    assert [result.tags for result in stages.results()] == [{"note": "a,b"}] * 2
+
+
+def test_compare_and_results():
+    command("evaluate", "model", "sibling", "reference=model", "seqlen=16")
+    paired = stages.compare(*reversed(stages.results()))
+    text = command("compare", "sibling", "model").stdout
+    assert f"{paired.perplexity_ratio:.3f}" in text and "KL divergence" in text and "yes" in text
+    assert "No result is named 'other'" in command("compare", "other", "model", succeeds=False).stderr
+    command("evaluate", "stranger")
+    assert "not scored on the same tokens" in command("compare", "stranger", "model", succeeds=False).stderr
+    command("results", "rename", "sibling", "Ours", "--tag", "bits=4")
+    command("results", "--where", "tags.bits=4", "remove")
+    assert "Ours" not in command("results").stdout and "Ours" in command("results", "--removed").stdout
+
+
+@pytest.mark.parametrize("module", ["sample", "export", "cache", "init"])
+def test_python_m_stages_name_is_the_same_command(module):
+    assert shell("python", "-m", f"stages.{module}", "--help").stdout == command(module, "--help").stdout
+
+
+def test_in_python_a_warning_points_at_the_caller_and_a_result_is_one_line(settings):
+    Path("corpus/test.jsonl").write_text('{"text": "a b"}\n{}\n')
+    with pytest.warns(stages.messages.DataWarning) as caught:
+        result = stages.perplexity("model", dataset=Path("corpus"))
+    assert caught[0].filename == __file__ and len(repr(result)) < 100
 
 
 def test_init_overwrites_nothing(project):

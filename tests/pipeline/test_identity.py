@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import shlex
 import shutil
 import time
 from pathlib import Path
@@ -16,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stages
 from stages import build
-from stages.config import versions
 from stages.messages import UserError
 from stages.models import folder as model_folder
+from stages.run import versions
 from tests.corpus.hub import Hub
 from tests.projects import (
     commands_in,
@@ -28,6 +27,7 @@ from tests.projects import (
     perplexity_in,
     prose,
     run_here,
+    words_of,
     write_corpus,
     write_model,
 )
@@ -137,7 +137,7 @@ def test_a_report_s_command_gives_its_figure_whatever_the_reader_s_configuration
     shutil.rmtree("conf/dataset")
     Path("conf/protocol/gptq.yaml").write_text("windows: second_half\n")
     Path("conf/config.yaml").write_text("dtype: bfloat16\n")
-    assert {run_here("evaluate", *shlex.split(command)[3:]) for command in commands} == folders
+    assert {run_here("evaluate", *words_of(command)) for command in commands} == folders
 
 
 def test_a_figure_that_needs_an_object_shows_a_call_that_repeats_it(settings):

@@ -1,7 +1,6 @@
 """Every key of the schema either changes a definition and its result, or is declared not to and loads no model."""
 
 import json
-import shlex
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -13,14 +12,14 @@ import yaml
 from tokenizers import normalizers
 
 from stages import UserError, build
+from stages.cli.init import init
 from stages.config.overrides import from_python
 from stages.config.schema import GROUPS, KEYS
 from stages.export.training import ChunkDataset
-from stages.init import init
-from stages.keys import Kind
-from stages.request.arguments import request_from
+from stages.run.arguments import request_from
+from stages.util.keys import Kind
 from tests.corpus.hub import Hub
-from tests.projects import FREE_TEXT, ROOT, contents, perplexity_in, prose, run_here, write_custom_model
+from tests.projects import FREE_TEXT, ROOT, contents, perplexity_in, prose, run_here, words_of, write_custom_model
 from tests.scoring import ggufs
 from tests.tokens.slow_toys import write_fast_twin, write_llama
 
@@ -292,7 +291,7 @@ def test_a_result_s_command_leaves_out_what_only_params_yaml_could_say(study):
     unread = {"stride": 4, "engine": "transformers", "dataset.split_seed": 3, "chat_template_kwargs": {"mark": 1}}
     request = request_from({"dataset.path": "corpus", "model": "model", "revision": "v2"} | unread)
     (output,) = request.make("evaluate")
-    assert perplexity_in(run_here("evaluate", *shlex.split(output.result.command)[3:])) == output.result.perplexity
+    assert perplexity_in(run_here("evaluate", *words_of(output.result.command))) == output.result.perplexity
 
 
 @pytest.mark.parametrize("key", REFUSED)

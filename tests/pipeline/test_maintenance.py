@@ -32,7 +32,7 @@ def test_clean_keeps_scores_unless_it_is_asked_to_remove_them_and_always_keeps_r
     steps()
     build("evaluate", **settings)
     assert "score" not in steps()
-    run_here("cache", "clean", "--older-than", "0", "--figures")
+    run_here("cache", "clean", "--older-than", "0", "--scores")
     assert stored_stages() == [] and perplexities(run_here("report")) == before
 
 
@@ -41,7 +41,7 @@ def test_clean_spares_the_inputs_of_a_run_in_progress(settings, during_scoring):
     build("reference", **settings, reference="sibling")
     for path in (*Path(".dvc/cache").glob("runs/*/*/*"), *Path(".stages").glob("results/*")):
         os.utime(path, (0, 0))
-    during_scoring(lambda: run_here("cache", "clean", "--older-than", "0", "--figures"))
+    during_scoring(lambda: run_here("cache", "clean", "--older-than", "0", "--scores"))
     assert (build("evaluate", **settings, reference="sibling") / "kl.npy").exists()
     assert "reference" in stored_stages() and "sample" not in stored_stages()
     assert not list(Path(".dvc/cache").glob("locks/running/*"))

@@ -25,8 +25,8 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 import stages
 from stages.messages import DataWarning, UserError
 from stages.reporting.study import Study as Report
-from stages.request.arguments import request_from
-from stages.worker import clean_process
+from stages.run.arguments import request_from
+from stages.util.worker import clean_process
 from tests.projects import prose, run_here
 
 EDITS = int(os.environ.get("EDITS", 32))
@@ -161,7 +161,7 @@ class Study:
         Path(folder, name).write_text(str(self.rng.random()))
 
     def edit_clean(self):
-        run_here("cache", "clean", "--older-than", "0", *self.rng.choice([[], ["--figures"]]))
+        run_here("cache", "clean", "--older-than", "0", *self.rng.choice([[], ["--scores"]]))
 
     def edit_pull(self):
         run_here("cache", "push")

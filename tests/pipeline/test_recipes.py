@@ -15,8 +15,8 @@ from stages import UserError, build, calibration, perplexity
 from stages.config.compose import Conf, combine, compose
 from stages.export.samples import to_dataset, write_text
 from stages.messages import DataWarning
-from stages.ragged import Ragged
-from tests.projects import FREE_TEXT, ROOT, commands_in, perplexities, perplexity_in, run_here, shell
+from stages.util.ragged import Ragged
+from tests.projects import FREE_TEXT, ROOT, commands_in, perplexities, perplexity_in, run_here, shell, words_of
 from tests.tokens.slow_toys import plain_slow, write_fast_twin, write_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
@@ -119,7 +119,7 @@ def test_a_sweep_of_recipes_shows_in_one_table_why_they_differ(llama, capsys, no
     report = run_here("report")
     figures = {column: figure for row in perplexities(report).values() for column, figure in row.items()}
     assert len(figures) == 3 and any("gptq+wanda" in column for column in figures)
-    again = [perplexity_in(run_here("evaluate", *command.split()[3:])) for command in set(commands_in(report))]
+    again = [perplexity_in(run_here("evaluate", *words_of(command))) for command in set(commands_in(report))]
     assert set(again) == set(figures.values())
 
 

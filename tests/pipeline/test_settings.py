@@ -64,7 +64,6 @@ def test_a_printed_override_reads_back(key, value):
         ("size_bytes=1e999", "size_bytes cannot be"),
         ("dataset=notes.txt", "For your own files set dataset.path"),
         ("nsamples=0", "at least 1"),
-        ("seed=1,2", "Add -m"),
         ("dataset=wikitext3", "Choose from .*wikitext2"),
         ("dataset.sampler=any", "choose from stream"),
         ("seed", "key=value"),
@@ -116,7 +115,7 @@ def test_a_request_that_cannot_be_met_is_refused_before_any_stage_runs(project, 
 
 
 def test_a_sweep_gives_each_combination():
-    combinations = from_words(["seed=range(2)", "revision=1234e56,'a,b'"], sweep=True)
+    combinations = from_words(["seed=range(2)", "revision=1234e56,'a,b'"], split_all=True)
     assert [tuple(one.values()) for one in combinations] == [(0, "1234e56"), (0, "a,b"), (1, "1234e56"), (1, "a,b")]
 
 

@@ -5,9 +5,9 @@ import stat
 import pytest
 
 from stages import build
-from stages.files import md5_of
 from stages.store.dvc_cache import Store
 from stages.store.home import Home
+from stages.util.files import md5_of
 from tests.projects import command, contents, damage, folder_of, ran, shell
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -10,8 +10,8 @@ import pytest
 from blake3 import blake3
 
 import stages
-from stages.files import hash_file
 from stages.models.checkpoint import Checkpoint
+from stages.util.files import hash_file
 from tests.projects import perplexities, perplexity_in, run_here, shell
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -61,7 +61,7 @@ def test_a_reference_that_fails_fails_only_its_own_runs(loads, capsys):
 def test_a_folder_that_is_written_anew_during_a_sweep_is_loaded_again(loads, monkeypatch, settings):
     expected = perplexity_in(stages.build("evaluate", **settings | {"model": "sibling", "seqlen": 32}))
     shutil.rmtree(".dvc/cache")
-    monkeypatch.setattr("stages.cli.sweep.summary", lambda _: shutil.copy("sibling/model.safetensors", "model"))
+    monkeypatch.setattr("stages.cli.evaluate.summary", lambda _: shutil.copy("sibling/model.safetensors", "model"))
     assert perplexity_in(run_here("evaluate", "-m", "seqlen=16,32")) == pytest.approx(expected, rel=1e-6)
     assert loads == ["sibling", "model", "model"]
 
@@ -78,14 +78,14 @@ def test_a_reference_in_another_dtype_has_a_row_of_its_own(no_charts):
 
 @pytest.mark.parametrize("size", [0, 63, 64, 65, 1000])
 def test_a_file_is_hashed_whole_in_blocks(size, tmp_path, monkeypatch):
-    monkeypatch.setattr("stages.files._PARALLEL_BLOCK", 64)
+    monkeypatch.setattr("stages.util.files._PARALLEL_BLOCK", 64)
     content = bytes(number % 251 for number in range(size))
     (tmp_path / "file").write_bytes(content)
     assert hash_file(tmp_path / "file", "blake3") == blake3(content).hexdigest()
 
 
 def test_hashing_beside_the_imports_gives_the_same_key(settings):
-    script = "import runpy, stages.request.build as build; build.LARGE_WEIGHTS = 1\n"
+    script = "import runpy, stages.run.build as build; build.LARGE_WEIGHTS = 1\n"
     script += "runpy.run_module('stages.evaluate', run_name='__main__')"
     printed = shell(sys.executable, "-c", script).stdout
     shutil.rmtree(".stages/digests")

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import stages
-from stages.files import hash_file
 from stages.reporting.passages import worst_passages, worst_tokens
 from stages.result.result import Result
 from stages.scoring.metrics import size_metrics, summarize
+from stages.util.files import hash_file
 from stages.windows.plan import Plan
 
 DEFINITION = {

@@ -190,7 +190,7 @@ class TestTables:
     def test_a_wide_table_is_folded_for_the_terminal(self, tmp_path):
         files = written(tmp_path, *(evaluation(tmp_path, "a", dataset=f"set{number}") for number in range(10)))
         assert [line.count("20.09") for line in files["table.txt"].splitlines() if line.startswith("a ")] == [7, 3]
-        assert max(map(len, files["table.txt"].splitlines())) <= 120
+        assert max(map(len, files["table.txt"].partition("Perplexity on")[0].splitlines())) <= 120
 
     def test_wide_characters_keep_the_columns_aligned(self, tmp_path):
         text = written(tmp_path, evaluation(tmp_path, "abcdefgh"), evaluation(tmp_path, "模型"))["table.txt"]

@@ -5,8 +5,8 @@ import torch
 from numpy.testing import assert_allclose
 
 from stages.models.model import Hardware
-from stages.run_options import RunOptions
 from stages.scoring.head import Head
+from stages.scoring.run_options import RunOptions
 from tests.scoring.tiny import FAMILIES, Stub, checkpoint, how_it_ran, plain_nll, run, save_reference, tiny
 
 pytestmark = [
@@ -49,7 +49,7 @@ def test_a_reference_from_either_device_serves_the_other(tmp_path):
 
 
 def test_more_batches_add_no_synchronization(monkeypatch):
-    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.logits_session.MAX_PART_TOKENS", 1000)
     layers = torch.nn.Sequential(torch.nn.Embedding(300, 8), torch.nn.Linear(8, 300)).cuda()
     model = Stub(layers)
 
@@ -70,7 +70,7 @@ def test_the_softmax_kernel_is_used_and_gives_torch_s_figures(tmp_path, monkeypa
     pytest.importorskip("triton")
     model, reference = tiny(seed=1).cuda(), save_reference(tiny(), tmp_path)
     expected = run(model, reference=reference).arrays
-    monkeypatch.setattr("stages.scoring.softmax_route.FEWEST_LOGITS", 0)
+    monkeypatch.setattr("stages.scoring.logits_session.MIN_LOGITS", 0)
     for name, values in run(model, reference=reference).arrays.items():
         assert_allclose(values, expected[name], atol=1e-4)
     assert "kernel" not in capsys.readouterr().err

@@ -9,8 +9,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.models.pytorch import fused_layers
-from stages.scoring import product, softmax_route
+from stages.models.pytorch import shortcuts
+from stages.scoring import head as product
+from stages.scoring import logits_session
 from stages.scoring.head import Head
 from stages.scoring.softmax import Softmax
 from tests.projects import ROOT
@@ -31,15 +32,15 @@ def norms(monkeypatch):
         return norm(x, *rest, **options)
 
     monkeypatch.setattr(torch.nn.functional, "rms_norm", watched)
-    monkeypatch.setattr(fused_layers, "NORM_DEVICES", ("cpu",))
-    fused_layers._norm_agrees.cache_clear()
+    monkeypatch.setattr(shortcuts, "NORM_DEVICES", ("cpu",))
+    shortcuts._norm_agrees.cache_clear()
     yield shapes
-    fused_layers._norm_agrees.cache_clear()
+    shortcuts._norm_agrees.cache_clear()
 
 
 def unfused(model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused_layers, "NORM_DEVICES", ())
+        patch.setattr(shortcuts, "NORM_DEVICES", ())
         return run(model).arrays["nll"]
 
 
@@ -106,8 +107,8 @@ def test_the_head_s_product_is_exact_on_every_card(card, dtype, monkeypatch, req
 
 @pytest.fixture
 def kernel_allowed(monkeypatch):
-    monkeypatch.setattr(softmax_route, "KERNEL_DEVICES", ("cpu",))
-    monkeypatch.setattr(softmax_route, "FEWEST_LOGITS", 0)
+    monkeypatch.setattr(logits_session, "KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr(logits_session, "MIN_LOGITS", 0)
 
 
 class Wrong(Softmax):
@@ -120,11 +121,11 @@ class Broken(Softmax):
         raise OSError("no compiler")
 
 
-@pytest.mark.parametrize("kernel, message", [(Wrong, "gives other figures"), (Broken, "does not run here")])
+@pytest.mark.parametrize("kernel, message", [(Wrong, "gives other values"), (Broken, "does not run here")])
 def test_a_faulty_kernel_gives_way_to_torch(kernel, message, kernel_allowed, monkeypatch, capsys):
-    monkeypatch.setattr(softmax_route, "find_spec", lambda _: None)
+    monkeypatch.setattr(logits_session, "find_spec", lambda _: None)
     expected = run(tiny()).arrays["nll"]
-    monkeypatch.setattr(softmax_route, "find_spec", lambda _: True)
+    monkeypatch.setattr(logits_session, "find_spec", lambda _: True)
     monkeypatch.setitem(sys.modules, "stages.scoring.softmax_kernel", type("module", (), {"KernelSoftmax": kernel}))
     assert_allclose(run(tiny()).arrays["nll"], expected, atol=0)
     assert capsys.readouterr().err.count(message) == 1

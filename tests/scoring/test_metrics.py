@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from stages.scoring.intervals import t_percentile
-from stages.scoring.metrics import summarize
+from stages.scoring.metrics import summarize, t_percentile
 from stages.windows.plan import Plan
 
 
@@ -122,8 +121,12 @@ def test_an_accuracy_of_zero_still_has_an_interval():
 
 
 def test_windows_of_a_group_are_drawn_together():
-    metrics = figures([[1], [5], [1], [5]], group=[0, 0, 7, 7])
-    assert metrics["loss_low"] == metrics["loss_high"] == 3
+    together, alone = figures([[1], [5], [2], [5]], group=[0, 0, 7, 7]), figures([[1, 5], [2, 5]])
+    assert (together["loss_low"], together["loss_high"]) == (alone["loss_low"], alone["loss_high"])
+
+
+def test_groups_that_tie_give_no_interval_of_zero_width():
+    assert "loss_low" not in figures([[1, 5], [5, 1]])
 
 
 def test_a_single_group_has_no_interval():
@@ -148,5 +151,5 @@ def test_figures_equal_the_plain_sums_and_repeat(nll):
     losses = sum(nll, [])
     assert metrics["perplexity"] == approx(math.exp(math.fsum(losses) / len(losses)), rel=1e-12)
     assert metrics["bits_per_byte"] == approx(math.fsum(losses) / (4 * len(losses) * math.log(2)))
-    assert 0 <= metrics["loss_low"] <= metrics["loss"] <= metrics["loss_high"]
+    assert 0 <= metrics.get("loss_low", 0) <= metrics["loss"] <= metrics.get("loss_high", 16)
     assert figures(nll) == metrics

@@ -15,12 +15,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, T5Config, ViTConfig
 
-from stages.executor import Executor
 from stages.messages import UserError
 from stages.models.checkpoint import Checkpoint
 from stages.models.model import Hardware
 from stages.models.pytorch.fingerprint import fingerprint
-from stages.run_options import RunOptions
+from stages.scoring.run_options import RunOptions
+from stages.util.executor import Executor
 from tests.scoring.tiny import FAMILIES, checkpoint, how_it_ran, job, plain_nll, run, save_reference, tiny
 
 pytestmark = pytest.mark.usefixtures("small_blocks")

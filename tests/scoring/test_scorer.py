@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 from tests.scoring.tiny import FAMILIES, IDS, PLAN, VOCABULARY, Stub, how_it_ran, plain_logits, plain_nll, run, tiny
 
@@ -34,13 +34,13 @@ def test_each_family_scores_as_its_own_loss(family):
 @pytest.mark.parametrize("batch_size", [1, 2, 7])
 @pytest.mark.parametrize("family", ["gpt2", "mamba"])
 def test_batch_size_and_padding_change_nothing(family, batch_size, monkeypatch):
-    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.logits_session.MAX_PART_TOKENS", 1000)
     model = tiny(family)
     assert_allclose(run(model, batch_size=batch_size).arrays["nll"], plain_nll(model), atol=3e-5)
 
 
 def test_padding_does_not_switch_longrope(monkeypatch):
-    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.logits_session.MAX_PART_TOKENS", 1000)
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 100.0}
     model = tiny("phi3", **FAMILIES["llama"], rope_parameters=rope, original_max_position_embeddings=20)
     assert_allclose(run(model).arrays["nll"], plain_nll(model), atol=3e-5)
@@ -148,7 +148,7 @@ def short_of_memory(model, tokens, sizes, message="CUDA out of memory"):
 @pytest.mark.parametrize("message", ["CUDA out of memory", "Invalid buffer size: 9.00 GB"])
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_backs_off_when_memory_runs_out(batch_size, message, monkeypatch, capsys):
-    monkeypatch.setattr("stages.scoring.logits_session.MOST_PART_TOKENS", 1000)
+    monkeypatch.setattr("stages.scoring.logits_session.MAX_PART_TOKENS", 1000)
     sizes = []
     scores = run(short_of_memory(tiny(), 64, sizes, message), batch_size=batch_size)
     assert_allclose(scores.arrays["nll"], plain_nll(tiny()), atol=3e-5)

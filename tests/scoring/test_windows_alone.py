@@ -10,7 +10,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.scoring import head, product
+from stages.scoring import head
 from stages.windows.plan import Plan
 from tests.scoring.tiny import FAMILIES, PLAN, checkpoint, plain_nll, run, tiny
 
@@ -97,11 +97,11 @@ def test_a_hooked_mixture_of_experts_runs_in_batches_unless_a_scale_spans_them(s
 @pytest.mark.parametrize("block", [head.CPU_BLOCK, head.GPU_BLOCK])
 @pytest.mark.parametrize("rows", [1, 60])
 def test_the_widened_copy_of_a_large_head_is_bounded(block, rows, monkeypatch):
-    widened = []
+    widened, product = [], head.float32_product
 
     def watched(left, right):
         widened.append(4 * right.numel())
-        return product.float32_product(left, right)
+        return product(left, right)
 
     monkeypatch.setattr(head, "CPU_BLOCK", block)
     monkeypatch.setattr(head, "GPU_BLOCK", block)

@@ -5,15 +5,15 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from stages.executor import Executor
 from stages.models.checkpoint import Checkpoint
 from stages.models.folder import describe_folder
 from stages.models.memory import MemoryModel
 from stages.models.model import Model
-from stages.ragged import Ragged
-from stages.run_options import ResolvedOptions
+from stages.scoring.run_options import ResolvedOptions
 from stages.scoring.scorer import score, write_reference
 from stages.scoring.session import Job
+from stages.util.executor import Executor
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 
 VOCABULARY, SEQLEN = 300, 32

@@ -1,7 +1,6 @@
 """Domains, `protocol=documents`, mixtures and `budget`."""
 
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,8 @@ from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stages
-from stages.windows.budget import within_budget
-from tests.projects import perplexity_in, prose, ran, run_here
+from stages.windows.protocols import within_budget
+from tests.projects import perplexity_in, prose, ran, run_here, words_of
 from tests.scoring.tiny import tiny
 from tests.tokens import toys
 
@@ -101,7 +100,7 @@ def test_a_mixture_s_domains_are_its_sources(mixed):
         alone = stages.perplexity("llama", dataset={"path": source["path"]}, seqlen=16)
         for metric in ("perplexity", "perplexity_low", "bits_per_byte", "tokens_scored"):
             assert result.domains[source["path"]][metric] == pytest.approx(alone.metrics[metric])
-    assert perplexity_in(run_here("evaluate", *shlex.split(result.command)[3:])) == result.perplexity
+    assert perplexity_in(run_here("evaluate", *words_of(result.command))) == result.perplexity
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """No result is lost or mixed with another: labels, removal, damage, sharing and DVC's garbage collection."""
 
 import random
-import shlex
 import shutil
 from pathlib import Path
 
@@ -9,12 +8,12 @@ import pytest
 import torch
 
 import stages
-from stages.init import init
+from stages.cli.init import init
 from stages.reporting import explanations
 from stages.reporting.study import Study
 from stages.windows import protocols
 from tests.models.plain import evaluate
-from tests.projects import command, damage, perplexities, prose, ran, run_here, shell
+from tests.projects import command, damage, perplexities, prose, ran, run_here, shell, words_of
 from tests.reporting.folders import plain
 from tests.scoring.tiny import tiny
 from tests.study.test_results import in_memory
@@ -49,6 +48,13 @@ def test_weights_from_before_and_after_a_fix_are_two_rows():
         (name, new), (marked, old) = perplexities(report).items()
         assert (name, list(new.values())) == ("ours", [after]) and before[1] in old.values()
         assert marked.startswith(("ours (superseded", "ours (earlier"))
+
+
+def test_weights_that_come_back_are_the_newest_though_an_older_result_fills_their_row():
+    first = in_memory(1, "ours", reference="llama").perplexity
+    in_memory(2, "ours")
+    in_memory(1, "ours")
+    assert stages.table(stages.results(superseded=True)).loc["ours", ("corpus", "perplexity")] == first
 
 
 def test_one_name_with_other_tags_or_another_reference_replaces_nothing(capsys):
@@ -92,7 +98,7 @@ def test_a_damaged_result_is_named_and_is_not_replaced_by_an_older_one(harm, par
     harm(new.path("nll.npy") if part == "files" else next(results.glob(f"log/{new.id}.*")))
     assert "damaged" in (said := command("cache", "verify", succeeds=False).stderr) or "is missing" in said
     if (part, harm) == ("log", damage):
-        assert "is damaged" in command("cache", "results", succeeds=False).stderr
+        assert "is damaged" in command("results", succeeds=False).stderr
     else:
         assert all(one.perplexity != old.perplexity for one in stages.results())
     command("cache", "pull"), command("cache", "verify")
@@ -103,7 +109,7 @@ def test_labels_change_without_scoring_and_survive_a_rerun(capsys, monkeypatch):
     result = evaluate("llama", name="w4", tags={"bits": 4, "seed": 0}, size_bytes=5000)
     capsys.readouterr()
     result.relabel(name="Ours", tags={"seed": None, "lr": 1e-5})
-    run_here("cache", "rename", "Ours", "--tag", "method=rtn")
+    run_here("results", "rename", "Ours", "--tag", "method=rtn")
     assert ran(capsys.readouterr().err) == []
     softmax = torch.Tensor.log_
     monkeypatch.setattr(torch.Tensor, "log_", lambda values: softmax(values).mul_(1 + 1e-6))  # other last bits
@@ -143,7 +149,7 @@ def test_a_pull_names_what_a_colleague_removed_and_restore_undoes_it(enter, caps
     enter("mine"), capsys.readouterr(), run_here("cache", "pull")
     said = capsys.readouterr().err
     assert "Removed 1 result" in said and "w4" in said and "restore" in said and names() == ["w3"]
-    run_here("cache", "restore", "w4")
+    run_here("results", "restore", "w4")
     assert names() == ["w4", "w3"]
 
 
@@ -156,7 +162,7 @@ def test_a_pull_from_a_mistyped_remote_is_an_error(enter):
 def test_a_leak_is_in_every_format_and_outlasts_the_sample():
     evaluate("llama")
     stages.calibration({"path": "corpus", "split": "test"}, "llama", 64, 32)
-    run_here("cache", "clean", "--older-than", "0", "--figures")
+    run_here("cache", "clean", "--older-than", "0", "--scores")
     for report in (run_here("report"), stages.write_report(stages.results(), "report").parent):
         assert all("13-grams" in plain(path.read_text("utf-8")) for path in report.glob("*.*"))
     assert "13-grams" in stages.table(stages.results()).attrs["notes"][0]
@@ -181,7 +187,7 @@ def test_each_command_of_a_report_gives_its_number(tmp_path, monkeypatch):
     monkeypatch.setenv("LMSTAGES_HOME", str(tmp_path / "elsewhere"))
     assert [row.label for row in rows] == ["original", "ours"]
     for line, metrics in cells:
-        run_here("evaluate", *shlex.split(line)[3:])
+        run_here("evaluate", *words_of(line))
         assert line in page and stages.results()[-1].perplexity == pytest.approx(metrics["perplexity"], rel=1e-6)
 
 
@@ -222,7 +228,7 @@ def test_two_homes_lose_nothing_and_mix_nothing(seed, enter):
             run_here("cache", action)
             held["remote" if action == "push" else home] |= held[home if action == "push" else "remote"]
         elif action == "clean":
-            run_here("cache", "clean", "--older-than", "0", "--figures")
+            run_here("cache", "clean", "--older-than", "0", "--scores")
         elif action.startswith("gc"):
             shell("dvc", *action.split(), "--workspace", "--force", cwd=root)
         elif choices := stages.results(removed=action == "restore"):

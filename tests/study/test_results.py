@@ -5,7 +5,6 @@ import csv
 import gc
 import json
 import pickle
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -14,9 +13,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import stages
-from stages.init import init
+from stages.cli.init import init
 from tests.models.plain import evaluate
-from tests.projects import command, prose, ran, run_here, shell
+from tests.projects import command, prose, ran, run_here, shell, words_of
 from tests.scoring.tiny import tiny
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -57,7 +56,7 @@ def test_labels_rerun_nothing_and_are_part_of_the_command(capsys):
     capsys.readouterr()
     assert evaluate("llama", name="other", size_bytes=7).folder == first.folder and not ran(capsys.readouterr().err)
     run_here("cache", "remove", "a b")
-    run_here("evaluate", *shlex.split(first.command)[3:])
+    run_here("evaluate", *words_of(first.command))
     assert stages.results(name="a b")[0].tags == first.tags
 
 
@@ -159,7 +158,7 @@ def test_json_lines_and_bounds_for_ci(capsys):
     assert [json.loads(line)["tags.seed"] for line in (first, second)] == [0, 1] and Path(folder).is_dir()
     bounds = ["--require", "perplexity<=1", "--require", "loss >= 0", "--require", "kl_divergence<1"]
     done = command("evaluate", *WORDS, *bounds, succeeds=False)
-    assert done.returncode == 3 and done.stderr.count("is not met") == 2 and "no such figure" in done.stderr
+    assert done.returncode == 3 and done.stderr.count("is not met") == 2 and "no such metric" in done.stderr
     for bound in ("perplexity=1", "perplexty<1", "perplexity<nan"):
         with pytest.raises(SystemExit, match="--require"):
             run_here("evaluate", *WORDS, "--require", bound)

@@ -13,7 +13,7 @@ from tokenizers import processors
 
 import stages
 from stages.export.training import ChunkDataset
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from tests.projects import prose, run_here
 from tests.scoring.tiny import tiny
 from tests.tokens import toys

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from stages.messages import DataWarning
-from stages.ragged import Ragged
 from stages.tokens import engine
 from stages.tokens.tokenizer import as_tokenizer
+from stages.util.ragged import Ragged
 from tests.tokens import toys
 
 pytestmark = pytest.mark.filterwarnings("error:gigatoken and tokenizers")
@@ -46,7 +46,7 @@ def test_cut_parallel_and_fast_ids_equal_one_call(tokenizer, eager, monkeypatch)
     texts = documents(3) + ["\ufdfa" * 9, "\u0958" * 9, "<s>a" * 9]
     lengths = [len(ids) for ids in tokenizer(texts, verbose=False).input_ids]
     assert (
-        as_tokenizer(tokenizer).encoder().most_tokens(np.array([len(text.encode()) for text in texts])) >= lengths
+        as_tokenizer(tokenizer).encoder().max_tokens(np.array([len(text.encode()) for text in texts])) >= lengths
     ).all()
 
 
@@ -111,7 +111,7 @@ def test_a_tokenizer_without_a_backend_is_called():
     tokenizer = ByT5Tokenizer()
     assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, documents(5, 5))
     assert as_tokenizer(tokenizer).encoder(add_special_tokens=False).encode("ab").tolist() == [100, 101]
-    assert as_tokenizer(tokenizer).encoder().most_tokens(np.array([1]))[0] > 1 << 40
+    assert as_tokenizer(tokenizer).encoder().max_tokens(np.array([1]))[0] > 1 << 40
 
 
 def test_no_documents_give_no_ids():

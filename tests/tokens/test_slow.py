@@ -8,7 +8,6 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from stages.libraries import has_slow_tokenizers
 from stages.messages import UserError
 from stages.tokens.frozen import CannotFreeze
 from stages.tokens.slow import encoder as slow_encoder
@@ -16,6 +15,7 @@ from stages.tokens.slow.freezing import freeze_fast, freeze_slow
 from stages.tokens.slow.saved import SavedTokenizer
 from stages.tokens.source import NamedTokenizer
 from stages.tokens.tokenizer import PythonTokenizer, as_tokenizer, from_frozen
+from stages.util.libraries import has_slow_tokenizers
 from tests.tokens.slow_toys import ADDED, MODELS, PROSE, SETTINGS, awkward_texts, plain_slow, write_slow_tokenizer
 
 needs_transformers_4 = pytest.mark.skipif(
@@ -49,7 +49,7 @@ def test_cuts_and_distinct_words_change_no_id(tmp_path, eager, monkeypatch, mode
     for worth_cutting in (0, 10**9):
         monkeypatch.setattr(slow_encoder, "WORTH_CUTTING", worth_cutting)
         assert ids_of(tokenizer, texts) == expected
-    bounds = tokenizer.encoder().most_tokens([len(text.encode()) for text in texts])
+    bounds = tokenizer.encoder().max_tokens([len(text.encode()) for text in texts])
     assert all(len(ids) <= bound for ids, bound in zip(expected, bounds, strict=True))
     assert tokenizer.encoder().can_cut == (model != "unigram") or settings != "legacy"
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from stages.messages import UserError
-from stages.ragged import Ragged
 from stages.tokens import chat, decoder
 from stages.tokens.frozen import freeze
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import encode_passages
 from stages.tokens.rendering import Renderer
 from stages.tokens.tokenizer import as_tokenizer
+from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 from tests.tokens import toys
 

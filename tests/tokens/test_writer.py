@@ -7,12 +7,12 @@ import gigatoken
 import numpy as np
 import pytest
 
-from stages.executor import Executor
 from stages.messages import DataWarning, UserError
-from stages.ragged import Ragged, RaggedWriter
 from stages.tokens import engine, shards, text8
+from stages.tokens.encoder import write_tokens
 from stages.tokens.tokenizer import as_tokenizer
-from stages.tokens.writer import write_tokens
+from stages.util.executor import Executor
+from stages.util.ragged import Ragged, RaggedWriter
 from tests.tokens import toys
 
 TEXTS = ["", toys.PROSE[:3000], "", "a", toys.awkward(random.Random(0), 900), *toys.PROSE[:1500].split("\n"), ""]

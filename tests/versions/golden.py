@@ -1,6 +1,6 @@
 """Golden outputs: what each stage writes for some fixed requests, and what each kind of model scores.
 
-`make versions` runs this module. A stage that loads a model has a version in `stages/config/versions.json`. Its new
+`make versions` runs this module. A stage that loads a model has a version in `stages/run/versions.json`. Its new
 digest is accepted only if its golden outputs are the same as before, or if that version has been raised.
 """
 
@@ -18,10 +18,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stages import build
-from stages.config.code_digest import canonical_form
-from stages.config.graph import declarations
-from stages.config.versions import VERSIONS_FILE, current_digest
+from stages.run.arguments import request_from
+from stages.run.graph import declarations
+from stages.run.versions import VERSIONS_FILE, canonical_form, current_digest
 from tests.projects import FREE_TEXT, ROOT, unpack_format
 from tests.versions.kinds import kind_outputs
 
@@ -68,7 +67,8 @@ def stage_outputs(folder):
         for names, settings in REQUESTS:
             for name in names:
                 stage, _, role = name.partition("@")
-                out = build(stage, model="model", nsamples=4, role=role or None, device="cpu", **settings)
+                common = {"model": "model", "nsamples": 4, "role": role or None, "device": "cpu"}
+                out = request_from(common | settings).make(stage)[-1].folder
                 floats = []
                 for path in sorted(path for path in out.rglob("*.*") if path.name not in NOT_COMPARED):
                     if path.parent.name == "figures":

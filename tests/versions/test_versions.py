@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from stages import build
-from stages.config import code_digest
-from stages.config.graph import declarations
-from stages.config.versions import VERSIONS_FILE, current_digest, stage_modules, stage_version
-from stages.paths import PACKAGE
+from stages.run import versions
+from stages.run.graph import declarations
+from stages.run.versions import VERSIONS_FILE, current_digest, stage_modules, stage_version
+from stages.util.files import PACKAGE
 from tests.projects import ROOT, commands_in, folder_of, ran, shell, write_corpus, write_model
 from tests.versions import golden
 
@@ -42,7 +42,7 @@ def golden_run(tmp_path_factory):
             sys.setprofile(None)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stages.runner.runner.run_in", watched)
+        patch.setattr("stages.run.runner.run_in", watched)
         return golden.stage_outputs(tmp_path_factory.mktemp("golden")), seen
 
 
@@ -56,7 +56,7 @@ def test_the_golden_outputs_are_as_recorded_and_all_the_code_that_made_them_is_i
     for stage, files in seen.items():
         ours = {Path(file) for file in files if Path(file).is_relative_to(PACKAGE) and re.search(r"[^_]\.py$", file)}
         ours.discard(PACKAGE / "store/digests.py")  # it only links and hashes finished files
-        assert ours <= set(code_digest.imported_files(PACKAGE, *stage_modules(stage))), stage
+        assert ours <= set(versions.imported_files(PACKAGE, *stage_modules(stage))), stage
 
 
 def test_a_new_digest_is_accepted_only_with_equal_outputs_or_a_new_version():
@@ -81,7 +81,7 @@ def digest_of(root, **modules):
     package.mkdir(parents=True)
     for name, text in modules.items():
         (package / f"{name}.py").write_text(text)
-    return code_digest.code_digest(package, "package.main")
+    return versions.code_digest(package, "package.main")
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_every_python_gives_the_same_digests(python):
     if not shutil.which(python) or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip(f"needs {python} on PATH")
     script = (
-        "import pathlib, sys; from stages.config.code_digest import code_digest; "
+        "import pathlib, sys; from stages.run.versions import code_digest; "
         "print(*(code_digest(pathlib.Path('stages'), *modules.split()) for modules in sys.argv[1:]))"
     )
     modules = [" ".join(stage_modules(stage)) for stage in STAGES]
@@ -134,7 +134,7 @@ def test_edits_to_the_package_rerun_a_model_only_if_they_could_change_its_scores
         return ran(done.stderr), json.loads((folder_of(done) / "metrics.json").read_text())
 
     before = json.loads((first / "metrics.json").read_text())
-    assert after_edit("ragged.py", "class Ragged:", "# A comment.\nclass Ragged:") == ([], before)
+    assert after_edit("util/ragged.py", "class Ragged:", "# A comment.\nclass Ragged:") == ([], before)
     assert after_edit("scoring/scorer.py", "There is no token to score", "Nothing to score") == ([], before)
     # A fix to a reader reruns the stages that use it. Their bytes are the same, so no model runs.
     steps, metrics = after_edit("corpus/conversations.py", "\n\n\ndef ", "\nMENDED = True\n\n\ndef ")

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.messages import UserError
-from stages.ragged import Ragged
-from stages.spans import Spans
+from stages.util.ragged import Ragged
+from stages.util.spans import Spans
 from stages.windows import chunkers, specials
 from tests.windows import plain
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.messages import UserError
-from stages.windows.mixture import interleave, shares
+from stages.windows.samplers import interleave, shares
 
 
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=6).filter(any), st.integers(0, 300))

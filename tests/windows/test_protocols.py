@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 from stages.windows import protocols
 
 BOS, EOS = 900, 901

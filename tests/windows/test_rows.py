@@ -7,8 +7,8 @@ import pytest
 from datasets import Dataset
 
 from stages.messages import UserError
-from stages.ragged import Ragged
-from stages.windows import characters, rows, samplers
+from stages.util.ragged import Ragged
+from stages.windows import rows, samplers
 
 RNG = random.Random(0)
 DOCUMENTS = [[RNG.randrange(50) for _ in range(RNG.choice([0, 3, 8, 9, 20, 513]))] for _ in range(60)]
@@ -23,7 +23,7 @@ def shuffled(documents, seed):
 
 def drawn(sampler, nsamples, seqlen=8, source=ROWS):
     ids, counts = sampler(source, nsamples, seqlen, 42)
-    return [row.tolist() for row in rows.unpadded(ids)], counts
+    return [row.tolist() for row in samplers.unpadded(ids)], counts
 
 
 def test_shuffled_rows_are_cut_but_not_padded():
@@ -73,7 +73,7 @@ def test_distinct_documents_are_used_once_and_then_run_out():
 
     def draw(nsamples):
         return samplers.from_documents(
-            60, ROWS.tokens_of, ROWS.most_tokens, nsamples, 20, random.Random(1), distinct=True
+            60, ROWS.tokens_of, ROWS.max_tokens, nsamples, 20, random.Random(1), distinct=True
         )
 
     assert draw(len(long))[0].tolist() == expected
@@ -89,7 +89,7 @@ def test_a_split_stream_keeps_its_last_tenth_for_validation():
 
 
 def test_characters_are_counted_as_python_counts_them(monkeypatch):
-    monkeypatch.setattr(characters, "_BLOCK", 7)
+    monkeypatch.setattr(samplers, "_BLOCK", 7)
     text = "".join(RNG.choices("aé字🙂", k=90))
 
     def encode(piece):
@@ -97,6 +97,6 @@ def test_characters_are_counted_as_python_counts_them(monkeypatch):
 
     rng = random.Random(3)
     every = [encode(text[rng.randint(0, 90 - 4 - 1) :][:40]) for _ in range(31)]
-    ids, counts = characters.from_characters(Ragged.of_texts([text]), encode, 30, 4, random.Random(3))
+    ids, counts = samplers.from_characters(Ragged.of_texts([text]), encode, 30, 4, random.Random(3))
     assert ids.tolist() == [row[:4].tolist() for row in every if len(row) >= 4][:-1]
     assert counts["lost_draws"] == [draw for draw, row in enumerate(every) if len(row) < 4] != []

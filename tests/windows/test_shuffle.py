@@ -1,6 +1,6 @@
 import pytest
 
-from stages.windows.shuffle import buffered
+from stages.windows.chunkers import buffered
 
 
 @pytest.mark.parametrize(

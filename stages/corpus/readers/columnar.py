@@ -14,8 +14,8 @@ from stages.corpus.readers import opening
 from stages.corpus.readers.fields import Reading
 from stages.corpus.readers.layouts import Layout
 from stages.corpus.streams import Piece
-from stages.libraries import arrow_string_types
 from stages.messages import UserError
+from stages.util.libraries import arrow_string_types
 
 _ARROW_FILE = b"ARROW1"  # `datasets` writes the stream format, which has no mark
 

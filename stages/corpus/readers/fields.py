@@ -20,7 +20,7 @@ _KINDS = {"text": "plain text", "chat": "chat messages", "ids": "ids"}
 
 @dataclass
 class Reading:
-    """How a split's files are read, and what was met in them."""
+    """The settings for reading a split's files, and the counts and warnings that reading collects."""
 
     text_field: str | None = None
     lines: str | None = None  # how a txt file's lines become rows; None for one row a file
@@ -57,7 +57,7 @@ class Reading:
         return layout
 
     def columns(self, layout: Layout, fields: list[str], of_strings: list[str]) -> list[str]:
-        """Those of a table's fields that are read. Beside conversations, other text is read to warn of its loss."""
+        """The columns of a table to read. Beside conversations, other text is read only to warn that it is unused."""
         domain = [spelling(name, fields) for name in self._domain_path()[:1] + [self.domain_field] if name]
         others = [name for name in fields if layout.is_chat and (name in of_strings or name in TEXT_FIELDS)]
         return list(dict.fromkeys(filter(None, [*layout.spellings.values(), *domain, *others])))
@@ -68,11 +68,11 @@ class Reading:
         self.notes.setdefault(names, f"{where}: the row is read from {read}, without {names}. {advice}")
 
     def takes_a_column(self, layout: Layout) -> bool:
-        """Whether one column of strings, if that is what the field holds, is all that is needed."""
+        """Whether the rows can be taken straight from a column of strings, without parsing each record."""
         return layout.may_be_text and self.kind in (None, "text") and not self.domain_field
 
     def record_kind(self, where: Path | str, kind: str) -> None:
-        """The rows must all be of one kind."""
+        """Record whether the rows are text, conversations or ids, and refuse a mix of kinds."""
         if self.kind not in (None, kind):
             first, second = sorted((_KINDS[kind], _KINDS[str(self.kind)]))
             raise UserError(f"{where}: {first} and {second} are mixed. Make a dataset of each, and mix those.")
@@ -114,7 +114,7 @@ class Reading:
         """A conversation is stored as JSON, and ids as decimal numbers that each end in a space."""
         if isinstance(row, Conversation):
             self.record_kind(where, "chat")
-            self._note_doubts(where, row)
+            self._note_warnings(where, row)
             return row.to_json()
         self.record_kind(where, "text" if isinstance(row, str) else "ids")
         if isinstance(row, str):
@@ -123,7 +123,7 @@ class Reading:
         self.has_masks |= "-" in text
         return text
 
-    def _note_doubts(self, where: str, row: Conversation) -> None:
+    def _note_warnings(self, where: str, row: Conversation) -> None:
         self.parts_left_out.update(row.parts_left_out)
         for role in row.unknown_roles:
             self.notes.setdefault("role", f"{where}: the role {role!r} is kept as it is, and is not scored as a reply.")

@@ -62,7 +62,7 @@ def _unwrapped(batches: Iterator[Records], reading: Reading) -> Iterator[Records
 
 
 def _records_within(whole: dict[str, Any], reading: Reading) -> list[Any] | None:
-    """Those of a file that is one object: around one list, as in {"data": [...]}, or of columns, as pandas writes."""
+    """The records of a file that is a single object, such as {"data": [...]} or the columns that pandas writes."""
     values = list(whole.values())
     if not reading.find(whole):
         lists = [value for value in values if isinstance(value, list)]
@@ -94,7 +94,7 @@ def _read_lines(path: Path, reading: Reading, blocks: Iterator[bytes]) -> Iterat
 
 
 def _arrow_column(block: bytes, field: str) -> Any:
-    """Only this field is typed, so dates stay text and other fields may hold anything."""
+    """Parse one field of a block with Arrow. Other fields get no type, so they may hold anything."""
     if not re.match(rb"\s*\{", block):  # Arrow crashes on a block that opens with `null`
         return None
     schema = pa.schema([(field, pa.large_string())])
@@ -155,7 +155,7 @@ def _scan(path: Path) -> Iterator[Records]:
 
 
 def _layout(path: Path, reading: Reading, records: Iterator[tuple[str, Any]]) -> Layout:
-    """That of the first record that has one. Bare strings need none."""
+    """The layout of the first record that has a known layout. Bare strings are read as text."""
     fields: dict[str, None] = {}
     for _, record in records:
         if isinstance(record, dict):

@@ -14,7 +14,7 @@ IDS = "input_ids"
 LOSS_MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 _TURNS = ("messages", "conversations", "conversation")
 _IGNORED = -100  # as a label
-_FEWEST_WORDS = 8  # in a field of an unknown name that is taken to be text, and not a label or a title
+_MIN_WORDS = 8  # in a field of an unknown name that is taken to be text, and not a label or a title
 
 
 class Ids(list[str]):
@@ -32,7 +32,7 @@ def _text_or_list(get: Fields, field: str) -> Row:
 
 
 def _ids(get: Fields, field: str) -> Ids:
-    """Without the padding that an attention mask marks, or that ends the row as a run of one masked id."""
+    """Read a row of ids without its padding, which an attention mask or a final run of one masked id marks."""
     ids, attention = _numbers(get(field)), _numbers(get("attention_mask"))
     if not isinstance(ids, list) or not all(type(index) is int and 0 <= index < 2**32 for index in ids):
         raise ValueError("ids are whole numbers from 0 up")
@@ -143,7 +143,7 @@ class Layout:
             if name in marks or plain_name in _NEVER_MISSED:
                 continue
             for text in conversations.texts_in(value):
-                if plain_name in TEXT_FIELDS or len(text.split(maxsplit=_FEWEST_WORDS)) >= _FEWEST_WORDS:
+                if plain_name in TEXT_FIELDS or len(text.split(maxsplit=_MIN_WORDS)) >= _MIN_WORDS:
                     said = said or "\n".join(conversations.texts_in(row.messages))
                     if text.strip() not in said:
                         yield name
@@ -154,7 +154,7 @@ class Layout:
 
 
 def spelling(wanted: str, fields: list[str]) -> str | None:
-    """Case and stray spaces count only where they tell two fields apart."""
+    """How the file spells a field. Case and stray spaces matter only where they tell two fields apart."""
     alike = [name for name in fields if name.strip().casefold() == wanted.casefold()]
     if wanted in alike:
         return wanted

@@ -57,7 +57,7 @@ def text_blocks(path: Path) -> Iterator[bytes]:
 
 
 def whole_lines(path: Path, source: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes in blocks that end with a line, which only the last may do without a line feed."""
+    """Regroup the blocks so that each ends with a line feed. The last block may lack one."""
     begun: list[bytes | memoryview] = []
     for block in source:
         cut = block.rfind(b"\n") + 1

@@ -76,7 +76,7 @@ def read(path: Path, reading: Reading, separators: str) -> Iterator[Piece]:
 
 
 def _note_if_rows_may_be_merged(lines: _Lines, header: _Header, reading: Reading) -> None:
-    """Many TSV files quote nothing. In one, a quotation that opens a cell and closes lines later looks like quoting."""
+    """Warn if a quote joined several lines. Many TSV files quote nothing, so such a quote may be ordinary text."""
     if all(line.count("\t") == len(header.names) - 1 for line in lines.row if line.strip()):
         reading.notes.setdefault(
             "merged rows",
@@ -107,7 +107,7 @@ def _find_header(path: Path, start: str, separators: str, reading: Reading) -> _
 
 
 def _records(lines: _Lines, header: _Header, required: list[str], separators: str) -> Iterator[dict[str, Any]]:
-    """Each row's cells. A required one with nothing in it is None, and an empty pair of quotes is empty text."""
+    """Yield each row's cells. An empty cell in a required column is None, but an empty pair of quotes is ""."""
     dialect: dict[str, Any] = {"delimiter": header.separator, "skipinitialspace": header.spaced}
     past_header = False
     try:

@@ -46,7 +46,7 @@ def fingerprint(model: nn.Module, seqlen: int) -> str | None:
 
 
 def checksum(model: nn.Module) -> str:
-    """Tells apart the models of one process, and a model from itself before an edit.
+    """A quick fingerprint that tells apart the models of one process, and a model before and after an edit.
 
     The weights are summed on their own device, which is far quicker than hashing them.
     """
@@ -62,7 +62,7 @@ def checksum(model: nn.Module) -> str:
 
 
 def function_checksum(function: nn.Module) -> str:
-    """A function has no weights to read, so it is named by its logits on the first few ids."""
+    """Fingerprint a function by its logits on the first few ids, since it has no weights to read."""
     with evaluating(function):
         logits = own_logits(function, torch.arange(_SHORT_PROBE)[None])
     return hashlib.sha256(_bytes_of(logits).numpy().data).hexdigest()

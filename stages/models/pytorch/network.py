@@ -94,7 +94,7 @@ def _spans_batch(model: nn.Module, ids: Tensor, vocab_size: int) -> bool:
 
 
 def _watch_head(model: nn.Module, layer: nn.Module | None, ids: Tensor, vocab_size: int) -> Network:
-    """The model with `layer` as its head if that is what it is, and otherwise the whole model.
+    """Split the model at `layer` if a trial batch shows that `layer` is the head. Otherwise use the whole model.
 
     The batch has three rows: the tokens; the same with another ending, to see that the model is causal; and one whose
     head output is replaced by a wide range of values, to see what the model does after its head. Real logits can be

@@ -7,27 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stages.libraries import library_version
 from stages.messages import UserError, say
 from stages.models.context import context_of, has_dynamic_rope, original_context
 from stages.models.pytorch.forward import evaluating, input_size, keeping_rope, running_dtype
-from stages.models.pytorch.fused_layers import fused_layers
 from stages.models.pytorch.network import split
 from stages.models.pytorch.plain import is_plain
+from stages.models.pytorch.shortcuts import find_tail, fused_layers, only_at
 from stages.models.pytorch.size import count_parameters, sparsity
-from stages.models.pytorch.tail import find_tail, only_at
 from stages.scoring import batches
 from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
 from stages.scoring.head import CPU_BLOCK
 from stages.scoring.logits_session import LogitsSession, Reducer
 from stages.scoring.session import Job, RunFacts, check_vocabulary, is_out_of_memory
+from stages.util.libraries import library_version
 from stages.windows.plan import Plan
 
 CPU_TOKENS = 1024  # more only pushes a layer's tensors out of the cache
 GPU_TOKENS = 32768
 OFFLOADED_TOKENS = 8192  # on a CPU; each batch reads all the weights again
 SPARSE = 0.75  # the share of positions scored below which it pays to leave the others out
-MOST_LOGITS = 2**28  # in a batch of a model that has to run whole
+MAX_LOGITS = 2**28  # in a batch of a model that has to run whole
 
 
 class TorchSession(LogitsSession):
@@ -84,7 +83,7 @@ class TorchSession(LogitsSession):
             tokens = OFFLOADED_TOKENS
         else:
             tokens = CPU_TOKENS
-        return min(tokens, MOST_LOGITS // self.head.width) if self.network.output_layer is None else tokens
+        return min(tokens, MAX_LOGITS // self.head.width) if self.network.output_layer is None else tokens
 
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
         lengths = batches.input_lengths(windows)

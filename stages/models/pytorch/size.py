@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stages.models.stored_tensors import NOT_A_WEIGHT
+from stages.models.folder import NOT_A_WEIGHT
 from stages.scoring.devices import offloaded_weight
 
 

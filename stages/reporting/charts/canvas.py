@@ -13,7 +13,7 @@ import numpy as np
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#444444")
 GREY = "#aab1b9"
 LARGEST = 1e30  # drawn; an axis overflows long before a float does
-MOST_ROWS = 60  # of a chart that has one for each model
+MAX_ROWS = 60  # of a chart that has one for each model
 _LABEL_WIDTH = 36
 _STYLE = {
     "svg.fonttype": "none",
@@ -40,13 +40,13 @@ class Chart:
 
     @property
     def inline(self) -> str:
-        """For a page, which may not hold an id twice. Groups are numbered from 1 in each chart."""
+        """The SVG for a page, with ids made unique, since matplotlib numbers each chart's groups from 1."""
         svg = self.files["svg"].decode()
         return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
 
 
 def render(name: str, title: str, inches: tuple[float, float], draw: Callable[[Any], None], png: bool = False) -> Chart:
-    """`draw` is given a matplotlib figure. A fixed salt and no date make the bytes repeat."""
+    """Save the chart that `draw` puts on a matplotlib figure. A fixed salt and no date keep the bytes repeatable."""
     import matplotlib.figure
     import matplotlib.style
 
@@ -72,7 +72,7 @@ def colours_for(ranked: list[str]) -> dict[str, str]:
 
 
 def estimate(metrics: dict[str, Any], metric: str) -> np.ndarray:
-    """The value and its two bounds, each NaN where it cannot be drawn. A mean's are a standard deviation away."""
+    """A value and its bounds, with NaN for what cannot be drawn. For a mean, the bounds are one standard deviation."""
     values = np.array([metrics.get(metric + end) for end in ("", "_low", "_high")], float)
     if f"{metric}_sd" in metrics:
         values = values[0] + np.array([0, -1, 1]) * metrics[f"{metric}_sd"]
@@ -115,6 +115,6 @@ def fit_scale(axes: Any, which: str, values: Any, span: float = 10, base: int = 
 
 
 def short(label: str) -> str:
-    """At most two lines. The end is kept, since that is where the paths of checkpoints differ."""
+    """Shorten a label to two lines. The end is kept, since that is where the paths of checkpoints differ."""
     label = label if len(label) <= 2 * _LABEL_WIDTH else "..." + label[3 - 2 * _LABEL_WIDTH :]
     return f"{label[:_LABEL_WIDTH]}\n{label[_LABEL_WIDTH:]}".strip()

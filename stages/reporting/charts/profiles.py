@@ -8,7 +8,7 @@ import numpy as np
 from stages.reporting.charts.canvas import (
     COLOURS,
     GREY,
-    MOST_ROWS,
+    MAX_ROWS,
     Chart,
     add_legend,
     colours_for,
@@ -24,8 +24,8 @@ from stages.scoring.metrics import METRICS
 from stages.windows.plan import NO_PREFIX, Plan
 
 BINS = 24
-FEWEST_TOKENS = 48  # in a bin
-MOST_DOMAINS = 24
+MIN_TOKENS = 48  # in a bin
+MAX_DOMAINS = 24
 
 Rows = dict[str, Scores]
 
@@ -37,7 +37,7 @@ def loss_by_position(nll: np.ndarray, plan: Plan) -> tuple[np.ndarray, np.ndarra
     below = np.r_[0, np.cumsum(np.bincount(context))]
     edges = [0]
     for edge in np.geomspace(context.min(), context.max() + 1, BINS).astype(int):
-        if min(below[edge] - below[edges[-1]], len(nll) - below[edge]) >= min(FEWEST_TOKENS, len(nll) / 4):
+        if min(below[edge] - below[edges[-1]], len(nll) - below[edge]) >= min(MIN_TOKENS, len(nll) / 4):
             edges.append(edge)
     bins = np.searchsorted(edges, context, side="right") - 1
     return np.bincount(bins, context) / np.bincount(bins), np.bincount(bins, nll) / np.bincount(bins)
@@ -84,7 +84,7 @@ def by_position(name: str, where: str, rows: Rows) -> Chart:
 def by_seqlen(name: str, where: str, rows: dict[str, list[Scores]]) -> Chart:
     """Each model has scores for each length, from the shortest up."""
     kl, extra = {}, {}
-    for label, line in list(rows.items())[:MOST_ROWS]:
+    for label, line in list(rows.items())[:MAX_ROWS]:
         lengths = [scores.results[0].settings["seqlen"] for scores in line]
         kl[label] = lengths, [scores.metrics["kl_divergence"] for scores in line]
         extra[label] = lengths, [np.mean(scores.array("nll") - scores.array("reference_nll")) for scores in line]
@@ -97,7 +97,7 @@ def by_domain(name: str, where: str, rows: Rows, metric: str) -> Chart:
     from matplotlib.colors import LogNorm
 
     shown, domains = _first_rows(rows), next(iter(rows.values())).domains
-    names = sorted(sorted(domains, key=lambda one: -domains[one]["tokens_scored"])[:MOST_DOMAINS])
+    names = sorted(sorted(domains, key=lambda one: -domains[one]["tokens_scored"])[:MAX_DOMAINS])
     parts = [[scores.domains.get(one, {}) for one in names] for scores in shown.values()]
     values = np.array([[estimate(metrics, metric)[0] for metrics in row] for row in parts])
 
@@ -150,8 +150,8 @@ def _along_context(axes: Any, lines: dict[str, Any], colours: dict[str, str]) ->
 
 
 def _first_rows(rows: Rows) -> Rows:
-    return dict(list(rows.items())[:MOST_ROWS])
+    return dict(list(rows.items())[:MAX_ROWS])
 
 
 def _of_how_many(rows: dict[str, Any]) -> str:
-    return f" (the first {MOST_ROWS} of {len(rows)})" if len(rows) > MOST_ROWS else ""
+    return f" (the first {MAX_ROWS} of {len(rows)})" if len(rows) > MAX_ROWS else ""

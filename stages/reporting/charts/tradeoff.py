@@ -15,7 +15,7 @@ from stages.reporting.rows import Row
 from stages.reporting.study import Study
 from stages.scoring.metrics import METRICS
 
-MOST_LABELS = 40  # the best come first
+MAX_LABELS = 40  # the best come first
 _BARS = {True: "standard deviations of several runs", False: "95% intervals of one run"}
 _MARKERS = "osD^vP"
 _FONT = 8  # points
@@ -62,7 +62,7 @@ class Axis:
 
 
 def draw(name: str, column: Column, rows: list[Row], metric: str, axis: Axis) -> Chart | None:
-    """The rows share their reference, if they have one. A row with no place or no value has no point."""
+    """Plot a metric against the axis, for rows that share a reference. Rows that lack either value are skipped."""
     values = {row: estimate(row.cells[column].metrics, metric) for row in rows}
     rows = [row for row in rows if axis.place(row) is not None and np.isfinite(values[row][0])]
     reference = rows[0].reference if rows else None
@@ -151,7 +151,7 @@ def _draw_points(
 
 
 def _draw_reference(axes: Any, reference: Row, x: float | None, y: float | None) -> list[tuple[Any, str]]:
-    """Its level is a line across the chart. Where it has none, as in KL divergence, its place is a line up it."""
+    """Draw the reference's value as a horizontal line or, for KL divergence, its position as a vertical line."""
     style = {"color": "#5a6572", "linestyle": "--", "linewidth": 1}
     if y is not None:
         if x is not None:
@@ -175,7 +175,7 @@ def _label_points(axes: Any, points: np.ndarray, labels: dict[int, str], best: l
     places, frame = axes.transData.transform(points) * scale, tuple(axes.bbox.extents * scale)
     taken = np.array([(x - 3, y - 3, x + 3, y + 3) for x, y in places])
     order = dict.fromkeys([*best, *np.argsort(points[:, 1]).tolist()])
-    for index in [index for index in order if index in labels][:MOST_LABELS]:
+    for index in [index for index in order if index in labels][:MAX_LABELS]:
         text = short(labels[index])
         width, height = 0.6 * _FONT * max(map(len, text.split("\n"))), 1.2 * _FONT * (1 + text.count("\n"))
         offsets = [(distance * right, distance * up) for distance, (right, up) in product(_DISTANCES, _DIRECTIONS)]

@@ -1,19 +1,98 @@
-"""Documents to the ids of a slow SentencePiece tokenizer."""
+"""A slow tokenizer of transformers 4: its rules for added tokens, leading spaces, BOS and EOS, and its encoder."""
 
+import base64
+import json
 import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from stages.executor import Arrays
-from stages.ragged import Ragged
 from stages.tokens.encoder import FrozenEncoder
 from stages.tokens.shards import Shard, shards
-from stages.tokens.slow.model import SPACE_MARK
-from stages.tokens.slow.rules import SlowRules, rules_of
+from stages.tokens.slow.model import SPACE_MARK, SentencePieceModel
+from stages.util.executor import Arrays
+from stages.util.ragged import Ragged
 
+MARK = '{"sentencepiece": '  # how a frozen backend of this kind begins
 WORTH_CUTTING = 1 << 15  # characters from which finding the distinct words saves time
 _CANDIDATE = re.compile(rb"[0-9A-Za-z] ")
+
+
+@dataclass(frozen=True)
+class SlowRules:
+    model: SentencePieceModel
+    added_tokens: list[dict[str, Any]]  # each with its id, content, lstrip, rstrip and special
+    legacy: bool  # every stretch between added tokens is a text of its own, with the model's dummy prefix
+    add_prefix_space: bool  # if not legacy: one space goes before the whole text
+    named_tokens: list[str]  # BOS, EOS and the like
+    unk_token: str
+    before: list[int]
+    after: list[int]
+
+    def to_json(self) -> str:
+        rest = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "model"}
+        return f'{MARK}"{base64.b64encode(self.model.content).decode()}", {json.dumps(rest, sort_keys=True)[1:]}'
+
+    @cached_property
+    def added(self) -> dict[str, dict[str, Any]]:
+        return {token["content"]: token for token in self.added_tokens}
+
+    def split(self, text: str, *, is_start: bool, specials_as_text: bool) -> tuple[list[str], list[int]]:
+        """The stretches that go to SentencePiece, and the id of the added token between each two of them."""
+        if text and not self.legacy:
+            text = text.replace(SPACE_MARK, " ")
+            if is_start and self.add_prefix_space:
+                text = SPACE_MARK + text
+        if specials_as_text or not self.added:
+            return [text], []
+        parts = self._added_pattern.split(text)
+        stretches, tokens = parts[::2], [self.added[content] for content in parts[1::2]]
+        for index, token in enumerate(tokens):
+            if token["lstrip"]:
+                stretches[index] = stretches[index].rstrip()
+            if token["rstrip"]:
+                stretches[index + 1] = stretches[index + 1].lstrip()
+        may_drop_space = is_start and not self.legacy and tokens and tokens[0]["content"] in self.named_tokens
+        if may_drop_space and stretches[0] in (" ", SPACE_MARK):
+            stretches[0] = ""
+        return stretches, [token["id"] for token in tokens]
+
+    def vocabulary(self) -> dict[int, str]:
+        """The model's own pieces, without those that are added tokens."""
+        added = {token["id"] for token in self.added_tokens}
+        return {index: piece for index, piece in enumerate(self.model.pieces) if index not in added}
+
+    def spell(self, token_id: int) -> bytes:
+        """A token's bytes in the middle of a text."""
+        if token_id in self._added_texts:
+            return self._added_texts[token_id].encode()
+        piece = self.model.pieces[token_id] if token_id < len(self.model.pieces) else ""
+        if piece and self.model.processor.is_byte(token_id):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace(SPACE_MARK, " ").encode()
+
+    @property
+    def adds_space(self) -> bool:
+        return self.model.has_dummy_prefix if self.legacy else self.add_prefix_space
+
+    @cached_property
+    def _added_texts(self) -> dict[int, str]:
+        return {token["id"]: token["content"] for token in self.added_tokens}
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        """A pattern that matches the added tokens, preferring the longest."""
+        return re.compile(f"({'|'.join(map(re.escape, sorted(self.added, key=len, reverse=True)))})")
+
+
+@lru_cache(maxsize=4)
+def rules_of(backend_json: str) -> SlowRules:
+    """Loading a model is slow, so all encoders of one tokenizer in a process share it."""
+    values = json.loads(backend_json)
+    return SlowRules(SentencePieceModel(base64.b64decode(values.pop("sentencepiece"))), **values)
 
 
 class SlowEncoder(FrozenEncoder):
@@ -39,10 +118,10 @@ class SlowEncoder(FrozenEncoder):
     def shards(self, documents: Ragged) -> list[Shard]:
         return list(shards(documents, self))
 
-    def most_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
+    def max_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
         """A token takes at least one byte, or is a space that was put before the text or after an added token."""
         if not self.rules.model.can_cut:
-            return super().most_tokens(byte_lengths)
+            return super().max_tokens(byte_lengths)
         factor = 2 if any(len(content.encode()) == 1 for content in self.rules.added) else 1
         return factor * np.asarray(byte_lengths, np.int64) + 1 + sum(map(len, self.added_ids()))
 

@@ -13,8 +13,8 @@ from stages.messages import UserError
 from stages.tokens.backend import byte_characters
 from stages.tokens.cuts import QWEN2_PATTERN
 from stages.tokens.frozen import CannotFreeze, Frozen, chat_of, freeze_backend
+from stages.tokens.slow.encoder import SlowRules
 from stages.tokens.slow.model import SentencePieceModel, without_dummy_prefix
-from stages.tokens.slow.rules import SlowRules
 from stages.tokens.slow.saved import SavedTokenizer
 
 _SENTENCEPIECE = ("Llama", "Gemma")

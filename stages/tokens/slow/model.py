@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stages.messages import UserError
-from stages.ragged import Ragged
+from stages.util.ragged import Ragged
 
 SPACE_MARK = "▁"
 _BPE = 2

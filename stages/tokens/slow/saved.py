@@ -4,10 +4,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stages.files import read_json
-from stages.hub_client import HubError, optional_file
 from stages.messages import UserError
 from stages.tokens.loading import warn_of_early_llama
+from stages.util.files import read_json
+from stages.util.hub import HubError, is_offline, optional_file
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
@@ -48,7 +48,7 @@ class SavedTokenizer:
         return path if path.is_file() else None
 
     def json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """The content of a JSON file, or an empty dict if there is no such file."""
         path = self.path(file)
         try:
             return read_json(path) if path else {}
@@ -57,7 +57,7 @@ class SavedTokenizer:
 
     @cached_property
     def class_name(self) -> str:
-        """Empty if it is not known."""
+        """The name of the tokenizer's class, or "" if it is not known."""
         if name := self._config.get("tokenizer_class"):
             return name.replace("LLaMA", "Llama")
         model = self.json("config.json")
@@ -87,7 +87,7 @@ class SavedTokenizer:
 
     @property
     def named_tokens(self) -> dict[str, Any]:
-        """As `special_tokens_map` gives them."""
+        """The special tokens by name, as `special_tokens_map` gives them."""
         named: dict[str, Any] = {name: _content(self.options.get(name)) for name in NAMED_TOKENS}
         named["additional_special_tokens"] = list(map(_content, self.options.get("additional_special_tokens") or []))
         return {name: value for name, value in named.items() if value}
@@ -116,12 +116,10 @@ class SavedTokenizer:
         return self.json("tokenizer_config.json")
 
     def _download(self, file: str) -> Path | None:
-        from huggingface_hub import constants
-
         try:
             return optional_file(self.name, file, str(self._commit))
         except HubError as error:
-            if constants.HF_HUB_OFFLINE and file != "tokenizer_config.json":
+            if is_offline() and file != "tokenizer_config.json":
                 return None  # as in transformers, the files in the cache are taken to be all
             raise UserError(f"Cannot fetch {file} of {self.name}: {error}") from error
 

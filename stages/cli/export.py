@@ -1,0 +1,55 @@
+"""`lmstages export`: make calibration samples or tokens, and write them in another tool's format."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from stages.cli import stage
+from stages.cli.sweep import make
+from stages.export import megatron, samples
+from stages.messages import UserError, say
+from stages.run.request import Request
+from stages.util.files import read_json
+
+
+def add_arguments(parser: ArgumentParser, name: str) -> None:
+    formats = "dataset (for load_from_disk), text (for llama-imatrix) or megatron"
+    parser.add_argument("format", choices=["dataset", "text", "megatron"], metavar="FORMAT", help=formats)
+    parser.add_argument("destination", metavar="PATH", help="the folder, the file, or the prefix of Megatron's files")
+    parser.add_argument("--append-eod", action="store_true", help="megatron: end each document with EOS")
+    stage.add_arguments(parser, name, _export, "FORMAT PATH ")
+
+
+def _export(requests: list[Request], arguments: Namespace) -> None:
+    destination, request = Path(arguments.destination).expanduser(), replace(requests[0], force=arguments.force)
+    if len(requests) > 1:
+        raise UserError("An export has one destination, so each key takes one value.")
+    if "=" in arguments.destination.split("/")[0]:
+        raise UserError(f"Give the destination before the settings. If it is {destination}, write its full path.")
+    if arguments.append_eod and arguments.format != "megatron":
+        raise UserError("--append-eod is for the megatron format. For samples, use eos_between=true.")
+
+    if arguments.format == "dataset":
+        if destination.exists() and not (destination / "dataset_info.json").exists() and _occupied(destination):
+            raise UserError(f"{destination} holds something other than a saved dataset. Name a new folder.")
+        samples.to_dataset(make("sample", request)[-1].folder).save_to_disk(destination)
+    elif arguments.format == "text":
+        command = samples.write_text(make("sample", request)[-1].folder, destination)
+        say(f"To make the importance matrix, run:\n  {command}")
+    else:
+        eod = _eos(request) if arguments.append_eod else None
+        megatron.write_megatron(
+            make("tokenize", replace(request, given={"role": "train"} | request.given))[-1].folder, destination, eod
+        )
+    print(destination)
+
+
+def _occupied(path: Path) -> bool:
+    return not path.is_dir() or any(path.iterdir())
+
+
+def _eos(request: Request) -> int:
+    eos = read_json(replace(request, is_strict=False).make("tokenizer")[-1].folder / "specials.json")["eos"]
+    if eos is None:
+        raise UserError("This tokenizer has no EOS token. Leave out --append-eod.")
+    return eos

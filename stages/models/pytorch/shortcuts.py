@@ -1,0 +1,147 @@
+"""Two shortcuts that give the model's own results: fused layers, and a last layer that skips unscored positions."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from stages.models.pytorch.network import Network
+from stages.models.pytorch.plain import package_of
+
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+NORM_DEVICES = ("cuda",)  # on a CPU, torch's norm is the same operations as transformers'
+
+
+@contextmanager
+def fused_layers(model: nn.Module) -> Iterator[None]:
+    """The model must have run before, since some quantizers wrap each layer's `forward` in the first pass."""
+    changed = []
+    try:
+        for layer in model.modules():
+            if "forward" not in vars(layer) and (route := _route(type(layer).forward)):
+                changed.append(layer)
+                layer.forward = partial(route, layer)  # type: ignore[method-assign]
+        yield
+    finally:
+        for layer in changed:
+            vars(layer).pop("forward", None)
+
+
+@cache
+def _route(forward: Any) -> Callable[[nn.Module, Tensor], Tensor] | None:
+    """The fused replacement for a layer's `forward`, if any. A copy of Llama's norm is recognized by its bytecode."""
+    if not package_of(forward).startswith("transformers."):
+        return None
+    if forward.__qualname__ == "NewGELUActivation.forward":
+        return _gelu
+    if not forward.__qualname__.endswith("RMSNorm.forward"):
+        return None
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    ours, llama = forward.__code__, LlamaRMSNorm.forward.__code__
+    is_same = all(getattr(ours, part) == getattr(llama, part) for part in ("co_code", "co_consts", "co_names"))
+    return _rms_norm if is_same and package_of(LlamaRMSNorm.forward) == LlamaRMSNorm.__module__ else None
+
+
+def _rms_norm(layer: Any, hidden_states: Tensor) -> Tensor:
+    """The weight is applied apart, so that the result is rounded where the layer itself rounds it."""
+    x, width = hidden_states, hidden_states.shape[-1]
+    if x.device.type not in NORM_DEVICES or torch.is_autocast_enabled():
+        return type(layer).forward(layer, x)
+    if not _norm_agrees(x.device, x.dtype, width, layer.variance_epsilon):
+        return type(layer).forward(layer, x)
+    return layer.weight * functional.rms_norm(x, (width,), None, layer.variance_epsilon)
+
+
+@cache
+def _norm_agrees(device: torch.device, dtype: torch.dtype, width: int, epsilon: float) -> bool:
+    """Whether torch's norm gives the layer's values, but for the order of a sum. Older versions round more often."""
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    if not hasattr(functional, "rms_norm"):
+        return False
+    scales = torch.logspace(-3, 3, 64, device="cpu")[:, None]
+    x = (torch.randn(64, width, generator=torch.Generator().manual_seed(0), device="cpu") * scales).to(device, dtype)
+    expected, found = LlamaRMSNorm(width, epsilon).to(device, dtype)(x), functional.rms_norm(x, (width,), None, epsilon)
+    if found.dtype != expected.dtype or not torch.allclose(found, expected, max(1e-5, 2 * torch.finfo(dtype).eps)):
+        return False
+    return dtype.itemsize > 2 or bool((found != expected).float().mean() < 0.01)
+
+
+def _gelu(layer: nn.Module, x: Tensor) -> Tensor:
+    if x.dtype != torch.float32:
+        return type(layer).forward(layer, x)  # in half precision each step's rounding is part of the model's result
+    if not x.is_cpu:
+        return functional.gelu(x, approximate="tanh")
+    # (1 + tanh(z)) / 2 is sigmoid(2z), which a CPU computes faster than torch's own fused kernel does its tanh.
+    return torch.addcmul(x.new_tensor(_LINEAR), x, x, value=_CUBIC).mul_(x).sigmoid_().mul_(x)
+
+
+class _AttentionCounter(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
+        self.count += func is functional.scaled_dot_product_attention
+        return func(*args, **kwargs or {})
+
+
+def find_tail(network: Network, ids: Tensor) -> list[nn.Module]:
+    """The outermost layers that run after the last attention, if leaving positions out of them changes no others.
+
+    The model must be plain and in float32: a hook expects every position, and rounding would hide a fault in the trial.
+    """
+    batch = torch.stack([ids, ids.flip(0)])
+    counter = _AttentionCounter()
+    entries: dict[nn.Module, list[int]] = {}  # how many attentions preceded each call of a layer
+    fitting = []
+
+    def enter(layer: nn.Module, _: Any) -> None:
+        entries.setdefault(layer, []).append(counter.count)
+
+    def leave(layer: nn.Module, inputs: tuple, options: dict, output: Any) -> None:
+        shaped = (isinstance(x, Tensor) and x.ndim == 3 and x.shape[:2] == batch.shape for x in (*inputs, output))
+        if len(inputs) == 1 and not options and all(shaped):
+            fitting.append(layer)
+
+    with ExitStack() as hooks, counter:
+        for layer in network.model.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
+                hooks.enter_context(layer.register_forward_hook(leave, with_kwargs=True))
+        whole = network.states(batch)
+
+    late = [layer for layer in fitting if counter.count and entries[layer] == [counter.count]]
+    inner = {part for layer in late for part in layer.modules() if part is not layer}
+    tail = [layer for layer in late if layer not in inner]
+    positions = torch.tensor([len(ids) - 1, batch.numel() - 1], device=whole.device)
+    with only_at(tail, positions):
+        spared = network.states(batch)
+    return tail if (spared - whole)[:, -1].abs().max() <= 1e-5 * whole[:, -1].abs().max() else []
+
+
+@contextmanager
+def only_at(tail: list[nn.Module], positions: Tensor) -> Iterator[None]:
+    """Each layer of `tail` computes `positions` of the flattened batch, and gives zeros for the others."""
+    shapes = []
+
+    def select(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        shapes.append(inputs[0].shape[:2])
+        return inputs[0].flatten(0, 1)[positions][None]
+
+    def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        whole = output.new_zeros(*shapes.pop(), output.shape[-1])
+        whole.flatten(0, 1)[positions] = output[0]
+        return whole
+
+    with ExitStack() as hooks:
+        for layer in tail:
+            hooks.enter_context(layer.register_forward_pre_hook(select))
+            hooks.enter_context(layer.register_forward_hook(spread))
+        yield

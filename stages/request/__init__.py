@@ -1,1 +1,0 @@
-"""The one way to run a stage, which `dvc repro`, the commands and the Python API all use."""

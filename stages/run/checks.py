@@ -1,0 +1,195 @@
+"""Checks that span several steps. They can refuse or warn, but change no output, so they are in no cache key."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stages.corpus.download import NAMED_FILES
+from stages.corpus.sources import Located
+from stages.messages import UserError
+from stages.models.context import token_config
+from stages.models.gguf import GgufModel
+from stages.models.model import Model
+from stages.reporting.formatting import printable
+from stages.run.graph import Step, declarations
+from stages.run.resolve import Resolver
+from stages.run.runner import Runner
+from stages.tokens.frozen import Frozen
+from stages.tokens.source import NamedTokenizer
+from stages.tokens.tokenizer import from_frozen
+from stages.util.libraries import library_version
+
+
+def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
+    """Refuse a model whose own tokenizer gives its ids other meanings than the tokenizer in use does.
+
+    A vocabulary of the right size can still be the wrong one. Where a model has no tokenizer of its own, only its
+    config's special ids can be compared, and the sizes, which the scorer does.
+    """
+    _check_files_stand_for_the_object(resolver, runner, step)
+    for scoring in step.upstream():
+        if "model" not in scoring.externals:
+            continue
+        model, in_use = scoring.externals["model"].value, resolver.step("tokenizer")
+        is_reference = scoring.stage == "reference"
+        if isinstance(model, GgufModel):
+            _compare_with_gguf(model, runner.folder(in_use), is_reference=is_reference)
+            continue
+        own = resolver.own_tokenizer(model)
+        if own is None:
+            _compare_special_ids(model, runner.folder(in_use), "reference" if is_reference else "model")
+        if own is None or own.externals["source"].key == in_use.externals["source"].key:
+            continue
+        try:
+            own_folder = runner.folder(own)
+        except UserError:  # it cannot be loaded
+            continue
+        _compare_frozen(own_folder, runner.folder(in_use), model.name, is_reference=is_reference)
+
+
+def version_warnings(runner: Runner, step: Step) -> list[str]:
+    """A model's run stays cached across versions of transformers, whose arithmetic can change."""
+    warnings, installed = [], library_version("transformers")
+    for run in (earlier for earlier in step.upstream() if "model" in earlier.externals):
+        if (version := runner.result(run, paths=()).counts.get("transformers_version")) not in (None, installed):
+            warnings.append(
+                f"The cached run of {run.externals['model'].value.label} was made under transformers {version}, and "
+                f"{installed} is installed. --force, or force=True, runs it again."
+            )
+    return warnings
+
+
+def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, steps: list[Step]) -> None:
+    """Warn once a dataset's only file has been read for both roles, or is about to be by these steps."""
+    downloads = [one for step in steps for one in step.upstream() if "rows" in one.externals]
+    keys = set(map(runner.key, downloads))
+    for download in (one for one in downloads if one.externals["rows"].value.shared):
+        other_role = "download@eval" if download.name == "download@train" else "download@train"
+        key = runner.key(replace(download, declaration=declarations()[other_role]))
+        record = runner.stores[-1].runs(key)
+        resolver.pins.watch([] if record.exists() else [record])
+        if key in keys or record.exists():
+            name = Path(next(iter(download.externals["rows"].files), "The dataset")).name
+            resolver.warnings.append(
+                f"{name} serves both for calibration and for evaluation, which flatters a model calibrated on it. Set "
+                "eval_dataset, or give a folder of files with train and test in their names."
+            )
+
+
+def _check_files_stand_for_the_object(resolver: Resolver, runner: Runner, step: Step) -> None:
+    """A tokenizer in memory may have been replaced by the one that its files give. It must not have been changed."""
+    given = resolver.objects.tokenizer
+    for frozen in (earlier for earlier in step.upstream() if earlier.stage == "tokenizer"):
+        source = frozen.externals["source"].value
+        if given is None or not isinstance(source, NamedTokenizer):
+            continue
+        specials = Frozen.open(runner.folder(frozen, ("specials.json",))).specials
+        if changed := [
+            key for key in ("vocab_size", "adds_bos", "as_text") if specials[key] != given.frozen.specials[key]
+        ]:
+            raise UserError(
+                f"slow_tokenizer and recipes build the tokenizer from the files of {source.name}, but the one passed "
+                f"differs from them in {changed[0]}. Save it and pass the folder, or pass {source.name!r} itself."
+            )
+
+
+def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) -> None:
+    """Converters write SentencePiece's mark for a space either way."""
+    frozen = Frozen.open(in_use)
+    if frozen.specials.get("vocab_digest") is not None:
+        theirs, ours = (
+            {index: token.replace("▁", " ") for index, token in vocabulary.items()}
+            for vocabulary in (model.file.vocabulary(), from_frozen(frozen).vocabulary())
+        )
+        _compare_vocabularies(theirs, ours, model.name, is_reference=is_reference)
+
+
+def _compare_special_ids(model: Model, in_use: Path, role: str) -> None:
+    """Refuse a tokenizer in which the config's BOS and EOS are ordinary text."""
+    config, frozen = model.token_config(), Frozen.open(in_use)
+    stated = _special_ids(config)
+    ours = {frozen.specials.get(name) for name in ("bos", "eos", "pad", "unk")} - {None}
+    if not stated or not ours or stated & ours or frozen.specials.get("vocab_digest") is None:
+        return
+    ordinary = from_frozen(frozen).vocabulary()
+    if stated <= ordinary.keys() and not _kept_default_ids(config):
+        raise UserError(
+            f"The tokenizer does not match the {role} {model.label}, which has none of its own: its config has "
+            f"{min(stated)} as a BOS or EOS id, which is {ordinary[min(stated)]!r} here. Use the tokenizer that it was "
+            "trained with, or correct the config's bos_token_id and eos_token_id."
+        )
+
+
+def _special_ids(config: dict[str, Any]) -> set[int]:
+    values = [config.get("bos_token_id"), config.get("eos_token_id")]
+    ids = [index for value in values for index in (value if isinstance(value, list) else [value])]
+    return {index for index in ids if isinstance(index, int)}
+
+
+def _kept_default_ids(config: dict[str, Any]) -> bool:
+    """Whether the model was built for a vocabulary of its own with its class's special ids, which then say nothing."""
+    from transformers import CONFIG_MAPPING
+
+    if config["model_type"] not in CONFIG_MAPPING:
+        return True
+    default = token_config(CONFIG_MAPPING[config["model_type"]]())
+    return _special_ids(default) == _special_ids(config) and default["vocab_size"] != config["vocab_size"]
+
+
+def _compare_frozen(own: Path, in_use: Path, name: str, *, is_reference: bool) -> None:
+    digests = {Frozen.open(folder).specials.get("vocab_digest") for folder in (own, in_use)}
+    if None in digests or len(digests) == 1:  # a tokenizer written in Python has no vocabulary that can be read
+        return
+    theirs, ours = (from_frozen(Frozen.open(folder)).vocabulary() for folder in (own, in_use))
+    _compare_vocabularies(theirs, ours, name, is_reference=is_reference)
+
+
+def _compare_vocabularies(theirs: dict[int, str], ours: dict[int, str], name: str, *, is_reference: bool) -> None:
+    different = [index for index in sorted(theirs.keys() & ours.keys()) if theirs[index] != ours[index]]
+    if not different:
+        return
+    if is_reference:
+        model, advice = "reference", "Losses can be compared token by token only under one tokenizer."
+    else:
+        model, advice = "model", "Use the tokenizer that the model was trained with."
+    first = different[0]
+    raise UserError(
+        f"The tokenizer does not match the {model} {name}: {len(different):,} ids stand for other tokens in its own, "
+        f"such as {first}, which is {theirs[first]!r} there and {ours[first]!r} here. {advice}"
+    )
+
+
+def file_summary(step: Step, counts: dict[str, Any]) -> list[str]:
+    """Lines for a download step's summary."""
+    located: Located | None = step.externals["rows"].value if "rows" in step.externals else None
+    if located is None or not located.names:
+        return []
+    share = f" of {counts['rows_read']:,}" if "hold_out" in located.key else ""
+    lines = [f"{counts['rows']:,}{share} rows, from {_used(located, counts)}"]
+    for split, names in located.others.items():
+        if names:
+            what = split if split == "left out" else f"not read here, being the {split} split"
+            lines.append(f"{what}: {_listed(names[:NAMED_FILES], len(names))}")
+    return lines
+
+
+def held_out_warnings(runner: Runner, step: Step) -> list[str]:
+    """Warn when only the held-out rows were evaluated."""
+    warnings = []
+    for download in (earlier for earlier in step.upstream() if "rows" in earlier.externals):
+        located = download.externals["rows"].value
+        if located.names and located.key.get("hold_out", {}).get("keep") == "validation":
+            counts = runner.result(download, paths=()).counts
+            warnings.append(
+                f"Evaluation takes only the {counts['rows']:,} of {counts['rows_read']:,} rows that are held out, from "
+                f"{_used(located, counts)}. To score every row, set dataset.eval_split=all."
+            )
+    return warnings
+
+
+def _used(located: Located, counts: dict[str, Any]) -> str:
+    return _listed([f"{located.names[file]} ({rows:,})" for file, rows in counts["rows_by_file"]], counts["files_used"])
+
+
+def _listed(first: list[str], count: int) -> str:
+    return printable(", ".join(first)) + (f" and {count - len(first):,} more files" if count > len(first) else "")

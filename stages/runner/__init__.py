@@ -1,1 +1,0 @@
-"""Runs steps through the cache. Nothing here names a stage."""
