@@ -12,7 +12,7 @@ run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	@LMSTAGES_HOME=. "$(BIN)/lmstages" evaluate
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 --dist worksteal
 
 QUICK := tests/corpus tests/windows tests/reporting tests/versions tests/scoring/test_metrics.py \
 	tests/pipeline/test_caching.py
@@ -21,7 +21,7 @@ test-quick: .venv/installed  ## under a minute on two cores
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 -m 'not slow' $(QUICK)
 
 OLD := $(CURDIR)/.venv-oldest/bin
-OLD_PYTEST := OMP_NUM_THREADS=1 "$(OLD)/python" -m pytest --numprocesses 2
+OLD_PYTEST := OMP_NUM_THREADS=1 "$(OLD)/python" -m pytest --numprocesses 2 --dist worksteal
 
 # The tests of code that calls transformers, torch, tokenizers, datasets, pyarrow, the hub's client or DVC.
 VERSIONED := tests/corpus tests/export tests/models tests/scoring tests/tokens tests/formats tests/study/test_replies.py \

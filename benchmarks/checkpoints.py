@@ -1,10 +1,11 @@
-"""What surrounds the model, on a checkpoint of 4 GB: python -m benchmarks.checkpoints [--quick].
+"""Checkpoints of several gigabytes: python -m benchmarks.checkpoints [surroundings by_layer] [--quick].
 
 The weights are random, and in the system's file cache for both sides.
 """
 
 import argparse
 import hashlib
+import json
 import os
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from stages.models.pytorch.fingerprint import fingerprint
 
 TOKENIZER, SEQLEN = "openai-community/gpt2", 128
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 12, "num_attention_heads": 16}
+DEEP = SIZES | {"num_hidden_layers": 27}  # 8 GB in float32
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 BARE = """
 import sys, torch
@@ -58,21 +60,53 @@ def reference_in_memory(model, size):
     row(f"Recognizing a reference of {size} in memory", "SHA-256 and a pass over 8 tokens", *costs, 4)
 
 
+def new_model(sizes):
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=50257, **sizes)).eval()
+    return model, f"{4 * model.num_parameters() / 1e9:.1f} GB"
+
+
+def save(model, folder):
+    model.save_pretrained(folder, max_shard_size="50GB")
+    AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+    os.sync()
+
+
+def surroundings(root, quick):
+    model, size = new_model(TINY if quick else SIZES)
+    reference_in_memory(model, size)
+    save(model, root / "model")
+    del model
+    whole_command(root / "model", root / "home", size)
+
+
+def by_layer(root, quick):
+    """The text is tokenized and the weights are hashed beforehand."""
+    model, size = new_model(TINY if quick else DEEP)
+    save(model, root / "model")
+    del model
+    words = [sys.executable, "-m", "stages", "evaluate", root / "model", "dataset=wikitext2", "device=cpu", "--json"]
+    variables, max_memory = {"LMSTAGES_HOME": root / "home", "LMSTAGES_DATA": CORPORA}, "1MB" if quick else "1GB"
+    command([*words, "seqlen=8", "limit=1"], **variables)
+    words += ["seqlen=1024", "limit=4", "--force"]
+    sides = (partial(command, [*words, *more], **variables) for more in ([f"max_memory={max_memory}"], []))
+    costs = interleaved(*sides, rounds=1)
+    losses = [json.loads(cost.output.splitlines()[0])["loss"] for cost in costs]
+    if abs(losses[0] - losses[1]) > 1e-5:
+        raise RuntimeError(f"The losses differ: {losses}")
+    work = f"A checkpoint of {size} with max_memory={max_memory}, 4,096 tokens"
+    row(work, "the resident model", *costs, round(1 / 1.2, 2), "aim: under 2,000 MB")
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--quick", action="store_true", help="a tiny model, to see that it runs")
-    config = LlamaConfig(vocab_size=50257, **TINY if parser.parse_args().quick else SIZES)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    size = f"{4 * model.num_parameters() / 1e9:.1f} GB"
-    reference_in_memory(model, size)
-    with tempfile.TemporaryDirectory() as root:
-        folder = Path(root, "model")
-        model.save_pretrained(folder, max_shard_size="50GB")
-        AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
-        del model
-        os.sync()
-        whole_command(folder, Path(root, "home"), size)
+    arguments = parser.parse_args()
+    for benchmark in (surroundings, by_layer):
+        if benchmark.__name__ in arguments.names or not arguments.names:
+            with tempfile.TemporaryDirectory() as root:
+                benchmark(Path(root), arguments.quick)
 
 
 if __name__ == "__main__":

@@ -148,13 +148,13 @@ def main():
         gpt2, llama = GPT2Config(n_embd=48, n_layer=2), LlamaConfig(**LLAMA_TINY)
         parity(gpt2, 32, device)
         speed("A tiny Llama", llama, 2, 32, device, limit, aim=1.3)
-        whole_command(llama, 4, 32, device)
+        whole_command(llama, 4, 32, device, "400kB")
         return
     parity(GPT2Config(), 1024, device)
     speed("GPT-2", GPT2Config(), 280, 1024, device, limit, aim=3)
     speed("Llama, 1B", LlamaConfig(**LLAMA_1B), 140, 2048, device, limit, aim=1.3, wanted_share=0.75)
     speed("Llama, 8B", LlamaConfig(**LLAMA_8B), 70, 2048, device, limit, aim=1, wanted_share=0.85)
-    whole_command(LlamaConfig(**LLAMA_7B), 160, 2048, device)
+    whole_command(LlamaConfig(**LLAMA_7B), 160, 2048, device, "6GB")
 
 
 if __name__ == "__main__":

@@ -41,20 +41,22 @@ def write_inputs(config, tokens, device, root):
     torch.cuda.empty_cache()
 
 
-def whole_command(config, count, seqlen, device):
+def whole_command(config, count, seqlen, device, max_memory, rounds=3):
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         write_inputs(config, count * seqlen, device, root)
         model, text = root / "model", root / "text.txt"
         settings = [f"model={model}", "dataset=files", f"dataset.path={text}", f"seqlen={seqlen}", f"device={device}"]
 
-        def from_an_empty_cache():
+        def from_an_empty_cache(*more):
             shutil.rmtree(root / "home", ignore_errors=True)
-            words = [sys.executable, "-m", "stages.evaluate", "--json", "dtype=bfloat16", *settings]
+            words = [sys.executable, "-m", "stages.evaluate", "--json", "dtype=bfloat16", *settings, *more]
             return command(words, LMSTAGES_HOME=root / "home")
 
         pasted = partial(command, [sys.executable, "-c", PASTED, model, text, seqlen, device])
-        ours, theirs = interleaved(from_an_empty_cache, pasted)
-    loss = json.loads(ours.output.splitlines()[0])["loss"]
-    np.testing.assert_allclose(loss, float(theirs.output), rtol=0, atol=5e-3)
+        by_layer = partial(from_an_empty_cache, f"max_memory={max_memory}")
+        ours, theirs, layered = interleaved(from_an_empty_cache, pasted, by_layer, rounds=rounds)
+    losses = [json.loads(cost.output.splitlines()[0])["loss"] for cost in (ours, layered)]
+    np.testing.assert_allclose(losses, float(theirs.output), rtol=0, atol=5e-3)
     row(f"`evaluate` on a new checkpoint, {count} windows of {seqlen}, empty cache", "a pasted script", ours, theirs, 1)
+    row(f"The same with max_memory={max_memory}", "the resident model", layered, ours, round(1 / 1.3, 2))

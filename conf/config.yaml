@@ -39,6 +39,7 @@ dtype: auto
 reference_dtype: null
 logits: float32
 engine: null
+kv_cache: f16
 
 # Labels of a result. They are in no cache key.
 name: null
@@ -49,6 +50,7 @@ size_bytes: null
 role: null
 device: null
 batch_size: null
+max_memory: null
 workers: null
 executor: local
 pull: false

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stages.cli.summary import summary
 from stages.config.overrides import from_params
 from stages.messages import UserError, say, warn
+from stages.models.served import is_url
 from stages.result import kept
 from stages.result.result import Result
 from stages.run.graph import Declaration, declarations, read_declarations
@@ -45,7 +46,8 @@ def run_step(name: str) -> None:
     settings, written = _configuration(request)["settings"][declared.settings_file], Path(declared.settings_file)
     if not written.exists() or written.read_bytes() != json_bytes(settings):
         raise UserError(f"{written} is out of date. Run `dvc repro` without -s, so that `configure` runs first.")
-    (output,) = replace(request, force="step", warns=False, into=Path(declared.output)).make(name)
+    later = "score" if name == "reference" else None
+    (output,) = replace(request, force="step", warns=False, into=Path(declared.output), ahead_of=later).make(name)
     configuration = _configuration(request)
     _prepare_restores(request.home, configuration["labels"])
     if name.startswith(("download", "tokenize@")):  # later stages would repeat their warnings
@@ -69,7 +71,10 @@ def _check_graph() -> None:
 
 def _request() -> Request:
     home = Home(Path.cwd())
-    return Request(home, {}, from_params(home.params))
+    params = from_params(home.params)
+    if is_url(str(params.get("model"))):
+        raise UserError("DVC would cache a server's scores, though its weights can change. Use `lmstages evaluate`.")
+    return Request(home, {}, params)
 
 
 def _configuration(request: Request) -> dict[str, Any]:

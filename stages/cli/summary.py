@@ -30,6 +30,7 @@ def summary(output: Output) -> str:
     lines = [describe(counts["definition"])] if is_verbose() and "definition" in counts else []
     if metrics := output.result.metrics if output.result else None:
         shown = [name for name in METRICS if name in metrics and (is_verbose() or name in _USUAL_METRICS)]
+        shown = [name for name in shown if metrics[name] is not None or not METRICS[name].of_model]
         lines += [f"{heading(name)}: {_with_interval(metrics, name)}" for name in shown]
     if output.step == "sample":
         drawn = counts["definition"]

@@ -1,9 +1,9 @@
-"""Runs a command's requests. A sweep runs in the order that loads each model once, and prints in the order given."""
+"""Runs a command's requests. A sweep runs in the order that loads the fewest models, and prints in the order given."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from stages.scoring.run_options import OPTION_KEYS
 from stages.util import executor
 
 _SCORING_STAGES = ("score", "evaluate", "report")
-_HOW_IT_LOADS = (*OPTION_KEYS, "device")
+_HOW_IT_LOADS = (*(key for key in OPTION_KEYS if key != "kv_cache"), "device", "max_memory")
+_FOR_SOME_MODELS = ("engine", "kv_cache", "dtype", "logits", "device", "batch_size", "max_memory")
 _MODEL_KEYS = ("model", "revision", *_HOW_IT_LOADS)
 _REFERENCE_KEYS = ("reference", "reference_revision", *_HOW_IT_LOADS, "reference_dtype")
 
@@ -31,6 +32,7 @@ def make_each(stage: str, requests: list[Request], arguments: Namespace) -> None
 def each_output(stage: str, requests: list[Request], arguments: Namespace) -> Iterator[Output]:
     """The outputs in the order of the requests. In a sweep, a request that fails does not stop the others."""
     finished: dict[int, list[Output]] = {}
+    requests = _with_keys_that_apply(requests) if stage in _SCORING_STAGES else requests
     failed = given = 0
     for index, outcome in _outcomes(stage, requests, arguments):
         if isinstance(outcome, UserError):
@@ -55,16 +57,20 @@ def _outcomes(
     stage: str, requests: list[Request], arguments: Namespace
 ) -> Iterator[tuple[int, list[Output] | UserError]]:
     """Each request's index, and its outputs or its error. All the references run first, and then each model's runs."""
-    forced: set[str] = set()
-    requests = [replace(request, force=arguments.force, forced=forced) for request in requests]
-    order, errors = list(range(len(requests))), {}
+    shared: dict[str, Any] = {"force": arguments.force, "forced": set(), "needed_references": set()}
+    requests = [replace(request, **shared) for request in requests]
+    order = list(range(len(requests)))
+    errors: dict[int, UserError | None] = {}
     with keeping_last_model():
         if stage == "reference":
             order = _grouped(requests, _REFERENCE_KEYS)
         elif stage in _SCORING_STAGES and len(requests) > 1:
             with_reference = [index for index in _grouped(requests, _REFERENCE_KEYS) if _has_reference(requests[index])]
-            errors = {index: _or_error(_run_reference, requests[index]) for index in with_reference}
             order = _grouped(requests, _MODEL_KEYS)
+            for index in (index for index in order if index in with_reference):  # this tries a model, and may refuse it
+                errors[index] = _or_error(_make_ahead, "chunk@eval", stage, replace(requests[index], force=False))
+            for index in with_reference:
+                errors[index] = errors[index] or _or_error(_make_ahead, "reference", stage, requests[index])
             if with_reference:  # the last is still loaded, and may be one of the models
                 loaded = _values(requests[with_reference[-1]], _REFERENCE_KEYS)[: len(_MODEL_KEYS)]
                 order.sort(key=lambda index: _values(requests[index], _MODEL_KEYS) != loaded)
@@ -89,10 +95,34 @@ def _or_error(work: Callable[..., Any], *arguments: Any) -> Any:
         return UserError(str(error))  # without its traceback, which would keep the model in memory
 
 
-def _run_reference(request: Request) -> None:
-    """Run only the request's reference. The request's keys are checked later, when its model is scored."""
+def _make_ahead(step: str, stage: str, request: Request) -> None:
+    """Make only an earlier step, unless the request for `stage` would be refused."""
     with _running():
-        replace(request, is_strict=False, wants_files=False, warns=False).make("reference")
+        replace(request, ahead_of=stage, wants_files=False, warns=False).make(step)
+
+
+def _with_keys_that_apply(requests: list[Request]) -> list[Request]:
+    """In a sweep over several kinds of model, a key such as `kv_cache` goes only to the models that read it.
+
+    A key that no model reads stays, and is refused.
+    """
+    keys = {key for request in requests for key in request.given} & set(_FOR_SOME_MODELS)
+    models = [repr(_values(request, ("model", "engine"))) for request in requests]
+    if not keys or len(set(models)) < 2:
+        return requests
+    from stages.run.unread_keys import by_models
+
+    unread: dict[str, set[str]] = {}
+    for model, request in zip(models, requests, strict=True):
+        with suppress(UserError):  # the request raises it again when it runs
+            found = {key for key, _ in by_models(request.build().resolver.models)}
+            unread[model] = unread.get(model, set()) | found
+    keys = {key for key in keys if not all(key in one for one in unread.values())}
+    distinct: dict[str, Request] = {}
+    for model, request in zip(models, requests, strict=True):
+        given = {key: value for key, value in request.given.items() if key not in keys & unread.get(model, set())}
+        distinct.setdefault(repr(given), replace(request, given=given))
+    return list(distinct.values())
 
 
 @contextmanager

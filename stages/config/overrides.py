@@ -21,7 +21,7 @@ from stages.messages import UserError
 
 Overrides = dict[str, Any]  # dotted key -> value
 
-_LISTED = (*GROUPS, "recipe", "model", "reference", "tokenizer", "revision", "reference_revision")
+_LISTED = (*GROUPS, "recipe", "model", "reference", "tokenizer", "revision", "reference_revision", "kv_cache")
 _DECIMAL = re.compile(r"\d+(\.\d+|(\.\d+)?[eE]\+?\d+)")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
 MAPPINGS = {"tags": ("bits", 4), "chat_template_kwargs": ("enable_thinking", False)}  # each with an example

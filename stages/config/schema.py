@@ -4,6 +4,8 @@
 running, it is part of the definition of each result whose stages read it.
 """
 
+import math
+import re
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
@@ -13,7 +15,7 @@ from stages.corpus.sources import OWN_DATA, SOURCES
 from stages.messages import UserError
 from stages.result.result import check_tags
 from stages.scoring.metrics import RESERVED_NAMES
-from stages.scoring.run_options import DTYPES, RunOptions
+from stages.scoring.run_options import DTYPES, RunOptions, cache_types
 from stages.tokens.passages import PASSAGE_RULES
 from stages.util.keys import Kind, Rules, key
 from stages.windows.chunkers import CHUNKERS
@@ -129,7 +131,7 @@ class Config(RunOptions):
         MISSING, "A file in conf/protocol/; null is the dataset's", role="eval", stage="detokenize"
     )
     recipe: str | None = key(None, "A file in conf/recipe/: one repository's calibration and evaluation")
-    model: str = key("openai-community/gpt2", "A hub id, a folder, a GGUF file or org/repo:Q4_K_M")
+    model: str = key("openai-community/gpt2", "A hub id, a folder, a GGUF file, org/repo:Q4_K_M or vLLM's URL")
     revision: str | None = key(None, "A branch, tag or commit of the model; null is main")
     tokenizer: str | None = key(None, "Another tokenizer; null is the model's, but for GGUF the reference's")
     slow_tokenizer: bool | None = key(
@@ -225,6 +227,13 @@ class Config(RunOptions):
     batch_size: int | None = key(
         None, "Windows in a batch; null has one chosen", at_least=1, kind=Kind.RUNNING, role="eval", stage="reference"
     )
+    max_memory: str | None = key(
+        None,
+        "What a checkpoint may take on its device, as 8GB; a larger one runs layer by layer; null is what is free",
+        kind=Kind.RUNNING,
+        role="eval",
+        stage="reference",
+    )
     workers: int | None = key(
         None, "Tokenizing threads, or parts in flight on Ray; null is all cores", at_least=1, kind=Kind.RUNNING
     )
@@ -275,12 +284,25 @@ def validate(config: Config) -> None:
     _check_dataset("eval_dataset", config.eval_dataset)
     _check_sampler(config.dataset)
     check_tags(config.tags or {})
+    bytes_in(config.max_memory)
+    if config.kv_cache is not None:
+        cache_types(config.kv_cache)
     if config.name is not None and not config.name.strip():
         raise UserError("name is empty. Give one, or leave it out.")
     if config.protocol.windows == "replies" and config.protocol.documents != "rows":
         raise UserError("protocol.windows=replies needs protocol.documents=rows. Start from protocol=chat.")
     if config.protocol.passage and config.protocol.windows != "passages":
         raise UserError("protocol.passage needs protocol.windows=passages. Start from protocol=lambada.")
+
+
+def bytes_in(size: str | None) -> int | None:
+    """The bytes of a size such as 8GB, 7.5 GiB or 500M."""
+    if size is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", size.lower())
+    if match is None or (not match[2] and float(match[1]) < 1000) or not float(match[1]):
+        raise UserError(f"max_memory is {size!r}. Write a size with its unit, such as 8GB or 500MB.")
+    return math.ceil(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def check_source_is_named(group: str, dataset: Dataset) -> None:

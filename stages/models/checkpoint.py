@@ -1,5 +1,6 @@
 """A checkpoint that transformers loads, from a folder or from the hub, and a peft adapter on such a checkpoint."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,13 @@ from stages.messages import LoadError, UserError
 from stages.models import folder, hub
 from stages.models.context import Context, context_of
 from stages.models.folder import StoredTensor, stored_tensors
+from stages.models.large import load_by_layer, memory_if_too_little
 from stages.models.loading import Loaded, check_peft_is_installed, explained, load_pretrained, refuse_unused
 from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
 from stages.scoring.run_options import DTYPES, ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
 from stages.util.external import External, Pins
+from stages.util.hub import HubError
 from stages.util.libraries import multimodal_loader
 
 
@@ -80,7 +83,14 @@ class Checkpoint(Model):
         config = self._config(job)
         arguments = {"revision": self.commit, "trust_remote_code": job.options.trust_remote_code}
         quantizer = self.description.get("quantizer")
-        loaded = load_pretrained(self.name, _loader(config, job), self.name, arguments, job, quantizer)
+        if self.commit:
+            with suppress(HubError):  # loading explains it
+                hub.fetch_weights(self.name, self.commit)
+        stored, loader = self.stored_tensors(), _loader(config, job)
+        if max_memory := memory_if_too_little(self.name, stored, job, quantizer):
+            loaded = load_by_layer(self.name, loader, config, stored, job, max_memory)
+        else:
+            loaded = load_pretrained(self.name, loader, self.name, arguments, job, quantizer)
         return loaded.measured(self.stored_tensors(), is_quantized=quantizer is not None)
 
     def stored_tensors(self) -> dict[str, StoredTensor]:

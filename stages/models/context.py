@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stages.messages import UserError
 
 _LIMITS = (
@@ -50,6 +52,12 @@ def original_context(config: Any) -> int:
     """LongRoPE changes every position's encoding once the input is longer than this. 0 if there is no such length."""
     key = "original_max_position_embeddings"
     return text_setting(config, key) or rope_setting(config, key) or 0
+
+
+def cache_length(config: Any, lengths: np.ndarray, length: int) -> int:
+    """The context that llama.cpp needs for one of these input lengths. Its size picks LongRoPE's factors."""
+    boundary = original_context(config)
+    return int(lengths[lengths <= boundary].max() if length <= boundary else lengths.max())
 
 
 def has_dynamic_rope(config: Any) -> bool:

@@ -128,6 +128,7 @@ def describe(config_file: Path | None, adapter_file: Path | None, has: Callable[
         "dtype": next(filter(None, dtypes), None),
         "quantizer": quantization and str(quantization.get("quant_method") or "an unnamed method"),
         "tokens": token_config(config),
+        "is_packed_by_mlx": "bits" in (config.get("quantization") or {}) and "quant_method" not in (quantization or {}),
     }
     if adapter_file:
         adapter = _read_config(adapter_file)
@@ -201,6 +202,11 @@ def _with_named_files(folder: Path, start: list[str]) -> list[str]:
 class StoredTensor(NamedTuple):
     bytes: int
     float_width: int | None  # the bytes of one value, if the values are floats of 16 bits or more
+    path: Path
+    # The rest is known only of a safetensors file.
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    offset: int = 0  # from the start of the file
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -228,13 +234,26 @@ def _tensors_in(path: Path, changed_at: int) -> dict[str, StoredTensor]:
         import torch
 
         return {
-            name: StoredTensor(one.nbytes, one.itemsize if one.is_floating_point() and one.itemsize > 1 else None)
+            name: StoredTensor(one.nbytes, one.itemsize if one.is_floating_point() and one.itemsize > 1 else None, path)
             for name, one in torch.load(path, map_location="meta", weights_only=True).items()
         }
-    with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER)))
+    header, data_start = _safetensors_header(path)
     header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(entry["data_offsets"][1] - entry["data_offsets"][0], _FLOAT_WIDTHS.get(entry["dtype"]))
-        for name, entry in header.items()
-    }
+    found = {}
+    for name, entry in header.items():
+        (start, stop), dtype = entry["data_offsets"], entry["dtype"]
+        shape = tuple(entry["shape"])
+        found[name] = StoredTensor(stop - start, _FLOAT_WIDTHS.get(dtype), path, dtype, shape, data_start + start)
+    return found
+
+
+def is_saved_by_mlx(folder: Path) -> bool:
+    with suppress(StopIteration, ValueError, KeyError, TypeError):
+        return _safetensors_header(next(folder.glob("model*.safetensors")))[0]["__metadata__"]["format"] == "mlx"
+    return False
+
+
+def _safetensors_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The header, and where the data starts."""
+    with path.open("rb") as file:
+        return json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER))), file.tell()

@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stages.messages import LoadError, UserError
-from stages.models import llama_library
+from stages.models import llama_library, llama_program
 from stages.models.context import context_of, rope_type
 from stages.models.loading import Loaded, load_pretrained, refuse_unused
 from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
-from stages.scoring.run_options import ResolvedOptions, RunOptions
+from stages.scoring.run_options import ResolvedOptions, RunOptions, cache_types
 from stages.scoring.session import Job, Session
 from stages.util.external import External, Pins
 from stages.util.files import digest_of
@@ -22,7 +22,8 @@ from stages.util.libraries import check_reads_gguf, default_engine
 
 # llama.cpp never picks these by their type: projectors, importance matrices and drafts for speculative decoding.
 _NOT_THE_MODEL = re.compile(r"(mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$|(^|/)MTP/")
-_ADVICE = "Use engine=llama_cpp, which needs the `gguf` extra."
+_ADVICE = "Use engine=llama_server, or engine=llama_cpp with the `gguf` extra."
+_CACHE_BLOCK = 32  # values, in every quantized type of KV cache
 _ROPE_FACTORS = "rope_freqs.weight"  # how Llama 3.1 and its successors store their RoPE scaling
 
 
@@ -61,14 +62,21 @@ class GgufModel(Model):
         return list(self.file.paths)
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
-        if (asked.engine or default_engine()) == "llama_cpp":
-            return llama_library.resolve(asked, hardware.device, pins)
+        engine = asked.engine or default_engine()
+        if engine != "transformers":
+            return (llama_library if engine == "llama_cpp" else llama_program).resolve(asked, hardware.device, pins)
         dtype = "float32" if asked.dtype == "auto" else asked.dtype
         return ResolvedOptions(engine="transformers", dtype=dtype, logits=asked.logits)
 
     def start(self, job: Job) -> Session:
         self.file.check_is_causal_model()
         context_of(self.file.config()).check(job.seqlen)
+        if job.options.kv_cache:
+            _check_cache_fits_heads(self.file, job.options.kv_cache)
+        if job.options.engine == "llama_server":
+            from stages.models.llama_server import LlamaServerSession
+
+            return LlamaServerSession(self.file, job)
         with LOADING:
             if job.options.engine == "transformers":
                 return load_once(self, job, lambda: load_unpacked(self.name, self.file, job)).start(job)
@@ -100,6 +108,18 @@ def files_of_type(repository: str, tag: str, names: list[str]) -> list[str]:
     return part_names(found[0])
 
 
+def _check_cache_fits_heads(file: Gguf, kv_cache: str) -> None:
+    """llama-server crashes on a quantized cache whose blocks do not fit, before it has written the cause."""
+    heads, width = file.setting("attention.head_count"), file.setting("embedding_length")
+    usual = width // heads if isinstance(heads, int) and heads and width else 0
+    for kind, part in zip(cache_types(kv_cache), ("key", "value"), strict=True):
+        if "q" in kind and (size := file.setting(f"attention.{part}_length") or usual) % _CACHE_BLOCK:
+            raise UserError(
+                f"kv_cache={kv_cache} packs blocks of {_CACHE_BLOCK} values, which does not divide the {size} of an "
+                f"attention head in {file.paths[0].name}. Use f16 or bf16."
+            )
+
+
 def load_unpacked(name: str, file: Gguf, job: Job) -> Loaded:
     from transformers import AutoModelForCausalLM
 
@@ -124,7 +144,7 @@ def _apply_rope_factors(file: Gguf, model: Any) -> list[str]:
     import torch
 
     rotaries = [layer for layer in model.modules() if "inv_freq" in layer._buffers]
-    if file.architecture != "llama" or not rotaries or (factors := file.floats(_ROPE_FACTORS)) is None:
+    if file.architecture != "llama" or not rotaries or (factors := file.values(_ROPE_FACTORS)) is None:
         return []
     for layer in rotaries:
         layer.inv_freq = layer.inv_freq / torch.from_numpy(factors).to(layer.inv_freq.device)

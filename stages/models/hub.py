@@ -1,5 +1,6 @@
 """What a model's repository on the hub holds, or what the hub's local cache says of it when there is no network."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,8 @@ from stages.models import folder
 from stages.util.external import HubAnswer
 from stages.util.files import read_json
 from stages.util.hub import HubError, cached_folder, download, file_commit, file_names, optional_file
+
+_DOWNLOADS_AT_ONCE = 8
 
 
 def describe(repository: str, commit: str) -> dict[str, Any]:
@@ -33,6 +36,16 @@ def fetch_checkpoint(repository: str, commit: str) -> None:
         if name.endswith(".index.json"):
             for shard in set(read_json(path)["weight_map"].values()):
                 download(repository, shard, commit)
+
+
+def fetch_weights(repository: str, commit: str) -> Path:
+    """Download the config and any safetensors weights, without a listing, and return their folder."""
+    config = download(repository, "config.json", commit)
+    single, index = folder.WEIGHTS_FILES[:2]
+    if not optional_file(repository, single, commit) and (path := optional_file(repository, index, commit)):
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(lambda shard: download(repository, shard, commit), {*read_json(path)["weight_map"].values()}))
+    return config.parent
 
 
 def cached_description(repository: str, commit: str) -> HubAnswer | None:

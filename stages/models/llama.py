@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from stages.messages import UserError
-from stages.models.context import original_context
+from stages.models.context import cache_length
 from stages.models.llama_library import build_name, cause_in, llama_cpp, uses_gpu
 from stages.scoring import batches
 from stages.scoring.head import Head
 from stages.scoring.logits_session import LogitsSession, Reducer
+from stages.scoring.run_options import cache_types
 from stages.scoring.session import Job, RunFacts, check_vocabulary
 from stages.util.gguf_file import Gguf
 from stages.windows.plan import Plan
@@ -53,13 +55,15 @@ class _Context:
             options = llama.llama_context_default_params()
             options.n_ctx, options.n_batch, options.n_ubatch = tokens, STEP, STEP
             options.n_threads = options.n_threads_batch = torch.get_num_threads()
-            options.type_k = options.type_v = getattr(llama, f"GGML_TYPE_{str(job.options.kv_cache).upper()}")
+            types = cache_types(str(job.options.kv_cache))
+            options.type_k, options.type_v = (GGMLQuantizationType[name.upper()] for name in types)
             options.flash_attn_type = int(bool(job.options.flash_attention))
             options.offload_kqv = options.op_offload = weights.on_gpu
             self.pointer = llama.llama_init_from_model(weights.model, options)
             if not self.pointer:
                 path = weights.file.paths[0]
-                raise UserError(f"llama.cpp cannot run {path} on {tokens} tokens: {cause_in(log)}\nLower seqlen.")
+                advice = "Lower seqlen." if job.options.kv_cache == "f16" else "Try another kv_cache, or lower seqlen."
+                raise UserError(f"llama.cpp cannot run {path} on {tokens} tokens: {cause_in(log)}\n{advice}")
         self.batch = llama.llama_batch_init(STEP, 0, 1)
         weakref.finalize(self, _free, weights, self.pointer, self.batch)  # this keeps the weights until then
         for place in range(STEP):
@@ -89,6 +93,7 @@ class LlamaSession(LogitsSession):
             self._device = "cuda" if job.device in (None, "auto") else str(job.device)
         self.facts = RunFacts(**asdict(job.options), device="gpu" if weights.on_gpu else "cpu")
         self.facts.size_bytes, self.facts.parameters = weights.file.weight_bytes, weights.file.parameters
+        self._context_for(int(batches.input_lengths(job.plan).max()))
 
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
         pieces, done = [], 0
@@ -100,9 +105,7 @@ class LlamaSession(LogitsSession):
         return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def _context_for(self, length: int) -> _Context:
-        """llama.cpp picks LongRoPE's factors by the size of the context, so short windows get a short one."""
-        lengths, boundary = batches.input_lengths(self.job.plan), original_context(self._weights.file.config())
-        tokens = int(lengths[lengths <= boundary].max() if length <= boundary else lengths.max())
+        tokens = cache_length(self._weights.file.config(), batches.input_lengths(self.job.plan), length)
         if self._context is None or self._context.tokens != tokens:
             self._context = None  # free the old KV cache first
             self._context = _Context(self._weights, tokens, self.job)

@@ -16,13 +16,13 @@ from stages.util.files import digest_of
 
 
 def resolve(asked: RunOptions, device: str | None, pins: Pins) -> ResolvedOptions:
-    """The KV cache and flash attention are as llama-perplexity chooses them. Both change the scores."""
+    """Flash attention is on, as in llama-perplexity. It changes the scores."""
     with llama_cpp() as (llama, _):
         name, libraries = build_name(llama, device), _libraries(llama)
     pins.watch(path.parent for path in libraries)
     build = f"{name}.{digest_of(list(hash_weights(libraries, pins).values()))[:8]}"
     return ResolvedOptions(
-        engine="llama_cpp", engine_build=build, logits=asked.logits, kv_cache="f16", flash_attention=True
+        engine="llama_cpp", engine_build=build, logits=asked.logits, kv_cache=asked.kv_cache, flash_attention=True
     )
 
 
@@ -61,7 +61,7 @@ def llama_cpp() -> Iterator[tuple[Any, io.StringIO]]:
         except (ImportError, OSError, RuntimeError) as error:
             raise UserError(
                 f"engine=llama_cpp needs llama-cpp-python ({error}). Install lmstages with its `gguf` extra, or set "
-                "engine=transformers, which needs no compiler."
+                "engine=llama_server or engine=transformers, which need no compiler."
             ) from None
         logger.setLevel(logging.DEBUG)
         try:
@@ -73,4 +73,4 @@ def llama_cpp() -> Iterator[tuple[Any, io.StringIO]]:
 
 def cause_in(log: io.StringIO) -> str:
     lines = log.getvalue().splitlines()
-    return next((line for line in lines if re.search("error|failed", line)), "it gave no reason")
+    return next((line for line in lines if re.search("error|failed|does not divide", line)), "it gave no reason")

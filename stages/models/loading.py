@@ -25,6 +25,7 @@ class Loaded:
     module: Any
     left_out: list[str]  # the checkpoint's tensors that belong to a separate part, such as a draft head
     size_bytes: int | None = None
+    layers: Any = None  # if the weights are read layer by layer, the `Layers` that reads them
 
     def measured(self, stored: dict[str, StoredTensor], is_quantized: bool) -> "Loaded":
         """Add the model's size. A quantized checkpoint is measured in its files, since loading may unpack it."""
@@ -36,9 +37,11 @@ class Loaded:
         return replace(self, size_bytes=sum(stored[name].bytes for name in stored.keys() - skipped) or None)
 
     def start(self, job: Job) -> Session:
+        from stages.models.pytorch.layers import LayeredSession
         from stages.models.pytorch.session import TorchSession
 
-        session = TorchSession(self.module, job, self.size_bytes)
+        arguments = (self.module, job, self.size_bytes)
+        session = LayeredSession(*arguments, self.layers) if self.layers else TorchSession(*arguments)
         if self.left_out:
             session.facts.notes.append(
                 f"Loading left out {len(self.left_out)} tensors that are no part of the language model, such as "
@@ -53,14 +56,11 @@ def _repeated(names: list[str], stored: dict[str, StoredTensor]) -> list[str]:
 
 
 def load_pretrained(
-    name: str, loader: Any, place: str, arguments: dict[str, Any], job: Job, quantizer: str | None = None
+    name: str, loader: Any, place: str | None, arguments: dict[str, Any], job: Job, quantizer: str | None = None
 ) -> Loaded:
     """`loader.from_pretrained(place, **arguments)`, in the job's dtype and on its device. Messages call it `name`."""
-    import torch
-
     check_torch_is_enabled()
-    device = job.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    _check_device(device)
+    device = chosen_device(job)
     arguments = arguments | dtype_option(str(job.options.dtype))
     if device != "cpu" or quantizer:
         arguments["device_map"] = device  # each weight goes straight there, so the model need not fit in RAM
@@ -101,7 +101,7 @@ def explained(name: str, quantizer: str | None = None) -> Iterator[None]:
         raise
     except Exception as error:  # transformers, safetensors and each quantizer raise kinds of their own
         if is_out_of_memory(error):
-            raise UserError(f"{name} does not fit in memory. Set device=auto, or dtype=bfloat16.") from None
+            raise UserError(f"{name} does not fit in memory. Set max_memory, or dtype=bfloat16.") from None
         cause = str(error).strip().partition("\nModel type should be")[0][:600]
         advice = (
             "Set `model` to a hub id, a GGUF file, or a folder written by save_pretrained with its config and weights."
@@ -116,16 +116,18 @@ def check_peft_is_installed(name: str) -> None:
         raise LoadError(f"{name} holds an adapter, which needs peft: install lmstages with its `adapters` extra.")
 
 
-def _check_device(device: str) -> None:
+def chosen_device(job: Job) -> str:
     import torch
 
+    device = job.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "auto":
-        return
+        return device
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise LoadError(f"device={device} cannot be used here ({cause}). Leave it unset, or use cpu or auto.") from None
+    return device
 
 
 def _check_loading(name: str, model: Any, report: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Resolves a model's name to a folder, a file or a commit on the hub."""
+"""Resolves a model's name to a folder, a file, a commit on the hub or a server."""
 
 import os
 import re
@@ -8,21 +8,32 @@ from stages.messages import UserError
 from stages.models import folder, hub
 from stages.models.checkpoint import Adapter, Checkpoint
 from stages.models.gguf import GgufModel, files_of_type
+from stages.models.mlx import MlxCheckpoint
+from stages.models.served import ServedModel, is_url
 from stages.util.external import Pins
 from stages.util.gguf_file import is_gguf
 from stages.util.hub import HubError, file_names
+from stages.util.libraries import library_version
 
-NamedModel = Checkpoint | GgufModel
+NamedModel = Checkpoint | GgufModel | ServedModel
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = False) -> NamedModel:
     """`is_scored` is for the model and the reference, whose weights matter and not only their tokenizer."""
+    if is_url(name):
+        pins.forbid_memo()
+        return pins.once(("server", name), lambda: ServedModel.at(name))
+    if re.fullmatch(r"[\w.-]+:\d+(/v1/?)?", name) and not os.path.exists(name):
+        raise UserError(f"For a server, write its whole URL: http://{name}")
     path = Path(os.path.abspath(os.path.expanduser(name)))
     pins.watch([path, path / "config.json", path / folder.ADAPTER_CONFIG])
     if name and path.is_dir():
         _check_is_no_folder_of_ggufs(name, path)
-        own = Checkpoint(str(path), None, folder.describe_folder(path))
+        description = folder.describe_folder(path)
+        # transformers can run most of the folders that MLX saved without quantizing them.
+        is_mlx = description["is_packed_by_mlx"] or (library_version("mlx-lm") and folder.is_saved_by_mlx(path))
+        own = (MlxCheckpoint if is_mlx else Checkpoint)(str(path), None, description)
         return own if folder.has_whole_weights(path) else _with_base(own, pins, is_scored)
     if path.is_file() and (path.suffix == ".gguf" or is_gguf(path)):
         model = GgufModel(str(path))
@@ -63,7 +74,8 @@ def _on_hub(name: str, revision: str, pins: Pins, is_scored: bool) -> NamedModel
         lambda: hub.describe(repository, commit),
         lambda: hub.cached_description(repository, commit),
     )
-    return _with_base(Checkpoint(name, commit, description), pins, is_scored)
+    kind = MlxCheckpoint if description.get("is_packed_by_mlx") else Checkpoint
+    return _with_base(kind(name, commit, description), pins, is_scored)
 
 
 def _check_is_no_folder_of_ggufs(name: str, path: Path) -> None:
@@ -83,6 +95,6 @@ def _with_base(own: Checkpoint, pins: Pins, is_scored: bool) -> Checkpoint:
         base = look_up(adapter["base"], adapter["revision"], pins, is_scored=is_scored)
     except UserError as error:
         raise UserError(f"Cannot find the base that the adapter_config.json of {own.name} names. {error}") from None
-    if isinstance(base, Adapter | GgufModel):
+    if type(base) is not Checkpoint:
         raise UserError(f"The base of the adapter {own.name} is {base.name}, which is not a whole checkpoint.")
     return Adapter(own.name, own.commit, own.description, base=base)

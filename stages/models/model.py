@@ -55,6 +55,10 @@ class Model(ABC):
         return Process.CALLER if self.in_memory else Process.WITH_TORCH
 
     @property
+    def runs_on_ray(self) -> bool:
+        return not self.in_memory
+
+    @property
     @abstractmethod
     def context(self) -> int | None:
         """The maximum number of tokens that the model's config states."""
@@ -115,7 +119,7 @@ def load_once(model: Model, job: Job, load: Callable[[], Weights]) -> Weights:
     if kept is None:
         return load()
     changed_at = [path.stat().st_ctime_ns for path in model.local_files()]  # a folder may be saved anew meanwhile
-    key = (model, changed_at, job.options, job.device)
+    key = (model, changed_at, job.options, job.device, job.max_memory)
     if kept and kept[0][0] != key:
         kept.clear()
         free_memory()

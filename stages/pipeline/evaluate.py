@@ -61,7 +61,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     plan.save(out / "plan.npy")
     bounds = zip(plan.start + plan.score_from, plan.start + plan.length, strict=True)
     np.save(out / "targets.npy", np.concatenate([ids[first:end] for first, end in bounds]))
-    if "reference_nll" in arrays:
+    if "kl" in arrays:
         for name, find in (("passages", worst_passages), ("tokens", worst_tokens)):
             found = find(arrays, plan, ids, inputs.tokenizer.decoder())
             found = [one | {"window": int(pieces.window[one["window"]])} for one in found]

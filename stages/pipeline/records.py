@@ -109,6 +109,7 @@ class Runtime:
     executor: Executor
     device: str | None
     batch_size: int | None
+    max_memory: int | None
     link: Callable[[Path, Path], None]  # a hard link where possible, and otherwise a copy
     md5: Callable[[Path], str]  # of a finished file; the cache reuses it
     remember_md5: Callable[[Path, str], None]  # of a file that was hashed as it was written

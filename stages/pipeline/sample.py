@@ -13,7 +13,7 @@ from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TokenF
 from stages.pipeline.token_source import LazyTokens, open_tokens
 from stages.tokens import given_ids
 from stages.tokens.tokenizer import Tokenizer
-from stages.util.libraries import free_memory
+from stages.util.libraries import available_memory
 from stages.util.ragged import Ragged
 from stages.windows import samplers
 from stages.windows.grams import degeneracy
@@ -52,7 +52,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         f"nsamples={settings.nsamples} of seqlen={settings.seqlen} takes about {in_units(needed)} of memory, which is "
         "more than is free. Draw fewer. To train on a whole corpus, use the chunk stage, which maps its files."
     )
-    if needed > free_memory():
+    if needed > available_memory():
         raise too_large
     try:
         return _write_samples(settings, inputs, out)

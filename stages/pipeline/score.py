@@ -44,8 +44,13 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     return scores.facts | {"notes": facts.notes}
 
 
+def try_model(settings: Settings, model: Model, chunk: Path, runtime: Runtime) -> None:
+    from stages.scoring import scorer
+
+    scorer.try_model(model, job_for(settings.options, chunk, runtime), runtime.executor)
+
+
 def job_for(options: ResolvedOptions, chunk: Path, runtime: Runtime) -> Job:
     facts, ids, plan = TokenFacts.load(chunk), Ragged.open(chunk / "data"), Plan.open(chunk / "data/plan.npy")
-    return Job(
-        ids, plan, facts.seqlen, facts.vocab_size, options, runtime.device, runtime.batch_size, title=runtime.title
-    )
+    how = (runtime.device, runtime.batch_size, runtime.max_memory)
+    return Job(ids, plan, facts.seqlen, facts.vocab_size, options, *how, title=runtime.title)

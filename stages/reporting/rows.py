@@ -16,7 +16,7 @@ from stages.messages import UserError
 from stages.reporting.columns import Column, grouped
 from stages.reporting.formatting import printable, setting
 from stages.result.result import Result
-from stages.scoring.run_options import RESOLVED_OPTIONS
+from stages.scoring.run_options import RESOLVED_OPTIONS, RunOptions
 
 _SAME_AS_ITSELF = {"perplexity_ratio": 1, "kl_divergence": 0, "kl_p50": 0, "kl_p99": 0, "top1_agreement": 1}
 
@@ -194,6 +194,8 @@ def _label_by_age(rows: list[Row], name: str, marks: list[str]) -> list[Row]:
     rows = sorted(rows, key=lambda row: ages[row.weights])
     for same_weights in grouped(rows, lambda row: row.weights):
         keys = _differing([row.results[0] for row in same_weights], [*RESOLVED_OPTIONS, "tokenizer", "bos_id"])
+        if any(row.options["kv_cache"] not in (None, RunOptions.kv_cache) for row in same_weights):
+            keys = list(dict.fromkeys([*keys, "kv_cache"]))  # a file's name alone would stand for the usual cache
         runs = Counter[str]()
         for row in same_weights:
             own = [setting(key, value) for key in keys if (value := row.results[0].settings.get(key)) is not None]

@@ -116,6 +116,12 @@ def how_it_ran(row: Row) -> str:
     engine, build, dtype = (options.pop(key) for key in ("engine", "engine_build", "dtype"))
     if engine == "llama_cpp":
         text = f"ran on llama.cpp (llama-cpp-python {build or 'of an unknown build'})"
+    elif engine == "llama_server":
+        text = f"ran on llama.cpp (llama-server {build})"
+    elif engine == "mlx":
+        text = f"ran in MLX in {dtype} (mlx-lm {build})"
+    elif engine == "vllm":
+        return "ran on a vLLM server" + (f" ({printable(build)})" if build else "")
     elif dtype is None:
         text = "ran outside torch, as a Python function"
     else:

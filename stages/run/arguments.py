@@ -28,6 +28,8 @@ def request_from(settings: Mapping[str, Any]) -> Request:
     for key in ("model", "tokenizer"):
         if not is_name(settings.get(key)):
             tokenizer = settings.pop(key)
+            if type(tokenizer).__module__.startswith("mlx_lm."):  # a wrapper around one of transformers'
+                tokenizer = tokenizer._tokenizer
             _check_is_tokenizer(tokenizer)
             objects = Objects(
                 as_tokenizer(tokenizer),

@@ -12,6 +12,7 @@ from stages.config.compose import Conf, combine, compose, conf_folders
 from stages.config.overrides import Overrides
 from stages.messages import NoSuchRole, UserError
 from stages.models.model import WEIGHTS_HASH, hash_weights
+from stages.models.served import ServedModel
 from stages.run import checks, unread_keys
 from stages.run.checks import file_summary, held_out_warnings
 from stages.run.graph import Objects, Step, declarations
@@ -46,9 +47,11 @@ class Build:
         store: Store | None = None,
         quiet: Collection[str] = (),
         is_strict: bool = False,
+        needed_references: set[str] | None = None,
     ) -> None:
         """`store` replaces the home's cache and remote."""
         self._home, self._is_private = home, store is not None
+        self._needed_references = set() if needed_references is None else needed_references
         self._checked = given if is_strict else {}  # the keys that are refused if they would be ignored
         self.stores = [store] if store else open_stores(home)
         self.pins = RecordingPins(self.stores)
@@ -74,11 +77,30 @@ class Build:
         finally:
             self._temporary.remove()
 
-    def make(self, name: str, forced: set[str] | None = None, *, with_models: bool = True) -> list[Step]:
+    def make(
+        self, name: str, forced: set[str] | None = None, *, with_models: bool = True, ahead_of: str | None = None
+    ) -> list[Step]:
         """Make a stage for each role that was asked for and is possible, and return its steps.
 
-        With `forced`, each is computed again unless its key is in that set, to which the key is then added.
+        With `forced`, each is computed again unless its key is in that set, to which the key is then added. `ahead_of`
+        is a later stage that will be made too. Whatever would refuse that stage is raised first.
         """
+        steps = self._checked_steps(ahead_of or name, with_models)
+        steps = [self.resolver.step(name)] if ahead_of else steps
+        possible = [step for step in steps if not step.skip_reason]
+        for step in possible or steps:
+            if forced is not None:
+                self._run_again(step, forced, with_models)
+            self.runner.result(step, paths=())
+        checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible)
+        for step in possible:
+            self.resolver.warnings += slow_tokenizer_warnings(self.resolver, self.runner, step)
+            self.resolver.warnings += held_out_warnings(self.runner, step)
+            self.resolver.hints += checks.version_warnings(self.runner, step)
+        return possible or steps
+
+    def _checked_steps(self, name: str, with_models: bool) -> list[Step]:
+        """The stage's steps, once everything that can refuse them has been asked."""
         names, stage = _step_names(name, self.resolver.config.role), name.partition("@")[0]
         if stage in STAGES_WITH_MODELS:
             self._prepare_to_score(with_model=stage != "reference")
@@ -92,15 +114,8 @@ class Build:
         unread_keys.refuse(stage, self._checked, unread_keys.by_rows(self.resolver.config, self.runner, possible))
         for step in possible or steps:
             checks.check_tokenizers(self.resolver, self.runner, step)
-            if forced is not None:
-                self._run_again(step, forced, with_models)
-            self.runner.result(step, paths=())
-        checks.warn_if_one_file_serves_both_roles(self.resolver, self.runner, possible)
-        for step in possible:
-            self.resolver.warnings += slow_tokenizer_warnings(self.resolver, self.runner, step)
-            self.resolver.warnings += held_out_warnings(self.runner, step)
-            self.resolver.hints += checks.version_warnings(self.runner, step)
-        return possible or steps
+            checks.try_model_before_its_reference(self.runner, step, self._needed_references)
+        return steps
 
     def check_out(self, step: Step, folder: Path) -> None:
         result = self.runner.result(step)
@@ -122,7 +137,9 @@ class Build:
     def labels(self) -> dict[str, Any]:
         """The fields of this request's result that are not in the evaluation's folder."""
         model, source = self.resolver.models.model, None
-        if not model.in_memory and not model.commit:
+        if isinstance(model, ServedModel):
+            source = model.url
+        elif not model.in_memory and not model.commit:
             path, home = Path(model.name), self._home.root
             # Outside the home, a result names only the end of a path, since it may be shared.
             outside = f"{'/'.join(path.parts[-2:])}#{digest_of(model.name)[:8]}"
@@ -151,7 +168,7 @@ class Build:
                     record.path.unlink(missing_ok=True)
 
     def _evaluation(self, step: Step) -> dict[str, Any] | None:
-        """The evaluation in a step's output, if any. Its result is kept if it is named or its inputs are cached."""
+        """The evaluation in a step's output, if any. Its result is kept if it is named, cached or a server's."""
         evaluation = next((one for one in step.upstream() if one.stage == "evaluate" and not one.skip_reason), None)
         if evaluation is None:
             return None
@@ -159,7 +176,8 @@ class Build:
         return {
             "folder": str(self.runner.folder(evaluation)),
             "labels": labels,
-            "is_kept": is_cached or labels["is_named"],
+            "is_cached": is_cached,
+            "is_kept": is_cached or labels["is_named"] or isinstance(self.resolver.models.model, ServedModel),
         }
 
     def _read_conf(self, home: Home | None) -> Conf:

@@ -10,6 +10,7 @@ from stages.messages import UserError
 from stages.models.context import token_config
 from stages.models.gguf import GgufModel
 from stages.models.model import Model
+from stages.models.served import ServedModel
 from stages.reporting.formatting import printable
 from stages.run.graph import Step, declarations
 from stages.run.resolve import Resolver
@@ -35,6 +36,9 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
         if isinstance(model, GgufModel):
             _compare_with_gguf(model, runner.folder(in_use), is_reference=is_reference)
             continue
+        if isinstance(model, ServedModel):
+            _compare_with_server(model, runner.folder(in_use))
+            continue
         own = resolver.own_tokenizer(model)
         if own is None:
             _compare_special_ids(model, runner.folder(in_use), "reference" if is_reference else "model")
@@ -45,6 +49,20 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
         except UserError:  # it cannot be loaded
             continue
         _compare_frozen(own_folder, runner.folder(in_use), model.name, is_reference=is_reference)
+
+
+def try_model_before_its_reference(runner: Runner, step: Step, needed: set[str]) -> None:
+    """A reference may run for hours, so a model that would be refused is refused first.
+
+    `needed` holds the keys of the references for which some model has passed already, as in a sweep.
+    """
+    runs = {one.stage: one for one in step.upstream() if "model" in one.externals}
+    if len(runs) < 2 or runner.key(runs["reference"]) in needed or runner.find(runs["reference"], paths=()):
+        return
+    ours, theirs = ((one.externals["model"].key, one.settings.options) for one in runs.values())
+    if ours != theirs or ours[0] is None:
+        runner.try_model(runs["score"])
+    needed.add(runner.key(runs["reference"]))
 
 
 def version_warnings(runner: Runner, step: Step) -> list[str]:
@@ -102,6 +120,20 @@ def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) ->
             for vocabulary in (model.file.vocabulary(), from_frozen(frozen).vocabulary())
         )
         _compare_vocabularies(theirs, ours, model.name, is_reference=is_reference)
+
+
+def _compare_with_server(model: ServedModel, in_use: Path) -> None:
+    """The server decodes each id that it scores. Some words from all over the vocabulary are compared."""
+    frozen = Frozen.open(in_use)
+    if frozen.specials.get("vocab_digest") is None:
+        return
+    stripped = {index: token.lstrip("Ġ▁") for index, token in sorted(from_frozen(frozen).vocabulary().items())}
+    words = [index for index, token in stripped.items() if token.isascii() and token.isalpha()]
+    ids = words[:: len(words) // 32 + 1][: model.context]
+    if len(ids) > 1:
+        texts = zip(ids[1:], model.score(ids).texts, strict=True)
+        theirs = {index: text.lstrip("Ġ▁ ") for index, text in texts if text}
+        _compare_vocabularies(theirs, stripped, model.name, is_reference=False)
 
 
 def _compare_special_ids(model: Model, in_use: Path, role: str) -> None:

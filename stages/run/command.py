@@ -41,8 +41,10 @@ def pinned_options(model: ResolvedOptions, reference: ResolvedOptions | None) ->
     pinned = {}
     for name in OPTION_KEYS:
         own, references = getattr(model, name), getattr(reference, name, None)
-        if (own or references) not in (None, False, KEYS[name].default):
-            pinned[name] = own or references
+        choices = KEYS[name].rules.choices  # no key chooses MLX or vLLM
+        value = own if own and (own in choices or not choices) else references
+        if value not in (None, False, KEYS[name].default) and (value in choices or not choices):
+            pinned[name] = value
         if f"reference_{name}" in KEYS and references not in (None, pinned.get(name)):
             pinned[f"reference_{name}"] = references
     return pinned

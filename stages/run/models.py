@@ -11,12 +11,14 @@ from stages.messages import UserError
 from stages.models.checkpoint import Checkpoint
 from stages.models.gguf import GgufModel
 from stages.models.lookup import NamedModel, look_up
+from stages.models.mlx import MlxModule, is_mlx_module
 from stages.models.model import Hardware, Model
+from stages.models.served import ServedModel, is_url
 from stages.pipeline import tokenizer
 from stages.run import stage_settings
 from stages.run.graph import Objects
 from stages.run.versions import tokenizer_libraries
-from stages.scoring.run_options import OPTION_KEYS, ResolvedOptions, RunOptions
+from stages.scoring.run_options import OPTION_KEYS, ResolvedOptions, RunOptions, cache_types
 from stages.tokens.source import NAME_THE_ORIGINAL, GgufTokenizer, MemoryTokenizer, NamedTokenizer
 from stages.tokens.tokenizer import Text8Tokenizer
 from stages.util import executor
@@ -27,7 +29,7 @@ from stages.util.libraries import has_slow_tokenizers
 def in_memory(model: Any, fingerprint_seqlen: int | None = None) -> Any:
     from stages.models.memory import MemoryModel  # this imports torch
 
-    return MemoryModel(model, fingerprint_seqlen)
+    return MlxModule(model) if is_mlx_module(model) else MemoryModel(model, fingerprint_seqlen)
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Models:
     def reference(self) -> Model | None:
         if self.objects.reference is not None:
             return in_memory(self.objects.reference, self.seqlen("eval"))
+        if is_url(self.config.reference or ""):
+            raise UserError("A server does not give its whole distribution, so it cannot be the reference.")
         if self.config.reference:
             return look_up(self.config.reference, self.config.reference_revision, self.pins, is_scored=True)
         return None
@@ -64,13 +68,16 @@ class Models:
 
     @cached_property
     def reference_options(self) -> ResolvedOptions | None:
-        """Each option is the model's, unless the reference has a key of its own for it and that key is set."""
+        """Each option is the model's, unless the reference has a key of its own for it and that key is set.
+
+        A reference always has the usual KV cache.
+        """
         own = {name: value for name in OPTION_KEYS if (value := getattr(self.config, f"reference_{name}", None))}
         if self.reference is None:
             if own:
                 raise UserError(f"reference_{next(iter(own))} needs a reference. Set one, or leave the key out.")
             return None
-        asked = replace(self._asked, **own)
+        asked = replace(self._asked, **own, kv_cache=RunOptions.kv_cache)
         if asked.dtype == "auto" and "dtype" not in own:
             asked = replace(asked, dtype=_dtype_of(self.objects.model) or "auto")
         options = self.reference.resolve(asked, self._hardware, self.pins)
@@ -81,7 +88,8 @@ class Models:
     @property
     def _asked(self) -> RunOptions:
         asked = RunOptions(**{name: getattr(self.config, name) for name in OPTION_KEYS})
-        return replace(asked, dtype=asked.dtype or "auto")
+        kv_cache = "/".join(dict.fromkeys(cache_types(asked.kv_cache or str(RunOptions.kv_cache))))
+        return replace(asked, dtype=asked.dtype or "auto", kv_cache=kv_cache)
 
     @property
     def _hardware(self) -> Hardware:
@@ -94,7 +102,7 @@ class Models:
         """What a report calls the model: `name`, its path as typed, or its hub id with any revision."""
         if self.config.name is not None:
             return self.config.name
-        if self.model.in_memory:
+        if self.model.in_memory or isinstance(self.model, ServedModel):
             return self.model.label
         if not self.model.commit:
             return os.path.normpath(self.config.model)
@@ -138,6 +146,8 @@ class Models:
             key = files.key | {"trust_remote_code": trust, "libraries": tokenizer_libraries()}
             source = NamedTokenizer(files.value.name, files.value.commit, trust, key, **asdict(settings))
             return External(source, key, files.files)
+        if isinstance(model, ServedModel):
+            raise UserError(f"{model.name} gives no tokenizer. Set `tokenizer` to the hub id or folder of its model.")
         if settings != tokenizer.Settings():
             raise UserError(
                 f"slow_tokenizer and recipes need a tokenizer's files, which {model.label} lacks. {NAME_THE_ORIGINAL}"
@@ -149,16 +159,23 @@ class Models:
         return External(GgufTokenizer(model.file), model.tokenizer_key() | {"libraries": tokenizer_libraries()})
 
     def _holder_of_tokenizer(self) -> NamedModel:
-        """`tokenizer`, else the model. A GGUF file only describes its tokenizer, so its reference's comes first."""
+        """`tokenizer`, else the model. For a GGUF file or a server, the reference's tokenizer comes first."""
         config = self.config
         if config.tokenizer not in (None, config.model):
             return look_up(str(config.tokenizer), None, self.pins)
         model = look_up(config.model, config.revision, self.pins, is_scored=self.objects.model is None)
-        if not isinstance(model, GgufModel) or config.tokenizer or self.objects.model is not None:
+        if isinstance(model, Checkpoint) or config.tokenizer or self.objects.model is not None:
             return model
         if isinstance(self.reference, GgufModel):
             return self.reference
-        return self.with_tokenizer(self.reference) or model
+        return self.with_tokenizer(self.reference) or self._loaded_by(model) or model
+
+    def _loaded_by(self, model: Model) -> Checkpoint | None:
+        """The checkpoint that a server loaded, if this machine can find it too."""
+        if isinstance(model, ServedModel) and model.root and not is_url(model.root):
+            with suppress(UserError):
+                return self.with_tokenizer(look_up(model.root, None, self.pins))
+        return None
 
     def _tokenizer_in_memory_serves(self, settings: tokenizer.Settings) -> bool:
         """Whether the tokenizer in memory matches the settings. If not, a tokenizer is built from its files."""

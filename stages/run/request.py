@@ -34,7 +34,7 @@ class Output:
     record: str  # the path of its entry in the run-cache
     counts: dict[str, Any]
     warnings: list[str]
-    evaluation: dict[str, Any] | None = None  # the `folder` of the evaluation in it, its `labels`, and `is_kept`
+    evaluation: dict[str, Any] | None = None  # its evaluation's `folder`, `labels`, `is_cached` and `is_kept`
     result: Result | None = None  # that evaluation, once the request has kept it
 
     @property
@@ -57,8 +57,10 @@ class Request:
     into: Path | None = None  # a folder that is made to hold the output's files too
     # Compute the stage again even if it is cached. Unless this is "step", an evaluation's models run again too.
     force: bool | Literal["step"] = False
+    ahead_of: str | None = None  # a later stage that will be made too, and whose refusals come first
     holds_result: bool = False  # the caller takes only the result of an evaluation, and not its folder
     forced: set[str] = field(default_factory=set)  # the keys that were computed again already, as in a sweep
+    needed_references: set[str] | None = None  # shared by a sweep, which tries only one model for each
 
     def make(self, stage: str) -> list[Output]:
         """Make a stage such as `chunk`, or a step such as `chunk@train`, and whatever it lacks upstream.
@@ -75,7 +77,8 @@ class Request:
                 copy = temporary.path if temporary else tempfile.mkdtemp(dir=folder_until_exit().path)
                 return str(shutil.copytree(folder, copy, dirs_exist_ok=True))
 
-            steps = build.make(stage, self.forced if self.force else None, with_models=self.force != "step")
+            forced = self.forced if self.force else None
+            steps = build.make(stage, forced, with_models=self.force != "step", ahead_of=self.ahead_of)
             if self.into:
                 build.check_out(steps[-1], self.into)
             outputs = [build.output(step) for step in steps if self.wants_files]
@@ -87,9 +90,8 @@ class Request:
 
         if self.force is True:
             forget_all(self._state)
-        outputs = [
-            Output(**fields) for fields in self.ask(["make", stage, self.wants_files], make_outputs, self._are_intact)
-        ]
+        name = ["make", stage, self.wants_files, self.ahead_of]
+        outputs = [Output(**fields) for fields in self.ask(name, make_outputs, self._are_intact)]
         outputs = [self.finish(output, temporary) for output in outputs]
         for message in dict.fromkeys(message for output in outputs for message in output.warnings if self.warns):
             warn(message)
@@ -120,6 +122,7 @@ class Request:
             store=Store.private(self.private_cache) if self.private_cache else None,
             quiet=self.quiet,
             is_strict=self.is_strict,
+            needed_references=self.needed_references,
         )
 
     def finish(self, output: Output, temporary: TemporaryFolder | None = None) -> Output:
@@ -133,6 +136,8 @@ class Request:
         result = Result.of_folder(location, output.evaluation["labels"])
         if output.evaluation["is_kept"]:
             result = kept.keep(kept.open_store(self.home), result)
+            if output.step == "evaluate" and not output.evaluation["is_cached"]:  # its own folder is temporary
+                output = replace(output, path=str(result.folder))
         leaks = result.notes[len(result.own_notes) :]
         return replace(output, result=result, warnings=output.warnings + leaks)
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stages.config.schema import Config
+from stages.config.schema import Config, bytes_in
 from stages.messages import LoadError, UserError, say, say_if_verbose
 from stages.pipeline.records import Runtime
 from stages.run.graph import Input, Step, required_files
@@ -84,6 +84,18 @@ class Runner:
         self.ran_in_caller.add(step)
         return self._compute(step, inputs, Process.CALLER, force)
 
+    def try_model(self, step: Step) -> None:
+        """Start the model of a step that scores it, and stop it again. This needs no reference."""
+        model, chunk = step.externals["model"].value, next(one for one in step.inputs if one.name == "chunk")
+        arguments = (step.settings, model, self.open_input(chunk), self._runtime(self.temporary, None, ""))
+        process = Process.CALLER if self.config.executor == "ray" else process_for(model)
+        try:
+            run_in(process, step.module.try_model, *arguments)
+        except (LoadError, ImportError):
+            if process is Process.CALLER or is_clean():
+                raise
+            step.module.try_model(*arguments)
+
     def _process_for(self, step: Step, inputs: Any) -> Process:
         """On Ray, the work is done in Ray's own workers, and this process may be connected to the cluster."""
         if inputs is None or (self.config.executor == "ray" and "model" in step.externals):
@@ -129,10 +141,7 @@ class Runner:
                 say(f"A clean process could not load what {step.name} needs. Trying in this one, without the cache.")
             elif step.name not in self.quiet:
                 say_if_verbose(f"Running {step.name}")
-            executor = Executor(self.config.executor, self.config.workers, work / "parts")
-            md5 = partial(store.digests.of, finished=True)
-            files = (store.digests.link, md5, store.digests.remember)
-            runtime = Runtime(executor, self.config.device, self.config.batch_size, *files, step.title)
+            runtime = self._runtime(store, work / "parts", step.title)
             try:
                 counts = run_in(process, step.module.run, step.settings, inputs, out, runtime)
             finally:
@@ -145,6 +154,12 @@ class Runner:
             "versions": {name: library_version(name) for name in step.module.LIBRARIES},
         }
         return write_manifest(out, store.digests, manifest)
+
+    def _runtime(self, store: Store, checkpoints: Path | None, title: str) -> Runtime:
+        config, files = self.config, store.digests
+        executor = Executor(config.executor, config.workers, checkpoints)
+        how = (config.device, config.batch_size, bytes_in(config.max_memory))
+        return Runtime(executor, *how, files.link, partial(files.of, finished=True), files.remember, title)
 
     def _check_files_are_unchanged(self, step: Step, work: Path) -> None:
         """Fail if an input file changed during the run, and delete the checkpoints, which may hold either content."""

@@ -7,12 +7,14 @@ from stages.config.overrides import Overrides, flat_entries
 from stages.config.schema import KEYS, Config
 from stages.corpus.sources import OWN_DATA
 from stages.messages import UserError
+from stages.models.checkpoint import Adapter, Checkpoint
 from stages.models.gguf import GgufModel
 from stages.run import stage_settings
 from stages.run.datasets import dataset_of
 from stages.run.graph import Step
 from stages.run.models import Models
 from stages.run.runner import Runner
+from stages.scoring.run_options import LLAMA_ENGINES
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.frozen import Frozen
 from stages.util.keys import STAGE_ORDER
@@ -62,6 +64,7 @@ _NEEDS: dict[str, tuple[Callable[[Config, str], object], str]] = {
 }
 Reasons = Iterator[tuple[str, str]]  # a key, and why it is not read
 
+_ENGINE_NAMES: dict[str | None, str] = {**dict.fromkeys(LLAMA_ENGINES, "llama.cpp"), "mlx": "MLX", "vllm": "vLLM"}
 _HOLD_OUT = ("validation_share", "split_seed", "split_by_content")
 _NOT_FOR = {"chat": ("separator",), "ids": ("separator", "detokenizer", "specials_as_text")}
 _KINDS = {"chat": "conversations, which their template ends", "ids": "ids"}
@@ -125,10 +128,22 @@ def by_models(models: Models) -> Reasons:
     if config.engine and not any(isinstance(model, GgufModel) for model in both.values()):
         yield "engine", "it is for GGUF files"
     runs = [options for options in (models.options, models.reference_options) if options]
-    if config.dtype not in (None, "auto") and all(options.engine == "llama_cpp" for options in runs):
-        yield "dtype", "llama.cpp runs a file in the file's own types; engine=transformers takes a dtype"
-    if config.batch_size not in (None, 1) and all(options.engine == "llama_cpp" for options in runs):
-        yield "batch_size", "llama.cpp runs one window at a time"
+    engines = {options.engine for options in runs}
+    if config.kv_cache not in (None, KEYS["kv_cache"].default) and models.options.engine not in LLAMA_ENGINES:
+        yield "kv_cache", "it is for a GGUF file under engine=llama_cpp or llama_server, and never for the reference"
+    if config.dtype not in (None, "auto") and not engines & {None, "transformers"}:
+        advice = "; engine=transformers takes a dtype" if engines <= set(LLAMA_ENGINES) else ""
+        yield "dtype", f"{_ENGINE_NAMES[models.options.engine]} runs a model in the model's own types{advice}"
+    if config.batch_size not in (None, 1) and engines <= {*LLAMA_ENGINES, "mlx"}:
+        yield "batch_size", f"{_ENGINE_NAMES[models.options.engine]} runs one window at a time"
+    if config.logits == "model" and engines == {"llama_server"}:
+        yield "logits", "under engine=llama_server the head is always taken in float32"
+    if config.device and engines == {"vllm"}:
+        yield "device", "a server has its own"
+    if config.max_memory and not any(type(model) in (Checkpoint, Adapter) for model in both.values()):
+        yield "max_memory", "only a checkpoint that transformers loads can run layer by layer"
+    if config.max_memory and config.device == "auto":
+        yield "max_memory", "device=auto fills every device"
     for key, model in both.items():
         if config.value(key) not in (None, "main") and model and not model.in_memory and not model.commit:
             yield key, f"{model.label} is not on the hub"

@@ -67,9 +67,14 @@ class Head:
 
 
 def losses(
-    head: Head, states: Tensor, targets: Tensor, accuracy: bool, route: type[Softmax] = Softmax
+    head: Head,
+    states: Tensor,
+    targets: Tensor,
+    accuracy: bool,
+    route: type[Softmax] = Softmax,
+    choices: Tensor | None = None,
 ) -> Iterator[dict[str, Tensor]]:
-    """`nll`, and `correct` if asked, for successive runs of the positions."""
+    """`nll`, and `correct` if asked, for successive runs of the positions. `agree` compares with `choices`."""
     for rows, edges in _tiles(states, head):
         softmax = route(targets[rows], accuracy)
         for start, block in zip(edges, head.blocks(states[rows], edges), strict=False):
@@ -77,6 +82,8 @@ def losses(
         arrays = {"nll": softmax.nll}
         if softmax.best is not None:
             arrays["correct"] = softmax.best == targets[rows]
+            if choices is not None:
+                arrays["agree"] = softmax.best == choices[rows]
         yield arrays
 
 

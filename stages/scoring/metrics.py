@@ -193,7 +193,8 @@ def summarize(
         columns["excess"] = columns["nll"] - columns["reference_nll"]
         rates["reference_perplexity"] = _Rate("reference_nll", unit, np.exp)
         rates["perplexity_ratio"] = _Rate("excess", unit, np.exp, bounds=(-math.inf, math.inf))
-        rates["kl_divergence"] = _Rate("kl", "token")
+        if "kl" in arrays:
+            rates["kl_divergence"] = _Rate("kl", "token")
         rates["top1_agreement"] = _Rate("agree", "token", bounds=(0, 1))
 
     group = np.unique(plan.group, return_inverse=True)[1]

@@ -20,13 +20,15 @@ from typing_extensions import Self
 
 from stages.messages import UserError, in_units, is_verbose, say
 from stages.scoring.devices import upload
-from stages.scoring.head import Head
+from stages.scoring.head import Head, losses
+from stages.scoring.session import Job
 from stages.util.executor import Arrays
 from stages.util.files import read_json
 from stages.windows.plan import Plan
 
 _WORTH_SAYING = 10**9  # bytes
 FIRST_READ = 1 << 26  # bytes
+_AT_ONCE = 1024  # tokens
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,24 @@ class Reference:
         if not (self.folder / name).exists():
             return None
         return as_tensor(np.load(self.folder / name, mmap_mode="c")).to(device)
+
+
+class ReferenceLosses:
+    """What a reference says of the tokens, beside a model that gives only its first choices."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.reference
+        self._reference = Reference.open(job.reference, job.plan)
+        self._head = self._reference.head(torch.device("cpu"))
+
+    def beside(self, tokens: np.ndarray, targets: np.ndarray, choices: np.ndarray) -> Arrays:
+        reader = self._reference.reader(tokens)
+        pieces: list[dict[str, Tensor]] = []
+        for span in (slice(first, min(first + _AT_ONCE, len(tokens))) for first in range(0, len(tokens), _AT_ONCE)):
+            states, chosen = reader.take(span, torch.device("cpu")), torch.from_numpy(choices[span])
+            pieces += losses(self._head, states, torch.from_numpy(targets[span]), True, choices=chosen)
+        names = {"nll": "reference_nll", "correct": "reference_correct", "agree": "agree"}
+        return {ours: torch.cat([piece[name] for piece in pieces]).numpy() for name, ours in names.items()}
 
 
 def write_head(out: Path, plan: Plan, head: dict[str, Any], matrices: Arrays) -> None:

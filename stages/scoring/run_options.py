@@ -7,9 +7,13 @@ printed command are all derived from these fields.
 from dataclasses import dataclass, fields
 from typing import Any
 
+from stages.messages import UserError
 from stages.util.keys import key
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
+GGUF_ENGINES = ("llama_cpp", "llama_server", "transformers")
+LLAMA_ENGINES = GGUF_ENGINES[:2]
+CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 
 
 @dataclass(kw_only=True)
@@ -32,10 +36,16 @@ class RunOptions:
     )
     engine: str | None = key(
         None,
-        "What runs a GGUF file; null is llama_cpp if it is installed",
-        choices=("llama_cpp", "transformers"),
+        "What runs a GGUF file; null is the first that is installed",
+        choices=GGUF_ENGINES,
         role="eval",
         stage="reference",
+    )
+    kv_cache: str | None = key(
+        "f16",
+        "llama.cpp's cache type for the model, as q8_0, or as q8_0/q4_0 for keys and values",
+        role="eval",
+        stage="score",
     )
     trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
 
@@ -45,13 +55,21 @@ class ResolvedOptions(RunOptions):
     """What will really run. No value is `auto`, and an option that does not apply to the model is None or False."""
 
     dtype: str | None = None
-    engine_build: str | None = None  # the build of llama.cpp, or the kernels of a quantized checkpoint
+    engine_build: str | None = None  # the build of the engine, or the kernels of a quantized checkpoint
     kv_cache: str | None = None
     flash_attention: bool | None = None
 
 
 OPTION_KEYS = tuple(field.name for field in fields(RunOptions))
 RESOLVED_OPTIONS = tuple(field.name for field in fields(ResolvedOptions))
+
+
+def cache_types(kv_cache: str) -> tuple[str, str]:
+    """The types of the keys and of the values."""
+    types = [name.strip().lower() for name in kv_cache.split("/")]
+    if len(types) > 2 or not set(types) <= set(CACHE_TYPES):
+        raise UserError(f"kv_cache is {kv_cache!r}; choose from {', '.join(CACHE_TYPES)}, or two of them as q8_0/q4_0.")
+    return types[0], types[-1]
 
 
 def of_reference(values: dict[str, Any]) -> dict[str, Any]:

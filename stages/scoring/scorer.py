@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,9 @@ _on_ray_worker: dict[str, Session] = {}  # the session of the workload that this
 
 
 class Scorable(Protocol):
-    in_memory: bool  # if not, a Ray worker is sent the model, and loads the weights itself
+    @property
+    def runs_on_ray(self) -> bool:
+        """Whether a Ray worker may be sent the model, and load the weights itself."""
 
     def start(self, job: Job) -> Session: ...
 
@@ -33,30 +36,37 @@ class Scores:
     facts: dict[str, Any]  # the fields of `RunFacts`
 
 
+def try_model(model: Scorable, job: Job, executor: Executor) -> None:
+    """Start the model and stop it again, which raises whatever would refuse it."""
+    with closing(_Workload(model, job, executor)) as workload:
+        workload.once(lambda session: {})
+
+
 def score(model: Scorable, job: Job, executor: Executor) -> Scores:
-    workload = _Workload(model, job, executor)
     arrays: Arrays = {}
-    for windows, part in workload.run(lambda session, windows: session.score(windows)):
-        if not arrays:
-            arrays = {name: np.empty(job.plan.scored.sum(), values.dtype) for name, values in part.items()}
-        indices = batches.token_indices(job.plan, windows)
-        for name, values in part.items():
-            arrays[name][indices] = values
+    with closing(_Workload(model, job, executor)) as workload:
+        for windows, part in workload.run(lambda session, windows: session.score(windows)):
+            if not arrays:
+                arrays = {name: np.empty(job.plan.scored.sum(), values.dtype) for name, values in part.items()}
+            indices = batches.token_indices(job.plan, windows)
+            for name, values in part.items():
+                arrays[name][indices] = values
     return Scores(arrays, workload.facts)
 
 
 def write_reference(model: Scorable, job: Job, executor: Executor, out: Path) -> dict[str, Any]:
     """Write the folder that `Job.reference` names, and return the run's facts."""
-    workload = _Workload(model, job, executor)
-    exported = workload.once(lambda session: session.export_head())
-    head = json.loads(exported.pop("head").item())
-    write_head(out, job.plan, head, exported)
-    max_tokens = None if exported else LOGITS_PER_PART // head["width"]
-    parts = workload.run(lambda session, windows: {"states": session.states(windows)}, max_tokens)
-    with (out / "states.npy").open("wb") as file, in_background() as start:
-        writer = StatesWriter(file, job.plan)
-        for windows, part in parts:
-            start(writer.write, windows, part["states"])
+    with closing(_Workload(model, job, executor)) as workload:
+        exported = workload.once(lambda session: session.export_head())
+        head = json.loads(exported.pop("head").item())
+        write_head(out, job.plan, head, exported)
+        max_tokens = None if exported else LOGITS_PER_PART // head["width"]
+        exported.clear()  # the head may be as large as a layer
+        parts = workload.run(lambda session, windows: {"states": session.states(windows)}, max_tokens)
+        with (out / "states.npy").open("wb") as file, in_background() as start:
+            writer = StatesWriter(file, job.plan)
+            for windows, part in parts:
+                start(writer.write, windows, part["states"])
     (out / "facts.json").write_text(json.dumps(workload.facts, indent=1) + "\n")
     return workload.facts
 
@@ -68,7 +78,7 @@ class _Workload:
         self._model, self._job, self._order = model, job, batches.longest_first(job.plan)
         if not len(self._order):
             raise UserError("There is no token to score. Use a longer text, or a larger `limit`.")
-        self._executor = replace(executor, kind="local") if model.in_memory else executor
+        self._executor = executor if model.runs_on_ray else replace(executor, kind="local")
         self._name = uuid.uuid4().hex
         self._sessions: dict[str, Session] | None = {}
         self.facts: dict[str, Any] = {}  # set by `run`
@@ -76,6 +86,10 @@ class _Workload:
     def __getstate__(self) -> dict[str, Any]:
         """A Ray worker unpickles a new workload for each part, so it keeps its session in `_on_ray_worker`."""
         return vars(self) | {"_sessions": None}
+
+    def close(self) -> None:
+        for session in (self._sessions or {}).values():
+            session.close()
 
     def once(self, work: Callable[[Session], Arrays], keep_as: str | None = None) -> Arrays:
         """Run `work` in a process that also runs the parts. With `keep_as`, a resumed run reuses the result."""

@@ -24,6 +24,7 @@ class Job:
     options: ResolvedOptions = field(default_factory=ResolvedOptions)
     device: str | None = None  # None: CUDA if present; "auto": every GPU, then RAM, then disk
     batch_size: int | None = None
+    max_memory: int | None = None  # bytes that the model may take on its device; None for what is free
     accuracy: bool = False  # whether to record if each token was the model's first choice
     reference: Path | None = None  # the folder that `write_reference` wrote
     title: str = "Scoring"  # of the progress bar
@@ -63,6 +64,9 @@ class Session(ABC):
     def states(self, windows: np.ndarray) -> np.ndarray:
         """A row for each scored token, for a model that serves as the reference."""
         raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027 (most kinds start nothing)
+        """Stop any program that the session started."""
 
 
 def check_vocabulary(model_size: int, tokenizer_size: int, largest_id: int) -> None:

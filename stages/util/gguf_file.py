@@ -22,7 +22,6 @@ PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _NORMAL_TOKEN = 1
-_FLOAT32_TENSOR = 0
 _ROPE_TABLES = ("rope_freqs", "rope_factors")  # a checkpoint has these in its config, so they are no weights
 
 
@@ -128,12 +127,17 @@ class Gguf:
         pairs = zip(tokens, kinds, strict=False)
         return {index: token for index, (token, kind) in enumerate(pairs) if kind == _NORMAL_TOKEN}
 
-    def floats(self, name: str) -> np.ndarray | None:
-        """The values of the float32 tensor of this name, if there is one."""
+    def values(self, name: str) -> np.ndarray | None:
+        """The tensor of this name in float32, if there is one."""
+        from gguf import GGMLQuantizationType, dequantize
+
         for path, header in zip(self.paths, self.headers, strict=True):
-            for tensor in header.tensors:
-                if (tensor.name, tensor.kind) == (name, _FLOAT32_TENSOR):
-                    return np.fromfile(path, "<f4", tensor.elements, offset=header.data_start + tensor.offset)
+            for tensor in (tensor for tensor in header.tensors if tensor.name == name):
+                packed = np.fromfile(path, np.uint8, tensor.size, offset=header.data_start + tensor.offset)
+                try:
+                    return dequantize(packed.reshape(*tensor.shape[:0:-1], -1), GGMLQuantizationType(tensor.kind))
+                except (ValueError, NotImplementedError):
+                    raise UserError(f"The `gguf` package cannot unpack {name} of {path}. Upgrade it.") from None
         return None
 
     def check_is_causal_model(self) -> None:

@@ -1,5 +1,6 @@
 """Every difference between the supported versions of other libraries. The rest of the package asks for no version."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -31,7 +32,7 @@ def _is_at_least(name: str, *wanted: int) -> bool:
 
 def default_engine() -> str:
     """The engine that runs a GGUF file unless the user chooses one."""
-    return "llama_cpp" if find_spec("llama_cpp") else "transformers"
+    return "llama_cpp" if find_spec("llama_cpp") else "llama_server" if shutil.which("llama-server") else "transformers"
 
 
 def has_slow_tokenizers() -> bool:
@@ -140,7 +141,7 @@ def arrow_string_types() -> list[Any]:
     return [getattr(pa, name)() for name in ("string", "large_string", "string_view") if hasattr(pa, name)]
 
 
-def free_memory() -> int:
+def available_memory() -> int:
     """The bytes that are available, within the limit of a container or a Slurm job if there is one."""
     import psutil
 

@@ -4,12 +4,19 @@ import re
 import shutil
 import subprocess
 
+import pytest
+
 from tests.projects import command
 from tests.scoring.ggufs import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TYPES = ("Q8_0", "Q4_K_M", "IQ3_M")  # the last is made with an importance matrix
 ARE_INSTALLED = all(map(shutil.which, ("llama-quantize", "llama-imatrix", "llama-perplexity")))
+NEEDS_SERVER = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server on the PATH")
+LLAMA_ENGINES = [
+    pytest.param("llama_cpp", marks=pytest.mark.runtimes),
+    pytest.param("llama_server", marks=NEEDS_SERVER),
+]
 
 
 def run(*words):

@@ -18,6 +18,7 @@ from stages.messages import DataWarning
 from stages.models.gguf import files_of_type
 from stages.util.gguf_file import Gguf
 from tests.corpus.hub import Hub
+from tests.models.llama_programs import LLAMA_ENGINES
 from tests.models.plain import evaluate, own_kl, own_nll
 from tests.projects import perplexity_in, prose, ran, run_here, shell, words_of, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
@@ -25,10 +26,10 @@ from tests.scoring.tiny import FAMILIES, tiny
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore:The tokenizer is rebuilt")]
 # llama.cpp keeps its KV cache in half precision, and rounds activations to meet quantized weights.
-TOLERANCE = {"transformers": 1e-4, "llama_cpp": 0.05}
+TOLERANCE = {"transformers": 1e-4, "llama_cpp": 0.05, "llama_server": 0.05}
 
 
-@pytest.fixture(params=["transformers", pytest.param("llama_cpp", marks=pytest.mark.runtimes)])
+@pytest.fixture(params=["transformers", *LLAMA_ENGINES])
 def engine(request):
     return request.param
 
@@ -49,7 +50,7 @@ def test_a_file_scores_as_the_weights_that_it_holds(engine, kind):
     assert result.kl_divergence == pytest.approx(own_kl(unpacked, original), abs=TOLERANCE[engine] / 10)
     assert (result.size_bytes, result.parameters) == (tensor_bytes("a.gguf"), original.num_parameters())
     assert result.bits_per_weight == 8 * result.size_bytes / result.parameters
-    assert result.settings["kv_cache"] == ("f16" if engine == "llama_cpp" else None)
+    assert result.settings["kv_cache"] == (None if engine == "transformers" else "f16")
     assert perplexity_in(run_here("evaluate", *words_of(result.command))) == result.perplexity
     assert f"engine={engine}" in result.command
 

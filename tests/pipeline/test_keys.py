@@ -102,7 +102,9 @@ CASES = {
     "dtype": ({}, "bfloat16"),
     "reference_dtype": ({"reference": "sibling"}, "bfloat16"),
     "logits": ({"dtype": "bfloat16"}, "model"),
-    "engine": ({"model": "model.gguf", "tokenizer": "original", "engine": "transformers"}, "llama_cpp"),
+    "engine": ({"model": "model.gguf", "tokenizer": "original", "engine": "transformers"}, "llama_server"),
+    "kv_cache": ({"model": "model.gguf", "tokenizer": "original", "engine": "llama_server"}, "bf16"),
+    "max_memory": ({}, "1GB"),
     "role": ({}, "eval"),
     "device": ({}, "cpu"),
     "batch_size": ({}, 3),
@@ -209,14 +211,18 @@ def before_and_after(key):
     return settings, settings | {key: value}
 
 
+def skip_without_llama_server(key):
+    if key in ("engine", "kv_cache") and not shutil.which("llama-server"):
+        pytest.skip("needs llama-server on the PATH")
+
+
 def test_every_key_has_a_case():
     assert set(CASES) == set(KEYS)
 
 
 @pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is Kind.DEFINING and key not in REFUSED])
 def test_a_defining_key_changes_the_definition_and_the_result(study, key, steps):
-    if key == "engine":
-        pytest.importorskip("llama_cpp")
+    skip_without_llama_server(key)
     before, after = before_and_after(key)
     if key.startswith("eval_dataset.") and key in CALIBRATION_ONLY:  # the same mapping may be given for both roles
         assert evaluation(before) == evaluation(after) and steps().count("score") <= 1
@@ -245,8 +251,7 @@ def test_a_label_or_a_way_of_running_loads_no_model(study, key, steps):
 @pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is Kind.DEFINING])
 def test_a_given_key_changes_its_request_or_is_refused(study, key, stage):
     before, after = before_and_after(key)
-    if key == "engine" and stage == "evaluate":
-        pytest.importorskip("llama_cpp")
+    skip_without_llama_server(key)
 
     def outcome(params, given):
         folder = replace(request_from(given), params=from_python(params), is_strict=True).make(stage)[-1].folder

@@ -37,10 +37,10 @@ def test_a_sweep_loads_each_model_once_and_prints_in_the_order_given(loads, caps
     Path("original/config.json").write_text(Path("model/config.json").read_text() + "\n")
     words = ["-m", "seqlen=16,32", "model=model,sibling", "protocol=gptq,sliding", "reference=original"]
     run_here("evaluate", *words)
-    assert loads == ["original", "model", "sibling"]
+    assert loads == ["model", "original", "model", "sibling"]  # the first is tried before the reference runs
     folders = capsys.readouterr().out.split()
     run_here("evaluate", *words)
-    assert len(loads) == 3 and capsys.readouterr().out.split() == folders
+    assert len(loads) == 4 and capsys.readouterr().out.split() == folders
     combinations = itertools.product((16, 32), ("model", "sibling"), ("gptq", "sliding"))
     for folder, (seqlen, model, protocol) in zip(folders, combinations, strict=True):
         alone = stages.build("evaluate", **settings | {"model": model, "seqlen": seqlen, "protocol": protocol})
@@ -49,13 +49,13 @@ def test_a_sweep_loads_each_model_once_and_prints_in_the_order_given(loads, caps
 
 def test_a_reference_that_is_also_a_model_is_loaded_once(loads):
     run_here("report", "-m", "seqlen=16,32", "model=model,sibling", "reference=sibling")
-    assert loads == ["sibling", "model"]
+    assert loads == ["model", "sibling", "model"]
 
 
 def test_a_reference_that_fails_fails_only_its_own_runs(loads, capsys):
     with pytest.raises(SystemExit, match="1 of 2 runs failed"):
         run_here("evaluate", "-m", "reference=stranger,sibling")
-    assert loads == ["sibling", "model"] and "does not match the reference" in capsys.readouterr().err
+    assert loads == ["model", "sibling", "model"] and "does not match the reference" in capsys.readouterr().err
 
 
 def test_a_folder_that_is_written_anew_during_a_sweep_is_loaded_again(loads, monkeypatch, settings):

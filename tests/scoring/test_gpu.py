@@ -34,6 +34,15 @@ def test_a_checkpoint_keeps_its_dtype_on_a_gpu(device, tmp_path):
     assert scores.arrays["nll"].mean() == pytest.approx(plain_nll(model.cuda()).mean(), abs=2e-2)
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_large_checkpoint_runs_layer_by_layer_on_a_gpu(tied, tmp_path, capsys):
+    model = tiny(num_hidden_layers=6, tie_word_embeddings=tied)
+    model.save_pretrained(tmp_path)
+    scores = run(checkpoint(tmp_path), max_memory=sum(weight.nbytes for weight in model.parameters()) // 2)
+    assert scores.facts["device"] == "cuda" and "layer by layer" in capsys.readouterr().err
+    assert_allclose(scores.arrays["nll"], plain_nll(model), atol=2e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_half_precision_head_gives_float32_logits(dtype):
     states, weight = torch.randn(2, 300, 256, generator=torch.Generator().manual_seed(0)).to(dtype)

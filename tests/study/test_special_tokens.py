@@ -103,7 +103,7 @@ def test_masked_ids_and_padding_are_not_scored(form, protocol):
 
 def test_a_draw_that_does_not_fit_in_memory_is_refused(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(stages.UserError, match="about 5.10 GB of memory"):
-        patch.setattr("stages.pipeline.sample.free_memory", lambda: 2_400_000_000)
+        patch.setattr("stages.pipeline.sample.available_memory", lambda: 2_400_000_000)
         stages.calibration(Path("corpus"), "llama", 1_000_000, 512)
     used, limits = int(Path("/proc/self/statm").read_text().split()[0]) * 4096, resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + 2**31, limits[1]))

@@ -40,6 +40,11 @@ REQUESTS = [
     *((["chunk@train"], {"dataset": ROWS, "chunker": name}) for name in ("documents", "mistral_indexed", "glm")),
     (["sample"], {"dataset": {"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}}),
 ]
+OPTIONAL_ENGINES = {
+    "llama_cpp": ["llama.py", "llama_library.py"],
+    "llama_server": ["llama_server.py", "llama_program.py"],
+    "mlx": ["mlx.py", "mlx_session.py"],
+}
 # These hold versions of libraries or stages, or are drawn by one.
 NOT_COMPARED = ("manifest.json", "report.html", "results.csv")
 
@@ -104,9 +109,10 @@ def are_equal(found, recorded):
     return all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(found["sums"], recorded["sums"], strict=True))
 
 
-def llama_code():
-    """A digest of the code that only the `llama_cpp` engine runs."""
-    trees = [ast.parse(path.read_bytes()) for path in sorted(ROOT.glob("stages/models/llama*.py"))]
+def own_code(name):
+    """A digest of the code that only this output's engine runs."""
+    files = OPTIONAL_ENGINES[name.rpartition(" ")[2]]
+    trees = [ast.parse((ROOT / "stages/models" / file).read_bytes()) for file in files]
     return hashlib.sha256(canonical_form(trees).encode()).hexdigest()[:16]
 
 
@@ -120,7 +126,7 @@ def needs_new_version(versions, golden, outputs):
         stage = name.partition(":")[0]
         if stage not in versions or versions[stage]["version"] != recorded["version"]:
             continue
-        is_same = are_equal(outputs[name], recorded) if name in outputs else recorded["code"] == llama_code()
+        is_same = are_equal(outputs[name], recorded) if name in outputs else recorded["code"] == own_code(name)
         if not is_same and versions[stage]["digest"] != current_digest(stage):
             changed.append(name)
     return changed
@@ -132,14 +138,16 @@ def main():
         outputs = stage_outputs(Path(folder))
     if changed := needs_new_version(versions, golden, outputs):
         if unchecked := [name for name in changed if name not in outputs]:
-            sys.exit(f"{unchecked[0]} needs llama-cpp-python: run .venv-runtimes/bin/python -m tests.versions.golden")
+            sys.exit(
+                f"{unchecked[0]} needs its engine. .venv-runtimes has llama_cpp; llama-server must be on the PATH."
+            )
         sys.exit(f"These outputs have changed: {', '.join(changed)}. Raise their stages' versions in {VERSIONS_FILE}.")
     for name, found in outputs.items():
         if name not in golden or not are_equal(found, golden[name]):
             print(f"Recorded new golden outputs of {name}.")
             golden[name] = found
-        if name.endswith("llama_cpp"):
-            golden[name]["code"] = llama_code()
+        if name.endswith(tuple(OPTIONAL_ENGINES)):
+            golden[name]["code"] = own_code(name)
     for stage, entry in versions.items():
         entry["digest"] = current_digest(stage)
         for name in (name for name in golden if name.partition(":")[0] == stage):

@@ -1,5 +1,7 @@
 """Golden outputs of each kind of model, as the model and as the reference. The weights come from NumPy's generator."""
 
+import shutil
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,10 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import stages
+from tests.models.vllm_server import Server
 from tests.scoring.ggufs import convert, write_llama
 
 # The last bits of these depend on the CPU and on the build.
-TOLERANCES = {"bfloat16": 2e-2, "llama_cpp": 2e-3}
+TOLERANCES = {"bfloat16": 2e-2, "llama_cpp": 2e-3, "llama_server": 2e-3}
 
 
 def seeded(model, seed):
@@ -36,24 +39,40 @@ def kinds():
     found = {
         "checkpoint": ("llama", {}),
         "bfloat16": ("llama", {"dtype": "bfloat16"}),
+        "by layer": ("llama", {"max_memory": "300kB"}),
         "adapter": ("adapter", {}),
         "unpacked GGUF": ("Q8_0.gguf", {"engine": "transformers"}),
         "module": (module, {}),
         "function": (lambda ids: module(torch.from_numpy(ids)).logits, {}),
     }
-    return found | ({"llama_cpp": ("F32.gguf", {"engine": "llama_cpp"})} if find_spec("llama_cpp") else {})
+    if find_spec("llama_cpp"):
+        found["llama_cpp"] = ("F32.gguf", {"engine": "llama_cpp"})
+    if shutil.which("llama-server"):
+        found["llama_server"] = ("F32.gguf", {"engine": "llama_server"})
+    if find_spec("mlx_lm"):
+        import_module("mlx_lm").convert("llama", "mlx", quantize=True, q_group_size=32)
+        found["mlx"] = ("mlx", {})
+    return found
 
 
 def kind_outputs(dataset):
     outputs = {}
     for kind, (model, settings) in kinds().items():
-        for stage, scored, reference in (("score", model, "other"), ("reference", "other", model)):
-            settings |= {"reference": reference, "protocol": "sliding", "seqlen": 32, "limit": 12, "device": "cpu"}
-            result = stages.perplexity(scored, "llama", dataset, **settings)
-            arrays = [np.load(result.folder / f"{name}.npy") for name in ("nll", "reference_nll", "kl")]
-            outputs[f"{stage}: {kind}"] = {
-                "exact": repr([result.tokens_scored, result.size_bytes, result.reference_size_bytes]),
-                "sums": [float(f"{(array * (1 + np.arange(len(array)) % 7)).sum():.7g}") for array in arrays],
-                "tolerance": TOLERANCES.get(kind, 2e-5),
-            }
+        outputs[f"score: {kind}"] = _outputs(kind, model, dataset, reference="other", **settings)
+        outputs[f"reference: {kind}"] = _outputs(kind, "other", dataset, reference=model, **settings)
+    with Server("llama") as server:
+        outputs["score: served"] = _outputs("served", server.url, dataset, reference="other")
     return outputs
+
+
+def _outputs(kind, model, dataset, **settings):
+    result = stages.perplexity(
+        model, "llama", dataset, protocol="sliding", seqlen=32, limit=12, device="cpu", **settings
+    )
+    paths = [result.folder / f"{name}.npy" for name in ("nll", "reference_nll", "kl")]
+    arrays = [np.load(path) for path in paths if path.exists()]
+    return {
+        "exact": repr([result.tokens_scored, result.size_bytes, result.reference_size_bytes]),
+        "sums": [float(f"{(array * (1 + np.arange(len(array)) % 7)).sum():.7g}") for array in arrays],
+        "tolerance": TOLERANCES.get(kind, 2e-5),
+    }

@@ -51,7 +51,7 @@ def golden_run(tmp_path_factory):
 def test_the_golden_outputs_are_as_recorded_and_all_the_code_that_made_them_is_in_the_digests(golden_run):
     outputs, seen = golden_run
     assert [name for name, found in outputs.items() if not golden.are_equal(found, GOLDEN[name])] == []
-    assert all(name.endswith("llama_cpp") for name in GOLDEN.keys() - outputs.keys())
+    assert all(name.endswith(tuple(golden.OPTIONAL_ENGINES)) for name in GOLDEN.keys() - outputs.keys())
     assert seen.keys() == set(STAGES)
     for stage, files in seen.items():
         ours = {Path(file) for file in files if Path(file).is_relative_to(PACKAGE) and re.search(r"[^_]\.py$", file)}

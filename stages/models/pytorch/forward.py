@@ -43,9 +43,13 @@ def keeping_rope(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in model.modules():
             if any("inv_freq" in name for name in layer._buffers):
-                for state in (vars(layer), layer._buffers):
-                    stack.callback(_restore, state, dict(state))
+                restore_at_exit(stack, vars(layer), layer._buffers)
         yield
+
+
+def restore_at_exit(stack: ExitStack, *states: dict[str, Any]) -> None:
+    for state in states:
+        stack.callback(_restore, state, dict(state))
 
 
 def _restore(state: dict[str, Any], before: dict[str, Any]) -> None:

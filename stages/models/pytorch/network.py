@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from greenlet import getcurrent
 from torch import Tensor, nn
 
 from stages.messages import UserError
@@ -32,8 +33,11 @@ class Network:
         if self.output_layer is None:
             return own_logits(self.model, ids)
 
+        caller = getcurrent()  # other batches may be under way, if the model runs layer by layer
+
         def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            raise _BodyDone(inputs[0])
+            if getcurrent() is caller:
+                raise _BodyDone(inputs[0])
 
         with self.output_layer.register_forward_pre_hook(stop, prepend=True):
             try:

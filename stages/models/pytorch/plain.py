@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from stages.models.pytorch.deferred import is_ordinary
+
 # Their hooks move or record tensors, or compile the model, and change no value.
-_TRUSTED_HOOKS = ("accelerate.", "transformers.utils.", "torch._dynamo.")
+_TRUSTED_HOOKS = ("accelerate.", "transformers.utils.", "torch._dynamo.", "stages.models.pytorch.layers")
 _ORDINARY_CODE = ("torch.nn.modules.", "torch.utils.", "transformers.", "kernels.", "peft.")
 _MODEL_LIBRARIES = {"accelerate", "kernels", "peft", "torch", "transformers"}
 _THEIR_IMPORTS = {"huggingface_hub", "requests", "safetensors", "tqdm", "typing_extensions"}
@@ -51,7 +53,7 @@ def is_plain(model: nn.Module) -> bool:
             return False
         if type(layer).__module__.startswith(_QUANTIZED_LAYERS):
             return False
-    return all(type(weight) is nn.Parameter for weight in model.parameters()) and not hooks(model)
+    return all(map(is_ordinary, model.parameters())) and not hooks(model)
 
 
 def runs_only_library_code(model: nn.Module) -> bool:
@@ -82,7 +84,7 @@ def _origin(function: Any) -> str:
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and type(getattr(layer, "weight", None)) is nn.Parameter and is_plain(layer)
+    return type(layer) is nn.Linear and is_ordinary(getattr(layer, "weight", None)) and is_plain(layer)
 
 
 def package_of(function: Any) -> str:

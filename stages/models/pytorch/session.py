@@ -30,6 +30,8 @@ MAX_LOGITS = 2**28  # in a batch of a model that has to run whole
 
 
 class TorchSession(LogitsSession):
+    may_skip_positions = True
+
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None) -> None:
         keep_freed_memory()
         self.job = job
@@ -47,7 +49,7 @@ class TorchSession(LogitsSession):
         self.tail = []
         sparse = plan.scored.sum() < SPARSE * batches.input_lengths(plan).sum()
         in_float32_on_cpu = (self.facts.device, self.facts.dtype) == ("cpu", "float32")
-        if sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
+        if self.may_skip_positions and sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
             with evaluating(model):
                 self.tail = find_tail(self.network, probe)
 
@@ -60,7 +62,7 @@ class TorchSession(LogitsSession):
             transformers_version=library_version("transformers") if hasattr(model, "config") else None,
             size_bytes=size_bytes,
             parameters=count_parameters(model),
-            sparsity=sparsity(model, self.network.output_layer),
+            sparsity=self._sparsity(),
         )
         working_type = facts.dtype or str(self.network.tried.dtype).removeprefix("torch.")
         if facts.logits == "float32" and not facts.fused and "float16" in working_type:
@@ -75,6 +77,9 @@ class TorchSession(LogitsSession):
                 "so it was run on one window at a time."
             )
         return facts
+
+    def _sparsity(self) -> float | None:
+        return sparsity(self.network.model, self.network.output_layer)
 
     def _usual_batch_tokens(self) -> int:
         if self.facts.device != "cpu":
@@ -116,19 +121,28 @@ class TorchSession(LogitsSession):
 
     def _states(self, plans: list[Plan]) -> Iterator[tuple[Tensor, Tensor]]:
         """The states at scored positions. Small batches are pooled, since each use of the head reads all of it."""
-        states, targets = [], []
-        for plan in plans:
-            batch = batches.gather(self.ids, plan)
-            positions = torch.from_numpy(batch.positions)
-            with only_at(self.tail, positions), keeping_rope(self.network.model):
-                every = self.network.states(upload(torch.from_numpy(batch.inputs), self.devices[0])).flatten(0, 1)
-            states.append(every[upload(positions, every.device)].to(self.network.head_device))
+        states, targets, all_batches = [], [], [batches.gather(self.ids, plan) for plan in plans]
+        outputs = self._forward(all_batches)
+        for batch in all_batches:
+            every = next(outputs)
+            positions = upload(torch.from_numpy(batch.positions), every.device)
+            states.append(every.flatten(0, 1)[positions].to(self.network.head_device))
             targets.append(batch.targets)
             del every
-            if plan is plans[-1] or self.network.output_layer is None or sum(map(len, targets)) >= CPU_BLOCK[0] // 2:
+            is_last = batch is all_batches[-1]
+            if is_last or self.network.output_layer is None or sum(map(len, targets)) >= CPU_BLOCK[0] // 2:
                 pooled = torch.cat(states) if len(states) > 1 else states[0]
                 yield pooled, upload(torch.from_numpy(np.concatenate(targets)), self.network.head_device)
                 states, targets = [], []
+        next(outputs, None)  # lets a generator finish
+
+    def _forward(self, all_batches: list[batches.Batch]) -> Iterator[Tensor]:
+        """Each batch's states at every position."""
+        return map(self._forward_one, all_batches)
+
+    def _forward_one(self, batch: batches.Batch) -> Tensor:
+        with only_at(self.tail, torch.from_numpy(batch.positions)), keeping_rope(self.network.model):
+            return self.network.states(upload(torch.from_numpy(batch.inputs), self.devices[0]))
 
     def _back_off(self, lengths: np.ndarray, spans: list[slice]) -> None:
         sizes = [len(lengths[span]) * int(lengths[span.start]) for span in spans if len(lengths[span]) > 1]

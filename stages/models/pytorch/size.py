@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from stages.models.folder import NOT_A_WEIGHT
+from stages.models.pytorch.deferred import Deferred, is_ordinary, read
 from stages.scoring.devices import offloaded_weight
+
+ZeroCounts = dict[nn.Module, tuple[int, int] | None]  # by module, from `count_zeros`
 
 
 def stored_values(value: Any) -> Iterator[Any]:
@@ -36,7 +39,7 @@ def weight_bytes(model: nn.Module, stored_width: int | None = None) -> int | Non
     for name, value in state.items():
         if name in masks or (NOT_A_WEIGHT.search(name) and not isinstance(value, nn.Parameter)):
             continue
-        widest = stored_width if type(value) is nn.Parameter and value.is_floating_point() else None
+        widest = stored_width if is_ordinary(value) and value.is_floating_point() else None
         for tensor in stored_values(value):
             if isinstance(tensor, Tensor):
                 sizes[_identity(tensor)] = tensor.numel() * min(tensor.element_size(), widest or tensor.element_size())
@@ -68,18 +71,28 @@ def count_parameters(model: nn.Module) -> int | None:
     return sum(counts.values()) or None
 
 
-def sparsity(model: nn.Module, head: nn.Module | None) -> float | None:
+def sparsity(model: nn.Module, head: nn.Module | None, known: ZeroCounts | None = None) -> float | None:
     """The share of zeros in the linear layers and experts. None if some are packed, or have an adapter beside them."""
     zeros = total = 0
     for name, layer in model.named_modules():
-        if layer is head or isinstance(layer, nn.Embedding | nn.modules.conv._ConvNd) or name.endswith("lm_head"):
-            continue
-        for key, weight in _matrices(layer).items():
-            if type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point() or "lora_" in name:
+        if layer is not head and not name.endswith("lm_head"):
+            counts = known[layer] if known and layer in known else count_zeros(layer)
+            if counts is None or (counts[1] and "lora_" in name):
                 return None
-            weight = offloaded_weight(layer, key) if weight.is_meta else weight
-            zeros, total = zeros + _count_zeros(weight), total + weight.numel()
+            zeros, total = zeros + counts[0], total + counts[1]
     return zeros / total if total else None
+
+
+def count_zeros(layer: nn.Module) -> tuple[int, int] | None:
+    """The zeros and all the values in the module's own matrices. None if they are packed."""
+    zeros = total = 0
+    for key, weight in {} if isinstance(layer, nn.Embedding | nn.modules.conv._ConvNd) else _matrices(layer).items():
+        if not (type(weight) is Tensor or is_ordinary(weight)) or not weight.is_floating_point():
+            return None
+        dense = (offloaded_weight(layer, key) if weight.is_meta else read(weight)).detach().to_dense()
+        zeros += dense.numel() - int(torch.count_nonzero(dense.float() if dense.itemsize == 1 else dense))
+        total += dense.numel()
+    return zeros, total
 
 
 def _matrices(layer: nn.Module) -> dict[str, Any]:
@@ -89,17 +102,12 @@ def _matrices(layer: nn.Module) -> dict[str, Any]:
     return {name: weight for name, weight in layer.named_parameters(recurse=False) if weight.ndim == 3}
 
 
-def _count_zeros(weight: Tensor) -> int:
-    dense = weight.detach().to_dense()
-    return dense.numel() - int(torch.count_nonzero(dense.float() if dense.itemsize == 1 else dense))
-
-
 def _matrix_size(layer: nn.Module) -> int | None:
     """The size of a linear layer's or an embedding's matrix, however it is stored."""
     if any(_matrix_size(inner) is not None for inner in layer.children()):  # a wrapper, such as an adapter's
         return None
     weight = getattr(layer, "weight", None)
-    if type(weight) is nn.Parameter and weight.is_floating_point() and weight.ndim > 1:
+    if weight is not None and is_ordinary(weight) and weight.is_floating_point() and weight.ndim > 1:
         return weight.numel()  # pruning can leave the stated sizes out of date
     for names in (("in_features", "out_features"), ("num_embeddings", "embedding_dim")):
         rows, columns = (getattr(layer, name, None) for name in names)
@@ -114,5 +122,5 @@ def _is_packed(tensor: Tensor) -> bool:
 
 
 def _identity(tensor: Tensor) -> Any:
-    has_address = not tensor.is_meta and tensor.layout == torch.strided
+    has_address = not tensor.is_meta and not isinstance(tensor, Deferred) and tensor.layout == torch.strided
     return (tensor.device, tensor.data_ptr(), tensor.numel()) if has_address else id(tensor)
