@@ -8,7 +8,18 @@ from benchmarks.measure import CORPORA
 if not CORPORA.is_dir():
     sys.exit("The benchmarks need the real corpora. Set LMSTAGES_DATA to their folder; docs/performance.md lists them.")
 print("| Work | Peer | lmstages | The peer | Ratio | Aim | Note |\n|---|---|---|---|---|---|---|", flush=True)
-for name in ("loaders", "tokenizing", "scoring", "commands", "checkpoints", "scale", "study", "faults"):
+for name in (
+    "loaders",
+    "tokenizing",
+    "scoring",
+    "tasks",
+    "sensitivity",
+    "commands",
+    "checkpoints",
+    "scale",
+    "study",
+    "faults",
+):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
 subprocess.run([".venv-oldest/bin/python", "-m", "benchmarks.wanda"], check=True)
 subprocess.run([".venv-runtimes/bin/python", "-m", "benchmarks.llama"], check=True)

@@ -15,6 +15,8 @@ tokenizer_json: false
 no_legacy: false
 specials_as_text: null
 chat_template_kwargs: null
+replies: given
+reply_tokens: 512
 as_originals: false
 bos: null
 seqlen: null

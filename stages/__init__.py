@@ -7,7 +7,7 @@ from stages import messages
 from stages.messages import UserError
 
 if TYPE_CHECKING:
-    from stages.api import build, calibration, compare, perplexity, results, table, write_report
+    from stages.api import build, calibration, compare, perplexity, results, sensitivity, table, write_report
     from stages.compat.aqlm import get_loaders, set_seed
     from stages.compat.gptq_triton import get_dataset
 
@@ -21,6 +21,7 @@ __all__ = [
     "messages",
     "perplexity",
     "results",
+    "sensitivity",
     "set_seed",
     "table",
     "write_report",

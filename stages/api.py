@@ -18,14 +18,16 @@ from stages.result.comparison import compare
 from stages.result.overlap import Sample, with_overlaps
 from stages.result.result import Result
 from stages.run.arguments import as_python_call, is_name, request_for_role, request_from
+from stages.run.request import Request
 from stages.store.home import Home
+from stages.util.files import read_json
 from stages.windows.samplers import unpadded
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
 
-__all__ = ["Result", "build", "calibration", "compare", "perplexity", "results", "table", "write_report"]
+__all__ = ["Result", "build", "calibration", "compare", "perplexity", "results", "sensitivity", "table", "write_report"]
 
 
 class _Default(str):
@@ -86,11 +88,51 @@ def perplexity(
 
     With `name`, the result of a model in memory is kept like any other. `force` scores a cached one again.
     """
+    request = _request_for_models("perplexity", model, tokenizer, dataset, seqlen, reference, settings)
+    (output,) = replace(request, force=force, holds_result=True).make("evaluate")
+    assert output.result
+    return output.result
+
+
+def sensitivity(
+    model: Any,
+    tokenizer: Any = None,
+    dataset: Any = _DEFAULT_DATASET,
+    seqlen: int | None = None,
+    *,
+    reference: Any = None,
+    force: bool = False,
+    **settings: Any,
+) -> "pd.DataFrame":
+    """A row for each tensor of the model, with the KL divergence from `reference` that it would cause alone.
+
+    `attrs` has the measured `kl_divergence` of all the tensors, the estimates' `kl_sum`, the sums by `layers` and
+    `kinds`, the tokens that reached the `experts`, the `notes`, and the `folder` with the heat map.
+    """
+    import pandas as pd
+
+    request = _request_for_models("sensitivity", model, tokenizer, dataset, seqlen, reference, settings)
+    (output,) = replace(request, force=force).make("sensitivity")
+    found = read_json(output.folder / "sensitivity.json")
+    frame = pd.DataFrame(found.pop("tensors")).astype({"layer": "Int64", "kl_measured": float})
+    frame.attrs = found | {"folder": output.folder}
+    return frame
+
+
+def _request_for_models(
+    function: str,
+    model: Any,
+    tokenizer: Any,
+    dataset: Any,
+    seqlen: int | None,
+    reference: Any,
+    settings: dict[str, Any],
+) -> Request:
     if tokenizer is None and not is_name(model):
         from stages.models.memory import MemoryModel
 
         if not (tokenizer := MemoryModel(model).name):
-            raise UserError("This model does not name its tokenizer. Pass one: perplexity(model, tokenizer).")
+            raise UserError(f"This model does not name its tokenizer. Pass one: {function}(model, tokenizer).")
     if dataset is _DEFAULT_DATASET:
         usual = None if settings.get("recipe") else "wikitext2"
         dataset = "files" if "dataset.path" in settings else usual
@@ -103,15 +145,13 @@ def perplexity(
     request = request_from(given)
 
     arguments = {"model": model, "tokenizer": tokenizer, "dataset": dataset, "seqlen": seqlen, "reference": reference}
-    call = as_python_call("perplexity", arguments | settings)
+    call = as_python_call(function, arguments | settings)
     objects = replace(
         request.objects, model=None if is_name(model) else model, reference=None if is_name(reference) else reference
     )
     if objects.call or objects.reference is not None or objects.model is not None:
         objects = replace(objects, call=call)
-    (output,) = replace(request, objects=objects, force=force, holds_result=True, is_strict=True).make("evaluate")
-    assert output.result
-    return output.result
+    return replace(request, objects=objects, is_strict=True)
 
 
 def results(

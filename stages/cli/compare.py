@@ -30,7 +30,11 @@ def _run(arguments: Namespace) -> None:
         compare(next(iter(firsts.values())), next(iter(seconds.values())))  # its error says how the two differ
     print("\n\n".join(_table(*pair) for pair in pairs))
     a, b = map(printable, arguments.names)
-    print(wrapped(f"\nThe ratio is {a} / {b}, and a difference is {a} - {b}. Intervals are 95%, paired by window."))
+    print(
+        wrapped(
+            f"\nThe ratio is {a} / {b}, and a difference is {a} - {b}. Intervals are 95%, paired by window or question."
+        )
+    )
 
 
 def _by_text(results: list[Result], name: str) -> dict[str, Result]:

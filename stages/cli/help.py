@@ -17,8 +17,8 @@ class Command(NamedTuple):
 MAIN_COMMANDS = {
     "evaluate": Command(
         "evaluate",
-        "Score models on a text, and print perplexity and KL divergence",
-        ("openai-community/gpt2 dataset=wikitext2", "*.gguf reference=original/ dataset=wikitext2,ptb"),
+        "Score models: perplexity, KL divergence and task accuracy",
+        ("openai-community/gpt2 dataset=wikitext2", "*.gguf reference=original/ dataset=wikitext2,piqa"),
         ("reference", "dataset", "dataset.path", "protocol", "seqlen", "budget"),
     ),
     "sample": Command(
@@ -37,6 +37,12 @@ MAIN_COMMANDS = {
     ),
     "compare": Command(
         "compare", "Test whether two results really differ", ("w4-gptq w4-awq", "a.gguf b.gguf --where seqlen=512")
+    ),
+    "sensitivity": Command(
+        "stage",
+        "Estimate which tensors of a model lose the quality",
+        ("Q4_0.gguf reference=original/ budget=4096", "w4/ reference=original/ dataset=c4 seqlen=512 budget=4096"),
+        ("reference", "dataset", "dataset.path", "protocol", "seqlen", "budget"),
     ),
     "export": Command(
         "export",
@@ -72,6 +78,12 @@ STAGE_COMMANDS = {
         ("dataset=wikitext2 role=train", "dataset.path=notes/ dataset.documents=rows"),
         (*_TEXT, "role", "workers"),
     ),
+    "replies": Command(
+        "stage",
+        "Have a model answer prompts, under replies=sampled",
+        ("dataset.path=prompts/ model=chat/ replies=sampled", "dataset=ultrachat model=chat/ replies=sampled limit=64"),
+        (*_TEXT, "reference", "reply_tokens", "role"),
+    ),
     "chunk": Command(
         "stage",
         "Cut the ids into windows, for training or for evaluation",
@@ -99,12 +111,13 @@ _SHORT_HELP = {
     "model": ("A hub id, a folder or a GGUF file", "openai-community/gpt2"),
     "revision": ("A branch, tag or commit of the model", "main"),
     "reference": ("The original model, for KL divergence", "none"),
-    "dataset": ("wikitext2, c4, ptb, lambada_openai, ...", "pydocs"),
+    "dataset": ("wikitext2, c4, ptb, piqa, hellaswag, ...", "pydocs"),
     "dataset.path": ("Your own file, folder or glob", "none"),
     "dataset.text_field": ("The field that holds the text", "text"),
     "dataset.documents": ("joined, rows, articles or file", "joined"),
     "protocol": ("gptq, sliding, lm_eval, llama_cpp, chat, ...", "gptq"),
     "seqlen": ("Tokens in a window", "2048, or the model's context if less"),
+    "reply_tokens": ("The most tokens in a reply", "512"),
     "stride": ("Tokens from one window's start to the next", "seqlen"),
     "budget": ("Score about this many tokens", "the whole text"),
     "nsamples": ("The number of samples", "128"),
@@ -120,7 +133,7 @@ def overview() -> str:
     lines = ["Calibration samples and comparable perplexities for language models.", ""]
     lines.append("usage: lmstages COMMAND [key=value ...]")
     for title, commands in (("commands", MAIN_COMMANDS), ("single stages, which the commands run", STAGE_COMMANDS)):
-        lines += ["", f"{title}:", *(f"  {name:<12}{command.summary}" for name, command in commands.items())]
+        lines += ["", f"{title}:", *(f"  {name:<13}{command.summary}" for name, command in commands.items())]
     return "\n".join([*lines, "", "`lmstages COMMAND --help` has examples. `lmstages --version` prints the version."])
 
 

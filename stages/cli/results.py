@@ -19,7 +19,7 @@ WHERE: dict[str, Any] = {
     "metavar": "KEY=VALUE",
     "help": "only results with this value, such as tags.bits=4",
 }
-_LISTED = {"perplexity": "perplexity", "kl_divergence": "KL"}
+_LISTED = {"perplexity": "perplexity", "accuracy": "accuracy", "kl_divergence": "KL"}
 _OFTEN_SHARED = ("protocol", "seqlen", "reference")
 UNDO = "`lmstages results restore NAME` brings one back."
 DRY_RUN: dict[str, Any] = {"action": "store_true", "help": "list what would go, and remove nothing"}

@@ -14,7 +14,7 @@ from stages.run.request import Request
 from stages.store.home import Home
 
 Action = Callable[[list[Request], Namespace], None]
-_TAKE_MODELS = ("evaluate", "score")  # by position
+_TAKE_MODELS = ("evaluate", "score", "sensitivity")  # by position
 # The short help leaves these out, and --help-all lists them.
 _MORE_FLAGS = {
     ("--force",): "compute the stage again, even if it is cached",

@@ -4,6 +4,7 @@ from typing import Any
 
 from stages.messages import is_verbose, wrapped
 from stages.reporting.formatting import describe, heading, number, printable
+from stages.reporting.sensitivity import sensitivity_tables
 from stages.run.request import Output
 from stages.scoring.metrics import METRICS
 
@@ -25,6 +26,9 @@ def summary(output: Output) -> str:
     counts = output.counts
     if output.step == "report":
         return counts["text"]
+    if output.step == "sensitivity":
+        tables, trust = sensitivity_tables(output.folder)
+        return f"\n{tables}\n\n{wrapped(trust)}\nEvery tensor is in tensors.csv, and heat_map.png shows them, in:"
     if isinstance(counts.get("skipped"), str):
         return wrapped(f"{output.step}: left empty. {counts['skipped']}")
     lines = [describe(counts["definition"])] if is_verbose() and "definition" in counts else []

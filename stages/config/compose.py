@@ -22,6 +22,7 @@ from yaml import YAMLError
 from stages.config.overrides import MAPPINGS, Overrides, entries_in, is_entry, merged
 from stages.config.recipes import Recipe
 from stages.config.schema import GROUPS, KEYS, Config, validate
+from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.messages import UserError
 from stages.util.files import TEMPLATE
 
@@ -101,8 +102,10 @@ def _compose(conf: Conf, overrides: Overrides) -> Config:
         values = {f"eval_{key}": value for key, value in values.items() if key.startswith("dataset.")} | values
     try:
         config = _with_values(_run_hydra(conf, tuple(groups.items())), values)
-        if "protocol" not in groups and config["eval_dataset"]["protocol"] != config["protocol"]["name"]:
-            groups["protocol"] = _option(conf, "protocol", config["eval_dataset"]["protocol"])
+        is_sampled = config["replies"] == "sampled" and config["eval_dataset"]["source"] in MAY_HOLD_CONVERSATIONS
+        usual = "chat" if is_sampled else config["eval_dataset"]["protocol"]
+        if "protocol" not in groups and usual != config["protocol"]["name"]:
+            groups["protocol"] = _option(conf, "protocol", usual)
             config = _with_values(_run_hydra(conf, tuple(groups.items())), values)
     except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
         raise UserError(f"The configuration in {conf.folders[-1]} cannot be composed: {error}") from None

@@ -25,7 +25,11 @@ from stages.windows.samplers import MAX_SAMPLES
 
 _MAX_LENGTH = 2**31  # tokens in a window
 _READ_BY_A_MIXTURE = ("name", "source", "sources", "split", "eval_split")
-_REQUIRED = {"files": ("path", "a file, a folder or a glob"), "hub": ("id", "such as Salesforce/wikitext")}
+_REQUIRED = {
+    "task": ("task", "the name of a task or group of lm-evaluation-harness, such as sciq"),
+    "files": ("path", "a file, a folder or a glob"),
+    "hub": ("id", "such as Salesforce/wikitext"),
+}
 
 
 @dataclass(kw_only=True)
@@ -38,6 +42,13 @@ class Dataset:
     id: str | None = key(None, "A dataset of the hub, as OWNER/NAME", sources=("hub",))
     subset: str | None = key(None, "One of that dataset's subsets", sources=("hub",))
     revision: str | None = key(None, "A branch or commit of that dataset; null is main", sources=("hub",))
+    task: str | None = key(
+        None, "A multiple-choice task or group of lm-evaluation-harness", sources=("task",), role="eval"
+    )
+    shots: int | None = key(
+        None, "Solved examples before each question; null is the task's own", at_least=0, sources=("task",), role="eval"
+    )
+    include_path: str | None = key(None, "A folder of your own tasks for the harness", sources=("task",), role="eval")
     text_field: str | None = key(None, "The field that holds the text; null is text, else messages", sources=OWN_DATA)
     lines: bool = key(False, "Make each line of a text file a row", sources=OWN_DATA)
     validation_share: float = key(
@@ -113,7 +124,7 @@ class Protocol:
     words: str = key("split", "The rule by which words are counted", choices=("split", "harness", "glm"), stage="chunk")
     seqlen: int | None = key(
         None,
-        "The default window length; null is 2048, or the model's context for rolling windows",
+        "The default window length; null is 2048, or the model's context for rolling windows and choices",
         at_least=1,
         at_most=_MAX_LENGTH,
         stage="chunk",
@@ -145,6 +156,13 @@ class Config(RunOptions):
     chat_template_kwargs: Any = key(
         None, "Arguments of the chat template, as in chat_template_kwargs.enable_thinking=false", stage="detokenize"
     )
+    replies: str = key(
+        "given",
+        "Take each conversation's last reply as given, or sample it from the reference, else from the model",
+        choices=("given", "sampled"),
+        stage="download",
+    )
+    reply_tokens: int = key(512, "The most tokens in a sampled reply", at_least=1, at_most=_MAX_LENGTH, stage="replies")
     as_originals: bool = key(
         False, "As the papers' code does, double a text's own BOS and let a template drop text", stage="detokenize"
     )
@@ -173,7 +191,13 @@ class Config(RunOptions):
     nsamples: int = key(
         128, "The number of calibration samples", at_least=1, at_most=MAX_SAMPLES, role="train", stage="sample"
     )
-    seed: int = key(0, "The seed of the calibration draw", at_least=0, role="train", stage="sample")
+    seed: int = key(
+        0,
+        "The seed of the calibration draw, and of the replies that evaluation samples",
+        at_least=0,
+        role="train",
+        stage="sample",
+    )
     chunker: str = key("pack", "How training chunks are cut", choices=CHUNKERS, role="train", stage="detokenize")
     eos_between: bool = key(False, "Put EOS after each document of the train branch", role="train", stage="detokenize")
     pad_id: int | None = key(
@@ -191,7 +215,11 @@ class Config(RunOptions):
         None, "Where a BOS stands; null is the protocol's choice, else the tokenizer's", choices=BOS, stage="detokenize"
     )
     limit: int | None = key(
-        None, "Score only the first so many windows, documents or passages", at_least=1, role="eval", stage="chunk"
+        None,
+        "Score only the first so many windows, documents, passages or questions",
+        at_least=1,
+        role="eval",
+        stage="chunk",
     )
     budget: int | None = key(
         None, "Score about so many tokens, spread over the text and its domains", at_least=1, role="eval", stage="chunk"
@@ -291,6 +319,13 @@ def validate(config: Config) -> None:
         raise UserError("name is empty. Give one, or leave it out.")
     if config.protocol.windows == "replies" and config.protocol.documents != "rows":
         raise UserError("protocol.windows=replies needs protocol.documents=rows. Start from protocol=chat.")
+    if config.protocol.windows == "choices" and (config.protocol.documents, config.protocol.accuracy) != (
+        "rows",
+        "accuracy",
+    ):
+        raise UserError("protocol.windows=choices needs protocol.documents=rows and protocol.accuracy=accuracy.")
+    if config.replies == "sampled" and "mixture" in (config.dataset.source, config.eval_dataset.source):
+        raise UserError("replies=sampled cannot take a mixture. Put the files of prompts in one folder, and name that.")
     if config.protocol.passage and config.protocol.windows != "passages":
         raise UserError("protocol.passage needs protocol.windows=passages. Start from protocol=lambada.")
 

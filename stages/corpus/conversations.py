@@ -61,17 +61,17 @@ Fields = Callable[[str], Any]  # a record's value for a field, or None
 
 def from_turns(get: Fields, name: str) -> Conversation:
     """OpenAI's or ShareGPT's list of turns. If they end with a question, its reply may be in a field of its own."""
-    turns = [_parsed(turn) for turn in _as_list(get(name))]
+    turns = [_parsed(turn) for turn in as_list(get(name))]
     answer = next((field for field in ("chosen", "completion", "response") if field != name and get(field)), None)
     if turns and answer and _with_role_and_content(turns[-1])["role"] not in ("assistant", "function_call"):
         return _conversation(turns + _reply_turns(get(answer), turns), get, is_pair=answer == "chosen")
     return _conversation(turns, get, is_pair=name == "chosen")
 
 
-def from_exchange(get: Fields, question: str, answer: str) -> Conversation:
+def from_exchange(get: Fields, question: str, answer: str | None = None) -> Conversation:
     """Each of the two is text, or messages. Text that spells messages counts as those only if both do."""
-    asked, said = get(question), get(answer)
-    if answer == "chosen" or (_turns_in(asked) and _turns_in(said)):
+    asked, said = get(question), get(answer) if answer else []
+    if answer in ("chosen", None) or (_turns_in(asked) and _turns_in(said)):
         asked, said = _turns_in(asked) or asked, _turns_in(said) or said
     contexts = [get(name) for name in ("input", "context") if name != question and get(name)]
     earlier = [turn for context in contexts for turn in _turns_in(context)]
@@ -87,13 +87,13 @@ def from_exchange(get: Fields, question: str, answer: str) -> Conversation:
 def from_openai_pair(get: Fields, question: str, answer: str) -> Conversation:
     """OpenAI's format for preferences, in which `input` holds the messages and the tools."""
     asked = _from_cell(get(question))
-    turns = _as_list(asked["messages"]) + _as_list(get(answer))
+    turns = as_list(asked["messages"]) + as_list(get(answer))
     return _conversation(turns, lambda name: asked.get(name, get(name)), is_pair=True)
 
 
 def _conversation(turns: list[Any], get: Fields, *, is_pair: bool) -> Conversation:
     """The turns, with what the record's other fields say about them. Raises ValueError if they are malformed."""
-    conversation = Conversation([], _as_list(get("tools") or get("functions") or []), ends_with_chosen=is_pair)
+    conversation = Conversation([], as_list(get("tools") or get("functions") or []), ends_with_chosen=is_pair)
     if not get("tools") or any("from" in turn for turn in turns if isinstance(turn, dict)):  # these are bare functions
         conversation.tools = [_as_function(_parsed(tool)) for tool in conversation.tools]
     if not turns:
@@ -115,7 +115,7 @@ def _conversation(turns: list[Any], get: Fields, *, is_pair: bool) -> Conversati
         last["weight"] = 0  # KTO's mark of a reply that is not wanted
     arguments = dict(_from_cell(get("chat_template_kwargs") or {}))
     with suppress(ValueError):
-        arguments |= {"documents": _as_list(get("documents"))} if get("documents") else {}
+        arguments |= {"documents": as_list(get("documents"))} if get("documents") else {}
     conversation.arguments = {name: value for name, value in arguments.items() if value is not None}
     return conversation
 
@@ -125,7 +125,7 @@ def _history(value: Any) -> list[Any]:
     with suppress(ValueError):
         value = _from_cell(value)
     turns = []
-    for entry in [value] if value and isinstance(value, str) else _as_list(value or []):
+    for entry in [value] if value and isinstance(value, str) else as_list(value or []):
         if is_turn(entry):
             turns.append(entry)
         elif isinstance(entry, dict):
@@ -272,7 +272,7 @@ def _from_cell(value: Any) -> Any:
         raise
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     value = _from_cell(value)
     if not isinstance(value, list):
         raise ValueError("it is not a list")

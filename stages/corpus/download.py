@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.corpus import catalog, filenames, hub, streams
+from stages.corpus import catalog, filenames, harness, hub, streams
 from stages.corpus.readers.fields import NO_DOMAIN, Reading
 from stages.corpus.readers.rows import read_file
 from stages.corpus.unparsed import UnparsedRows, write_unparsed
@@ -25,12 +25,12 @@ NAMED_FILES = 5  # for which the counts give details
 
 def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[str, Any]:
     """Write the rows into `out` as a Ragged of UTF-8, with their domains if those are asked for, and count them."""
-    reading = Reading(key.get("text_field"), key.get("lines"), key.get("domain_field"))
+    reading = Reading(key.get("text_field"), key.get("lines"), key.get("domain_field"), key.get("rows_are"))
     out.mkdir(parents=True, exist_ok=True)
     rows_per_file: list[int] = []
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         read, _ = streams.write(_read(key, local, reading, Path(scratch), rows_per_file), out)
-        caveat = _why_not_canonical(key, Ragged.open(out))
+        caveat = reading.caveat or _why_not_canonical(key, Ragged.open(out))
         kept = np.ones(read, bool)
         if "percent" in key:
             streams.write(_part(_move(out, Path(scratch, "whole")), *key["percent"]), out)
@@ -39,7 +39,7 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
             kept = _kept_rows(whole, **key["hold_out"])
             streams.write(streams.select(streams.read(whole), kept), out)
     file_of_row = np.repeat(np.arange(len(rows_per_file)), rows_per_file)
-    if "domains" in local or reading.domain_field:
+    if "domains" in local or reading.domain_field or reading.domains:
         labels = reading.domains or [local["domains"][file] for file in file_of_row]
         _write_domains(list(compress(labels, kept)), reading, out)
     files, counts = np.unique(file_of_row[kept[: len(file_of_row)]], return_counts=True)
@@ -55,6 +55,8 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
         "canonical": caveat is None,
         "chat": reading.kind == "chat",
         "ids": reading.kind == "ids",
+        "choices": reading.kind == "choices",
+        "shots": reading.shots or None,
         "masked": reading.has_masks,
         "read_by_line": reading.lines == "plain" and "text" in reading.formats,
         "notes": [*filter(None, [caveat]), *_notes(reading)],
@@ -105,6 +107,9 @@ def _read(
         yield streams.piece_of(catalog.pydocs_rows(key["pydocs"]))
         return
     paths = [Path(path) for path in local.get("paths", [])]
+    if "task" in key:
+        yield _read_task(key, local["include_path"], paths, reading)
+        return
     if not paths:
         paths = _fetch(key, local.get("copy"), scratch)
     size = 0
@@ -121,6 +126,14 @@ def _read(
     if not size:
         others = f" or the {len(paths) - 1} files after it" if paths[1:] else ""
         raise UserError(f"There is no text in {paths[0]}{others}: every row is empty or null, or there are none.")
+
+
+def _read_task(key: dict[str, Any], include_path: str | None, copies: list[Path], reading: Reading) -> streams.Piece:
+    """Each task of a group is a domain."""
+    tasks, reading.shots, reading.caveat = harness.build_task(key["task"], key["shots"], include_path, copies)
+    reading.kind = "choices"
+    reading.domains = [name for name, questions in tasks.items() for _ in questions if len(tasks) > 1]
+    return streams.piece_of(question.to_json() for questions in tasks.values() for question in questions)
 
 
 def _check_text_field_was_read(reading: Reading, path: Path) -> None:

@@ -11,8 +11,10 @@ from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS, Corpus, Split
 from stages.messages import UserError
 from stages.util.external import Pins
 from stages.util.files import digest_of
+from stages.util.libraries import library_version
+from stages.util.worker import Process
 
-SOURCES = ("pydocs", *CORPORA, "files", "hub")
+SOURCES = ("pydocs", *CORPORA, "files", "hub", "task")
 ALL = "all"  # as a split: every row
 OWN_DATA = ("files", "hub")
 _MAX_LISTED = 100  # files in a cache key. Beyond that it holds one digest of them all
@@ -34,6 +36,10 @@ class SplitQuery:
     split_by_content: bool = False
     splits_from_names: bool = True
     domain: str | None = None
+    task: str | None = None
+    shots: int | None = None
+    include_path: str | None = None
+    rows_are: str | None = None  # `questions` or `prompts`, if the request says so
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,11 @@ class Located:
     names: list[str] = field(default_factory=list)  # of the user's files that are read, for messages
     others: dict[str, list[str]] = field(default_factory=dict)  # those that are not, by their split or as "left out"
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def process(self) -> Process:
+        """The harness runs each task's own code, and seeds the global generators."""
+        return Process.WITH_TORCH if "task" in self.key else Process.CALLER
 
 
 @dataclass(frozen=True)
@@ -91,11 +102,32 @@ def _source(query: SplitQuery, pins: Pins) -> _Source:
         return _files(query, pins)
     if query.source == "hub":
         return _hub(query, pins)
+    if query.source == "task":
+        return _Source(["test"], lambda _: _task(query, pins))
     if query.source == "pydocs":
         path = catalog.pydocs_path()
         digest = pins.digest(Path(path))
         return _Source(["train", "test"], lambda split: Located({"pydocs": split, "sha256": digest}, {}, [path]))
     return _published(query.source, pins)
+
+
+def _task(query: SplitQuery, pins: Pins) -> Located:
+    """Only the harness knows which tasks a group has, so the key holds every local copy of a task."""
+    if (version := library_version("lm-eval")) is None:
+        raise UserError(f"{query.task} is a task of lm-evaluation-harness. Install lmstages with its `tasks` extra.")
+    include_path = query.include_path and os.path.abspath(os.path.expanduser(query.include_path))
+    if include_path and not os.path.isdir(include_path):
+        raise UserError(f"dataset.include_path is {query.include_path}, which is not a folder.")
+    folders = [root / "tasks"] if (root := _data_folder()) else []
+    copies = [str(path) for folder in folders for path in sorted(folder.glob("*.*.jsonl"))]
+    inside = (
+        [path for path in Path(include_path).rglob("[!.]*") if "__pycache__" not in path.parts] if include_path else []
+    )
+    files = _digests([*copies, *sorted(str(path) for path in inside if path.is_file())], pins)
+    contents = digest_of([[os.path.basename(path), digest] for path, digest in files.items()])
+    key = {"task": query.task, "shots": query.shots, "harness": version, "contents": contents}
+    watched = [*map(str, folders + inside), *filter(None, [include_path])]
+    return Located(key, {"paths": copies, "include_path": include_path}, watched, files=files)
 
 
 def _files(query: SplitQuery, pins: Pins) -> _Source:
@@ -157,6 +189,7 @@ def _labelled(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Add to a cache key, and to the local paths, the settings for reading the files and labelling domains."""
     key = key | {"text_field": query.text_field, "lines": "plain" if query.lines else None}
+    key |= {"rows_are": query.rows_are} if query.rows_are else {}
     if query.domain not in ("file", "folder"):
         return (key | {"domain_field": query.domain} if query.domain else key), local
     if query.domain == "folder":
@@ -237,13 +270,19 @@ def places_of_copy(corpus: Corpus, split: Split) -> list[list[str]]:
     return [place for place in (*files, own_names, *whole_folders) if place]
 
 
-def find_copy(corpus: Corpus, split_name: str) -> tuple[list[Path], list[str]]:
-    """The local copy's files, if there is one, and the paths looked at."""
+def _data_folder() -> Path | None:
     if not (data := os.environ.get("LMSTAGES_DATA")):
-        return [], []
+        return None
     root = Path(os.path.abspath(os.path.expanduser(data)))
     if not root.is_dir():
         raise UserError(f"LMSTAGES_DATA is {data}, which is not a folder. Correct it or unset it.")
+    return root
+
+
+def find_copy(corpus: Corpus, split_name: str) -> tuple[list[Path], list[str]]:
+    """The local copy's files, if there is one, and the paths looked at."""
+    if (root := _data_folder()) is None:
+        return [], []
     watched: list[str] = []
     for place in places_of_copy(corpus, corpus.splits[split_name]):
         paths = [root / name for name in place]

@@ -1,5 +1,6 @@
 """A checkpoint that transformers loads, from a folder or from the hub, and a peft adapter on such a checkpoint."""
 
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from stages.messages import LoadError, UserError
 from stages.models import folder, hub
 from stages.models.context import Context, context_of
 from stages.models.folder import StoredTensor, stored_tensors
-from stages.models.large import load_by_layer, memory_if_too_little
+from stages.models.large import load_by_layer, memory_if_too_little, unreadable_weights
 from stages.models.loading import Loaded, check_peft_is_installed, explained, load_pretrained, refuse_unused
 from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
 from stages.scoring.run_options import DTYPES, ResolvedOptions, RunOptions
@@ -70,6 +71,9 @@ class Checkpoint(Model):
             self.limits(job).check(job.seqlen)
             return load_once(self, job, lambda: self.load(job)).start(job)
 
+    def can_sample(self, options: ResolvedOptions) -> bool:
+        return options.engine is None
+
     def fetch(self) -> None:
         if self.commit:
             hub.fetch_checkpoint(self.name, self.commit)
@@ -92,6 +96,15 @@ class Checkpoint(Model):
         else:
             loaded = load_pretrained(self.name, loader, self.name, arguments, job, quantizer)
         return loaded.measured(self.stored_tensors(), is_quantized=quantizer is not None)
+
+    def load_lazily(self, job: Job) -> Loaded:
+        """Load the model to read its weights. Where its files allow that, the weights stay in them until then."""
+        self.fetch()
+        stored = self.stored_tensors()
+        if "adapter" in self.description or not stored or unreadable_weights(stored, self.description.get("quantizer")):
+            return self.load(job)
+        config = self._config(job)
+        return load_by_layer(self.name, _loader(config, job), config, stored, job, sys.maxsize)
 
     def stored_tensors(self) -> dict[str, StoredTensor]:
         """The tensors in the checkpoint's files, once the files have been downloaded."""

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -84,6 +85,9 @@ class GgufModel(Model):
 
             return LlamaSession(load_once(self, job, lambda: LlamaWeights(self.file, job.device)), job)
 
+    def can_sample(self, options: ResolvedOptions) -> bool:
+        return options.engine == "transformers"
+
     def fetch(self) -> None:
         self.file.check_is_causal_model()
 
@@ -160,13 +164,15 @@ def _check_all_is_used(name: str, file: Gguf, model: Any, applied: list[str]) ->
     loaded = {id(weight): weight.numel() for weight in model.state_dict(keep_vars=True).values()}
     if sum(tensor.elements for tensor in tensors) > sum(loaded.values()):
         names = {tensor.name for tensor in tensors}
-        refuse_unused(name, names - _gguf_names(file, model) or ["output.weight"], _ADVICE)
+        refuse_unused(name, names - set(map(gguf_names(file), model.state_dict())) or ["output.weight"], _ADVICE)
 
 
-def _gguf_names(file: Gguf, model: Any) -> set[str | None]:
-    """The model's weights, by their names in a GGUF file."""
+def gguf_names(file: Gguf) -> Callable[[str], str]:
+    """A function from a weight's name in transformers to its name in this file, which is empty if it has none."""
     import gguf
 
-    architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[file.architecture]
-    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
-    return {names.get_name(name, (".weight", ".bias")) for name in model.state_dict()}
+    architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+    if file.architecture not in architectures:
+        raise UserError(f"The `gguf` package does not know the architecture {file.architecture!r}. Upgrade it.")
+    names = gguf.get_tensor_name_map(architectures[file.architecture], file.setting("block_count"))
+    return lambda name: names.get_name(name, (".weight", ".bias")) or ""

@@ -23,16 +23,19 @@ def memory_if_too_little(name: str, stored: dict[str, StoredTensor], job: Job, q
     needed = sum(_loaded_bytes(key, tensor, width, quantizer) for key, tensor in stored.items())
     if needed <= allowed:
         return None
-    if quantizer not in (None, _UNPACKED_BY_LAYER):
-        cause = f"weights that are quantized with {quantizer}"
-    elif not all(tensor.dtype for tensor in stored.values()):
-        cause = "weights that are not saved as safetensors"
-    else:
+    if not (cause := unreadable_weights(stored, quantizer)):
         return allowed
     raise UserError(
         f"{name} needs {in_units(needed)} and may take only {in_units(allowed)}, but {cause} cannot be read layer by "
         "layer. Raise max_memory, or set device=auto."
     )
+
+
+def unreadable_weights(stored: dict[str, StoredTensor], quantizer: str | None) -> str | None:
+    """The kind of weights that keeps the checkpoint from being read layer by layer, if any does."""
+    if quantizer not in (None, _UNPACKED_BY_LAYER):
+        return f"weights that are quantized with {quantizer}"
+    return None if all(tensor.dtype for tensor in stored.values()) else "weights that are not saved as safetensors"
 
 
 def _loaded_bytes(name: str, tensor: StoredTensor, width: int, quantizer: str | None) -> int:
@@ -64,7 +67,7 @@ def load_by_layer(
         raise UserError(f"{cut[0]} is truncated. Download or save it again.")
     with explained(name), torch.device("meta"):  # the automatic class takes no weights from memory
         empty = loader.from_config(copy.deepcopy(config), trust_remote_code=job.options.trust_remote_code)
-    weights = {key: from_file(tensor) for key, tensor in stored.items()}
+    weights = {key: from_file(key, tensor) for key, tensor in stored.items()}
     arguments = {"config": empty.config, "state_dict": weights, "low_cpu_mem_usage": True}
     loaded = load_pretrained(name, type(empty), None, arguments, replace(job, device="cpu"))
     return replace(loaded, layers=Layers(loaded.module, chosen_device(job), max_memory))

@@ -41,16 +41,16 @@ class MemoryModel(Model):
         if type(model).__module__.startswith("transformers.pipelines"):
             raise UserError("A pipeline takes text, not ids. Pass its `model` and its `tokenizer`.")
         self.is_function = not isinstance(model, nn.Module)
-        self._module: nn.Module = _Function(model) if self.is_function else _unwrapped(model)
-        self._config, self._fingerprint_seqlen = getattr(self._module, "config", None), fingerprint_seqlen
-        self.name = os.fspath(getattr(self._module, "name_or_path", None) or "")
+        self.module: nn.Module = _Function(model) if self.is_function else _unwrapped(model)
+        self._config, self._fingerprint_seqlen = getattr(self.module, "config", None), fingerprint_seqlen
+        self.name = os.fspath(getattr(self.module, "name_or_path", None) or "")
 
     @property
     def label(self) -> str:
-        if isinstance(self._module, _Function):
-            function = self._module.function
+        if isinstance(self.module, _Function):
+            function = self.module.function
             return getattr(function, "__name__", type(function).__name__).strip("<>")
-        return self.name or type(self._module).__name__
+        return self.name or type(self.module).__name__
 
     @property
     def context(self) -> int | None:
@@ -59,7 +59,7 @@ class MemoryModel(Model):
     @property
     def dtype(self) -> str | None:
         """The dtype of the module's weights, or None for a function."""
-        return dtype_of(self._module)
+        return dtype_of(self.module)
 
     def token_config(self) -> dict[str, Any]:
         return token_config(self._config)
@@ -68,28 +68,31 @@ class MemoryModel(Model):
         return External(self, self._fingerprint and {"in_memory": self._fingerprint})
 
     def digest(self, pins: Pins) -> str:
-        return (function_checksum if self.is_function else checksum)(self._module)[:12]
+        return (function_checksum if self.is_function else checksum)(self.module)[:12]
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
-        return ResolvedOptions(dtype=running_dtype(self._module), logits=asked.logits)
+        return ResolvedOptions(dtype=running_dtype(self.module), logits=asked.logits)
 
     def start(self, job: Job) -> Session:
         self._limits.check(job.seqlen)
-        if isinstance(self._module, _Function):
-            self._module.most_windows = job.batch_size
-        return TorchSession(self._module, job, weight_bytes(self._module, self._stored_float_width()))
+        if isinstance(self.module, _Function):
+            self.module.most_windows = job.batch_size
+        return TorchSession(self.module, job, weight_bytes(self.module, self.stored_float_width()))
+
+    def can_sample(self, options: ResolvedOptions) -> bool:
+        return hasattr(self.module, "prepare_inputs_for_generation")
 
     @property
     def _limits(self) -> Context:
-        return context_of(self._config).less(virtual_tokens(self._module))
+        return context_of(self._config).less(virtual_tokens(self.module))
 
     @cached_property
     def _fingerprint(self) -> str | None:
         if self.is_function or self._fingerprint_seqlen is None:
             return None
-        return fingerprint(self._module, self._fingerprint_seqlen)
+        return fingerprint(self.module, self._fingerprint_seqlen)
 
-    def _stored_float_width(self) -> int | None:
+    def stored_float_width(self) -> int | None:
         """The bytes of a weight in the checkpoint that the module came from, if that checkpoint is on this machine."""
         if not self.name:
             return None

@@ -87,6 +87,10 @@ class Model(ABC):
     def start(self, job: Job) -> Session:
         """Load the weights."""
 
+    def can_sample(self, options: ResolvedOptions) -> bool:
+        """Whether its session can write replies."""
+        return False
+
     def fetch(self) -> None:  # noqa: B027 (some kinds have nothing to fetch)
         """Download the model's files, so that it loads offline."""
 

@@ -134,7 +134,7 @@ class ServedSession(Session):
         self.job, self._model, self._in_flight = job, model, job.batch_size or IN_FLIGHT
         self.facts = RunFacts(**asdict(replace(job.options, logits="model", engine_build=build)), device="server")
         self.facts.notes += [_NO_KL] if job.reference else []
-        self.part_tokens = 8 * self._in_flight * job.seqlen
+        self.part_tokens = 8 * self._in_flight * int(batches.input_lengths(job.plan).max())
 
     def score(self, windows: np.ndarray) -> Arrays:
         with ThreadPoolExecutor(self._in_flight) as pool:

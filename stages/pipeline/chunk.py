@@ -1,6 +1,7 @@
 """Plan the windows: chunks for training in the train branch, and the protocol's windows in the eval branch."""
 
 import random
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from stages.messages import UserError
 from stages.pipeline.records import Counts, Provenance, Runtime, TokenFacts
 from stages.pipeline.token_source import EagerTokens, TokenSource, open_tokens
 from stages.tokens.tokenizer import Tokenizer
-from stages.util.files import json_bytes
+from stages.util.files import digest_of, json_bytes
 from stages.util.ragged import Ragged, RaggedWriter
 from stages.util.spans import Spans
 from stages.windows import chunkers, protocols, specials
@@ -51,12 +52,35 @@ class EvalSettings:
 class Inputs:
     tokenize: Path
     tokenizer: Tokenizer
+    replies: Path | None = None  # if they were sampled. The documents of `tokenize` are then their prompts
 
 
 def run(settings: TrainSettings | EvalSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    if isinstance(settings, TrainSettings):
-        return _plan_training(settings, inputs, out, runtime)
-    return _plan_evaluation(settings, inputs, out, runtime)
+    with tempfile.TemporaryDirectory(dir=out) as joined:
+        if inputs.replies:
+            _join_replies(inputs.tokenize, Ragged.open(inputs.replies / "data"), Path(joined), runtime)
+            inputs = Inputs(Path(joined), inputs.tokenizer)
+        if isinstance(settings, TrainSettings):
+            return _plan_training(settings, inputs, out, runtime)
+        return _plan_evaluation(settings, inputs, out, runtime)
+
+
+def _join_replies(tokenize: Path, replies: Ragged, out: Path, runtime: Runtime) -> None:
+    """Write a folder like `tokenize`, in which each prompt that was answered is followed by its reply."""
+    prompts, spans, count = Ragged.open(tokenize / "data"), Spans.open(tokenize / "data"), len(replies)
+    with RaggedWriter(out / "data", prompts.values.dtype) as writer:
+        for index in range(count):
+            writer.write(prompts[index])
+            writer.write(replies[index], [len(replies[index])])
+    edges = prompts.offsets[: count + 1] + replies.offsets
+    if spans.names:
+        spans = Spans.of_rows(edges[:-1], spans.names, spans.domain_at(prompts.offsets[:count]))
+    scored = np.stack([edges[1:] - replies.lengths, edges[1:]], 1)[replies.lengths > 0]
+    replace(spans, replies=scored, conversations=np.stack([edges[:-1], edges[1:]], 1)).save(out / "data")
+    TokenFacts.load(tokenize).save(out)
+    provenance = Provenance.load(tokenize)
+    text = digest_of([provenance.text, runtime.md5(out / "data/values.npy")])[:12]
+    replace(provenance, text=text, tokens=writer.size, head_only=provenance.head_only or count < len(prompts)).save(out)
 
 
 def evaluation_ids(settings: EvalSettings, tokens: TokenSource, rng: Rng | None = None) -> Ragged:
@@ -119,8 +143,9 @@ def _copy_with(edit: specials.Edit, source: Path, data: Path, runtime: Runtime) 
     else:
         runtime.link_all(source, data)
         Spans.open(source).save(data)
-        if (source / "context.npy").exists():
-            runtime.link(source / "context.npy", data / "context.npy")
+    if (source / "context.npy").exists():  # such documents can only lose the BOS that opens them
+        lost = Ragged.open(source).lengths - Ragged.open(data).lengths
+        np.save(data / "context.npy", np.load(source / "context.npy") - lost)
 
 
 def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
@@ -142,6 +167,7 @@ def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime:
             "protocol=chat needs conversations. If the rows have both kinds, set dataset.text_field=messages."
         )
 
+    choices = np.load(source / "choices.npy") if settings.windows == "choices" else None
     whole_plan = protocols.plan(
         selected.offsets,
         settings.windows,
@@ -150,11 +176,16 @@ def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime:
         bos=settings.bos,
         specials=tokenizer.frozen.specials,
         context=np.load(data / "context.npy") if (data / "context.npy").exists() else None,
+        questions=None if choices is None else choices[:, 0],
     )
     if spans.conversations is not None:
         whole_plan = by_conversation(whole_plan, selected.offsets, spans.conversations)
     head = whole_plan.first_groups(settings.limit)
-    plan = _chosen_windows(head, spans, settings.budget)
+    if choices is None:
+        plan = _chosen_windows(head, spans, settings.budget)
+    else:
+        plan = _chosen_questions(head, spans, settings.budget)
+        np.save(data / "choices.npy", choices[np.isin(choices[:, 0], plan.group)])
     plan.save(data / "plan.npy")
     counts = {"windows": len(plan), "stride": settings.stride, "pad_id": _default_pad_id(tokenizer)}
     counts |= _measure_text(settings, Pieces.of(plan, spans).plan, inputs, data)
@@ -165,7 +196,19 @@ def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime:
     if spans.conversations is not None:
         notes = _count_conversations(head, plan, selected.offsets, spans.conversations, settings, data)
         provenance = replace(provenance, notes=provenance.notes + notes)
-    return TokenFacts(tokenizer.vocab_size, seqlen=settings.seqlen).save(out) | provenance.save(out) | counts
+    elif choices is not None and (cut := np.unique(plan.group[~np.isin(plan.start, selected.offsets)])).size:
+        note = f"{len(cut):,} questions lost the start of their context at seqlen={settings.seqlen}."
+        provenance = replace(provenance, notes=[*provenance.notes, note])
+    facts = TokenFacts(tokenizer.vocab_size, seqlen=settings.seqlen, has_choices=choices is not None)
+    return facts.save(out) | provenance.save(out) | counts
+
+
+def _chosen_questions(plan: Plan, spans: Spans, budget: int | None) -> Plan:
+    if budget is None:
+        return plan
+    firsts = np.unique(plan.group, return_index=True)[1]
+    chosen = within_budget(np.bincount(plan.group, plan.scored), spans.domain_at(plan.start[firsts]), budget)
+    return plan[np.isin(plan.group, chosen)]
 
 
 def _chosen_windows(plan: Plan, spans: Spans, budget: int | None) -> Plan:

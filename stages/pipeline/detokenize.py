@@ -1,6 +1,7 @@
 """Make documents of the rows: joined or apart, detokenized if the settings say so, chat rendered by its template."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 
 from stages.corpus.documents import Layout, row_starts, write_documents
 from stages.corpus.unparsed import FILES, UnparsedRows
+from stages.messages import UserError
 from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.given_ids import scored_ranges
+from stages.tokens.prompts import Conversation, conversations_in, prompts_in, without_evaluated
 from stages.tokens.rendering import Rendered, Renderer
 from stages.util.files import digest_of
 from stages.util.ragged import Ragged
@@ -35,12 +38,14 @@ class Settings:
     find_bos: bool = field(default=False, metadata=DERIVED)  # that a chat template writes, so that it can be removed
     chat_template_kwargs: dict[str, Any] | None = None
     as_originals: bool = field(default=False, metadata=DERIVED)
+    as_prompts: bool = field(default=False, metadata=DERIVED)  # each document is a prompt, for a model to answer
 
 
 @dataclass(frozen=True)
 class Inputs:
     download: Path
     tokenizer: ChatTemplate = ChatTemplate({})  # given for a source whose rows may be conversations
+    evaluated: Path | None = None  # the evaluation's rows, whose prompts calibration leaves out
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
@@ -60,15 +65,14 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         drop_final_newline=settings.drop_final_newline,
         count=settings.count_words,
     )
-    if facts.ids:
+    if facts.ids or facts.choices:
         layout = Layout(documents=settings.documents, separator="", head=layout.head)
     used, labels = min(row_count, layout.head or row_count), Spans.open(rows)
     found = _unmasked(Ragged.open(rows), used) if facts.masked else Rendered(list(range(used)) if labels else [])
     with tempfile.TemporaryDirectory(dir=out) as rendered:
-        if facts.chat:
-            options = {"find_replies": settings.find_replies, "as_originals": settings.as_originals}
-            renderer = Renderer(inputs.tokenizer, settings.chat_template_kwargs or {}, **options)
-            found, rows = renderer.write(Ragged.open(rows), used, Path(rendered)), Path(rendered)
+        if facts.chat or settings.as_prompts:
+            found, rows = _render(settings, inputs, used, Path(rendered)), Path(rendered)
+            facts = replace(facts, chat=True)
             layout = replace(layout, separator="", head=None)  # a template ends each conversation itself
         if write_documents(Ragged.open(rows), layout, out / "data") is None:
             runtime.link_all(rows, out / "data")
@@ -80,6 +84,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     texts = [path for path in (out / "data").iterdir() if path.stem not in RANGES]
     provenance = replace(
         provenance,
+        chat=facts.chat,
         notes=provenance.notes + list(found.notes.values()),
         head_only=settings.eval_rows is not None and settings.eval_rows < row_count,
         text=digest_of({path.name: runtime.md5(path) for path in texts})[:12],
@@ -87,6 +92,29 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         bytes=len(documents.values),
     )
     return facts.save(out) | provenance.save(out)
+
+
+def _render(settings: Settings, inputs: Inputs, count: int, out: Path) -> Rendered:
+    options = {name: getattr(settings, name) for name in ("find_replies", "as_originals", "as_prompts")}
+    renderer = Renderer(inputs.tokenizer, settings.chat_template_kwargs or {}, **options)
+    if not settings.as_prompts:
+        return renderer.write(conversations_in(Ragged.open(inputs.download / "data"), count), count, out)
+    if TextFacts.load(inputs.download).ids:
+        raise UserError("replies=sampled needs prompts or conversations, but the rows are ids.")
+    prompts = list(_prompts_of(inputs.download, count))
+    notes = [f"Rows left out because they hold no prompt: {count - len(prompts):,}."] * (len(prompts) < count)
+    if not prompts:
+        raise UserError("replies=sampled needs prompts, but no row has a message of the user's.")
+    if inputs.evaluated:
+        prompts, more = without_evaluated(prompts, _prompts_of(inputs.evaluated))
+        notes += more
+    renderer.found.notes |= {note: note for note in notes}
+    return renderer.write(prompts, len(prompts), out)
+
+
+def _prompts_of(download: Path, count: int | None = None) -> Iterator[tuple[int, Conversation]]:
+    rows = Ragged.open(download / "data")
+    return prompts_in(rows, count or len(rows), TextFacts.load(download).chat)
 
 
 def _unmasked(rows: Ragged, count: int) -> Rendered:

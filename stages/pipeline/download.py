@@ -1,6 +1,6 @@
 """Fetch or open a dataset's files, check them, and store their rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stages.corpus.download import write_lines, write_rows
@@ -34,8 +34,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     counts = (write_lines(*source) if settings.may_stay_unparsed else None) or write_rows(*source)
     if md5 := counts.pop("md5", None):
         runtime.remember_md5(out / "data" / FILES[0], md5)
-    TextFacts(counts["chat"], counts["ids"], counts["masked"]).save(out)
-    Provenance(counts["canonical"], counts["notes"], counts["empty_rows"], counts["null_rows"], counts["chat"]).save(
-        out
-    )
+    TextFacts(counts["chat"], counts["ids"], counts["masked"], counts.get("choices", False)).save(out)
+    known = (counts[name] for name in ("canonical", "notes", "empty_rows", "null_rows", "chat"))
+    replace(Provenance(*known), shots=counts.get("shots")).save(out)
     return counts

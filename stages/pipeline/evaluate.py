@@ -1,6 +1,7 @@
 """Derive the metrics from the kept scores, and record what they mean. This loads no model."""
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, ScoreFacts
 from stages.reporting.passages import worst_passages, worst_tokens
 from stages.result.definition import RUN_FACTS
-from stages.scoring.metrics import COUNTS, mean_over_domains, size_metrics, summarize, window_sums
+from stages.scoring.metrics import COUNTS, mean_over_domains, size_metrics, summarize, summarize_choices, window_sums
 from stages.scoring.run_options import of_reference
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.executor import Arrays
@@ -28,6 +29,7 @@ class Settings:
     accuracy: str | None  # the name of that metric
     words: str = "split"
     windows: str = ""
+    replies: str | None = None  # `sampled`, if the reference or else the model wrote them
     definition: dict[str, Any] = field(default_factory=dict, metadata=DERIVED)
 
 
@@ -52,7 +54,11 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
             np.save(out / path.name, arrays[path.stem])
 
     glm = read_json(data / "glm.json") if (data / "glm.json").exists() else None
-    metrics = _summarize(settings, arrays, pieces, text, glm) | _sizes(scoring)
+    choices = np.load(data / "choices.npy") if settings.windows == "choices" else None
+    metrics = _summarize(settings, arrays, pieces, text, glm, choices) | _sizes(scoring)
+    if choices is not None:
+        runtime.link(data / "choices.npy", out / "choices.npy")
+        (out / "choices.csv").write_bytes(_choices_table(arrays["nll"], plan, choices))
     if spans.conversations is not None:
         metrics |= read_json(data / "conversations.json")
     flags = {"canonical": provenance.canonical, "head_only": provenance.head_only}
@@ -68,13 +74,13 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
             (out / f"{name}.json").write_bytes(json_bytes(found))
     notes, breakdown = provenance.notes + scoring.notes, {}
     if spans.names:
-        domains = _by_domain(settings, arrays, pieces, text, spans.names)
+        domains = _by_domain(settings, arrays, pieces, text, spans.names, choices)
         breakdown = {"domains": domains, "domain_mean": mean_over_domains(list(domains.values()))}
         (out / "domains.json").write_bytes(json_bytes(breakdown))
         if unscored := [name for name in spans.names if name not in domains]:
             notes.append(f"No token was scored of {len(unscored)} of the domains, such as {unscored[0]!r}.")
 
-    measured = provenance.for_definition()
+    measured = provenance.for_definition() | {"shots": provenance.shots}
     bos_id = int(plan.prefix.max())
     measured["bos_id"] = None if bos_id == NO_PREFIX else bos_id
     measured |= {name: scoring.model[name] for name in RUN_FACTS}
@@ -91,29 +97,37 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
 
 def _summarize(
-    settings: Settings, arrays: Arrays, pieces: Pieces, text: np.ndarray, glm: dict[str, int] | None
+    settings: Settings,
+    arrays: Arrays,
+    pieces: Pieces,
+    text: np.ndarray,
+    glm: dict[str, int] | None,
+    choices: np.ndarray | None,
 ) -> dict[str, Any]:
     plan, unit = pieces.plan, "passage" if settings.passage else "token"
     if settings.windows == "documents" and len(np.unique(plan.group)) == 1:  # a lone document's windows are the draws
         plan = replace(plan, group=pieces.window)
     options: dict[str, Any] = {"unit": unit, "accuracy_name": settings.accuracy, "glm": glm}
-    metrics = summarize(arrays, plan, text, **options)
+    measure = partial(summarize, is_sampled=settings.replies == "sampled", **options)
+    measure = measure if choices is None else partial(summarize_choices, choices=choices)
+    metrics = measure(arrays, plan, text)
     if "reference_nll" in arrays:  # the reference's own metrics, so that a table can show it without scoring it again
         theirs = {name: arrays[f"reference_{name}"] for name in ("nll", "correct")}
-        own = summarize(theirs, plan, text, **options)
-        metrics |= of_reference({name: value for name, value in own.items() if name not in COUNTS})
+        own = measure(theirs, plan, text)
+        metrics |= of_reference({name: value for name, value in own.items() if name not in (*COUNTS, "questions")})
     return metrics | {"windows": len(np.unique(pieces.window))}
 
 
 def _by_domain(
-    settings: Settings, arrays: Arrays, pieces: Pieces, text: np.ndarray, names: list[str]
+    settings: Settings, arrays: Arrays, pieces: Pieces, text: np.ndarray, names: list[str], choices: np.ndarray | None
 ) -> dict[str, Any]:
     domains, domain_of_token = {}, np.repeat(pieces.domain, pieces.plan.scored)
     for domain in np.unique(pieces.domain):
         rows, tokens = pieces.domain == domain, np.flatnonzero(domain_of_token == domain)
         glm = glm_totals(pieces.plan[rows], text[rows]) if settings.words == "glm" else None
         its_arrays = {name: values[tokens] for name, values in arrays.items()}
-        domains[names[domain]] = _summarize(settings, its_arrays, pieces[rows], text[rows], glm)
+        its_choices = None if choices is None else choices[rows]
+        domains[names[domain]] = _summarize(settings, its_arrays, pieces[rows], text[rows], glm, its_choices)
     return domains
 
 
@@ -122,6 +136,13 @@ def _sizes(scoring: ScoreFacts) -> dict[str, Any]:
         return size_metrics(facts["size_bytes"], facts["parameters"]) | {"sparsity": facts["sparsity"]}
 
     return of(scoring.model) | (of_reference(of(scoring.reference)) if scoring.reference else {})
+
+
+def _choices_table(nll: np.ndarray, plan: Plan, choices: np.ndarray) -> bytes:
+    numbers = np.arange(len(choices)) - np.searchsorted(choices[:, 0], choices[:, 0])
+    rows = zip(choices[:, 0], numbers, choices[:, 1], -window_sums(nll, plan), strict=True)
+    lines = [f"{question},{choice},{is_right},{value:.6f}\n" for question, choice, is_right, value in rows]
+    return "".join(["question,choice,is_right,log_likelihood\n", *lines]).encode()
 
 
 def _windows_table(nll: np.ndarray, pieces: Pieces) -> bytes:

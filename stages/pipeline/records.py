@@ -37,6 +37,7 @@ class TextFacts(JsonRecord):
     chat: bool  # whether the rows are conversations
     ids: bool = False  # whether they are ids, each written as a decimal number and a space
     masked: bool = False  # whether some of those ids are not scored
+    choices: bool = False  # whether the rows are multiple-choice questions
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class TokenFacts(JsonRecord):
     seqlen: int = 0  # this and the rest are set by the chunk stage
     bos: str = "tokenizer"  # where the train branch has a BOS
     bos_id: int | None = None
+    has_choices: bool = False  # neighbouring windows then start alike
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Provenance(JsonRecord):
     special_tokens_in_text: dict[str, int] = field(default_factory=dict)
     eos_id: int | None = None  # the token that was put after each document, if any was
     skipped: int = 0  # documents or chunks that were too short for a sample
+    shots: int | None = None  # the solved examples before each question of a task, if it has any
 
     @classmethod
     def combined(cls, sources: list["Provenance"]) -> "Provenance":

@@ -44,13 +44,28 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     return scores.facts | {"notes": facts.notes}
 
 
-def try_model(settings: Settings, model: Model, chunk: Path, runtime: Runtime) -> None:
+def try_model(settings: Settings, model: Model, folder: Path, seqlen: int, runtime: Runtime) -> None:
+    """`folder` is that of `chunk` or, while replies have yet to be sampled, that of their prompts."""
     from stages.scoring import scorer
 
-    scorer.try_model(model, job_for(settings.options, chunk, runtime), runtime.executor)
+    if (folder / "data/plan.npy").exists():
+        job = job_for(settings.options, folder, runtime)
+    else:
+        job = job_for_prompts(settings.options, folder, seqlen, runtime)
+    scorer.try_model(model, job, runtime.executor)
 
 
 def job_for(options: ResolvedOptions, chunk: Path, runtime: Runtime) -> Job:
-    facts, ids, plan = TokenFacts.load(chunk), Ragged.open(chunk / "data"), Plan.open(chunk / "data/plan.npy")
+    return _job(options, chunk, Plan.open(chunk / "data/plan.npy"), TokenFacts.load(chunk).seqlen, runtime)
+
+
+def job_for_prompts(options: ResolvedOptions, tokenize: Path, seqlen: int, runtime: Runtime) -> Job:
+    """A window for each document."""
+    ids = Ragged.open(tokenize / "data")
+    return _job(options, tokenize, Plan.of(ids.offsets[:-1], np.minimum(ids.lengths, seqlen)), seqlen, runtime)
+
+
+def _job(options: ResolvedOptions, folder: Path, plan: Plan, seqlen: int, runtime: Runtime) -> Job:
+    facts, ids = TokenFacts.load(folder), Ragged.open(folder / "data")
     how = (runtime.device, runtime.batch_size, runtime.max_memory)
-    return Job(ids, plan, facts.seqlen, facts.vocab_size, options, *how, title=runtime.title)
+    return Job(ids, plan, seqlen, facts.vocab_size, options, *how, has_choices=facts.has_choices, title=runtime.title)

@@ -13,6 +13,7 @@ from stages.tokens import given_ids
 from stages.tokens.alignment import TokenEnds, in_tokens
 from stages.tokens.encoder import write_tokens
 from stages.tokens.passages import encode_passages
+from stages.tokens.questions import write_choices
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.ragged import Ragged, RaggedWriter
 from stages.util.spans import Spans
@@ -61,6 +62,11 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         return deferred.save(out) | provenance.save(out)
 
     documents = Ragged.open(source)
+    if facts.choices:
+        starts = write_choices(documents, tokenizer, options, data)
+        spans.moved(lambda places: starts[np.searchsorted(documents.offsets, places)]).save(data)
+        provenance = replace(provenance, tokens=len(Ragged.open(data).values))
+        return TokenFacts(tokenizer.vocab_size, has_choices=True).save(out) | provenance.save(out)
     if facts.ids:
         if settings.passage:
             raise UserError("The rows are ids, in which no last word can be found. Use another protocol.")

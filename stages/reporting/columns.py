@@ -21,8 +21,16 @@ _PUBLISHED_NAMES = {
     "lambada": "LAMBADA",
     "lambada_openai": "LAMBADA (OpenAI)",
     "pg19": "PG-19",
+    "piqa": "PIQA",
+    "arc_easy": "ARC-Easy",
+    "arc_challenge": "ARC-Challenge",
+    "hellaswag": "HellaSwag",
+    "winogrande": "WinoGrande",
+    "boolq": "BoolQ",
+    "openbookqa": "OpenBookQA",
+    "mmlu": "MMLU",
 }
-_ALWAYS_NAMED = ("seqlen", "stride", "limit", "budget", "format", "recipe")
+_ALWAYS_NAMED = ("shots", "replies", "reply_tokens", "seqlen", "stride", "limit", "budget", "format", "recipe")
 
 
 @dataclass(eq=False)

@@ -14,6 +14,8 @@ WINDOWS = {
     "passages": "Each passage is one window, and only its ending is scored.",
     "documents": "Each document is scored alone, in windows that do not overlap.",
     "replies": "Only the assistant's replies are scored, each after the conversation up to it.",
+    "choices": "Each choice is scored after its question, and the likeliest is the model's answer, as in "
+    "lm-evaluation-harness.",
 }
 _NAMED_AFTER = {
     "gptq": " It is named after the GPTQ paper's evaluation, and says nothing of how a model was quantized.",
@@ -22,8 +24,12 @@ _NAMED_AFTER = {
 SETTINGS = {
     "seqlen": "A window holds at most this many tokens. More context gives a lower perplexity.",
     "stride": "Each window starts this many tokens after the one before.",
-    "limit": "Only the first so many windows, documents or passages were scored.",
+    "limit": "Only the first so many windows, documents, passages or questions were scored.",
     "budget": "About so many tokens were scored, in windows that are spread over the whole text.",
+    "shots": "So many solved examples stand before each question.",
+    "replies": "The reference, or else the model, sampled the last reply of each conversation at temperature 1.",
+    "reply_tokens": "A sampled reply has at most this many tokens.",
+    "seed": "The seed with which the replies were sampled.",
     "recipe": "The settings are those of this paper's code.",
     "format": "The results were stored in this older format, which recorded fewer settings.",
     "split": "The part of the dataset that was scored.",
@@ -69,6 +75,13 @@ _TEXTS = {
     "pydocs": "The reference text that ships with Python",
     "text8": "Lower-case Wikipedia text without punctuation",
     "ultrachat": "UltraChat: generated conversations with an assistant",
+    "piqa": "PIQA: which of two ways reaches an everyday physical goal",
+    "arc_": "ARC: science questions from school exams",
+    "hellaswag": "HellaSwag: which of four endings continues a scene",
+    "winogrande": "WinoGrande: which of two nouns fills a blank",
+    "boolq": "BoolQ: questions of yes or no about a passage",
+    "openbookqa": "OpenBookQA: elementary science questions",
+    "mmlu": "MMLU: exam questions in academic and professional subjects",
     "mixture": "Several datasets, each as a domain",
 }
 
@@ -79,6 +92,8 @@ def about_text(column: Column) -> str:
     split = f", from its {column.settings['split']} split" if column.settings["split"] in ("test", "validation") else ""
     windows = f"{first['windows']:,} window{'s' * (first['windows'] != 1)}"
     what = next(known, "A text that the study chose")
+    if "questions" in first:
+        return f"{what}. {first['questions']:,} questions were scored."
     return f"{what}{split}. {first['tokens_scored']:,} tokens were scored, in {windows}."
 
 

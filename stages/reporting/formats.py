@@ -150,7 +150,7 @@ def spreadsheet(table: Table) -> str:
 
 def _sheet_names(one: Heading, parts: tuple[str, ...]) -> list[str]:
     if one.column is None or one.metric is None:
-        return [one.metric or one.name]
+        return [f"{one.group} {one.metric or one.name}".strip()]
     column = one.column
     described = column.described(key for key in column.named_keys if key != "protocol")
     return [
@@ -192,11 +192,11 @@ def data_frame(table: Table) -> Any:
     columns = {}
     for index, one in enumerate(table.headings):
         cells = [row[index] for row in table.rows]
-        ends = ["_low", "_high"] * table.intervals + ["_sd"] if one.column else []
+        ends = ["_low", "_high"] * table.intervals + ["_sd"] if one.group else []
         for name in [f"{one.metric}{end}" for end in ("", *ends)] if one.metric else []:
             if any(isinstance(cell, Cell) and name in cell.metrics for cell in cells):
                 values = [cell.metrics.get(name) if isinstance(cell, Cell) else None for cell in cells]
-                columns[one.column.key if one.column else "", name] = values
+                columns[one.column.key if one.column else one.group, name] = values
     frame = pd.DataFrame(columns, pd.Index([row[0] for row in table.rows], name="name"), dtype=float)
     frame.columns = pd.MultiIndex.from_tuples(list(columns), names=["dataset", "metric"])
     frame.attrs["notes"] = table.notes

@@ -138,7 +138,7 @@ def _data_for_pairs(study: Study) -> dict[str, Any]:
             units[tokens] = {name: one.units.tolist() for name, one in found.items()} | units.get(tokens, {})
             sums = {name: _rounded(one.sums.mean(0)) for name, one in found.items()}
             if row.is_reference:
-                sums["kl"] = [0] * len(sums["nll"])
+                sums["kl"] = [0] * len(next(iter(sums.values())))
             rows[study.rows.index(row)] = {
                 "tokens": tokens,
                 "reference": study.rows.index(row if row.is_reference else row.reference or row),
@@ -148,7 +148,7 @@ def _data_for_pairs(study: Study) -> dict[str, Any]:
             }
             most_runs = max(most_runs, len(scores.results))
         columns.append({"heading": column.heading, "units": units, "rows": rows})
-    counts = {len(each["nll"]) - 1 for column in columns for each in column["units"].values()}
+    counts = {len(one) - 1 for column in columns for each in column["units"].values() for one in each.values()}
     return {
         "columns": columns,
         "t": {count: t_percentile(count) for count in {*counts, *range(1, 2 * most_runs)} - {0}},

@@ -169,7 +169,7 @@ def _is_answered(result: Result, cell: Scores | None) -> bool:
 def _repeats(result: Result, shown: Result) -> bool:
     if result.definition.reference_key is None and shown.definition.reference_key is not None:
         return True  # the same weights, run in the same way, and without a reference
-    pairs = [(result.metrics.get(key), shown.metrics.get(key)) for key in ("loss", "kl_divergence")]
+    pairs = [(result.metrics.get(key), shown.metrics.get(key)) for key in ("loss", "accuracy", "kl_divergence")]
     return all(a == b or (None not in (a, b) and math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-9)) for a, b in pairs)  # type: ignore[arg-type]
 
 

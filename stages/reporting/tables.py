@@ -1,7 +1,7 @@
 """The table model, and the tables of a study. What a table holds does not depend on its format."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -12,8 +12,9 @@ from stages.reporting.formatting import heading, in_words, number, printable, sp
 from stages.reporting.rows import Row, Scores
 from stages.reporting.study import Study
 from stages.result.comparison import Totals, differences, totals
-from stages.scoring.metrics import METRICS
+from stages.scoring.metrics import METRICS, mean_over_domains
 
+MEAN = "mean"  # the heading of the mean over tasks
 _ACCURACIES = ("accuracy", "last_token_accuracy")
 
 
@@ -56,10 +57,11 @@ class Heading:
     name: str
     column: Column | None = None  # the text whose group of columns it is in
     metric: str | None = None
+    is_mean: bool = False  # over the tasks
 
     @property
     def group(self) -> str:
-        return self.column.heading if self.column else ""
+        return self.column.heading if self.column else MEAN * self.is_mean
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ def usual_metrics(column: Column) -> list[str]:
     is_harness = column.settings["protocol"] == "lm_eval" or column.settings.get("words") == "harness"
     names = ["adjusted_perplexity", *["word_perplexity"] * is_harness, "perplexity"]
     names += [*["bits_per_byte"] * column.has_mixed_tokenizers, "kl_divergence"]
+    names += ["kl_estimate"] * any("kl_divergence" not in result.metrics for result in column.results)
     return [name for name in names if name in known]
 
 
@@ -145,12 +148,29 @@ def main_table(
     for column in columns:
         for name in [name for name in metrics if not METRICS[name].of_model] if metrics else usual_metrics(column):
             parts.append((Heading(_short(name), column, name), _text_cells(rows, column, name)))
+    parts += [(Heading(_short(name), None, name, True), cells) for name, cells in _means(rows, columns, metrics)]
     parts = [(one, cells) for one, cells in parts if any(isinstance(cell, str) or _is_shown(cell) for cell in cells)]
     headings = [Heading("model"), *(one for one, _ in parts)]
     body = [[row.label, *(cells[index] for _, cells in parts)] for index, row in enumerate(rows)]
     references = sum(row.is_reference for row in rows)
     caption = _caption(study, headings, intervals)
     return Table(caption, headings, body, 1, references, intervals, _setup(columns), study.notes)
+
+
+def _means(rows: list[Row], columns: list[Column], metrics: Sequence[str] | None) -> Iterator[tuple[str, list[Any]]]:
+    """The plain mean over tasks, for each row that has them all. There is none if a task stands twice."""
+    for name in (name for name in metrics or ["accuracy"] if name in ("accuracy", "accuracy_norm", "answer_flips")):
+        tasks = [column for column in columns if any(name in result.metrics for result in column.results)]
+        if len(tasks) < 2 or len({column.dataset for column in tasks}) < len(tasks):
+            continue
+        cells = {}
+        for row in (
+            row for row in rows if all(task in row.cells and name in row.cells[task].metrics for task in tasks)
+        ):
+            keys = (name, f"{name}_low", f"{name}_high")
+            each = [{key: row.cells[task].metrics.get(key) for key in keys} for task in tasks]
+            cells[row] = Cell(name, mean_over_domains(each))
+        yield name, list(map(_with_best_marked(cells).get, rows))
 
 
 def _short(metric: str) -> str:
@@ -199,6 +219,9 @@ def _caption(study: Study, headings: list[Heading], intervals: bool) -> str:
     texts = list(dict.fromkeys(one.group for one in headings if one.column))
     what = in_words([heading(name) for name in metrics], 9) or "the models"
     caption = f"{what[0].upper()}{what[1:]}" + (f" on {in_words(texts)}." if texts else ".")
+    if means := [one.metric for one in headings if one.is_mean]:
+        tasks = [one.group for one in headings if one.column and one.metric == means[0]]
+        caption += f" The mean is over {in_words(tasks, 12)}."
     if references := [row.label for row in study.references]:
         caption += f" The reference{'s are' if len(references) > 1 else ' is'} {in_words(references)}."
     if study.over:
@@ -260,15 +283,17 @@ def totals_of(scores: Scores) -> dict[str, Totals]:
 
 
 def _neighbours(study: Study, column: Column) -> Table:
-    """Pair each model with the next best, ranked by KL divergence if there is a reference, and otherwise by loss."""
+    """Pair each model with the next best, ranked by KL divergence if there is a reference, else by loss or accuracy."""
     shown = {"perplexity_ratio": "perplexity ratio", "kl_difference": "KL difference"}
     shown |= {"accuracy_difference": "accuracy difference"}
     key = "kl_divergence" if ranking_metric(study, column) == "kl_divergence" else "loss"
+    is_task = column.settings.get("windows") == "choices"
+    key, sign = ("accuracy", -1) if is_task and key == "loss" else (key, 1)
     rows = []
     used: dict[str, None] = {}
     for contest in study.contests(column):
         for same_tokens in grouped(contest, lambda row: row.cells[column].results[0].scored_digest):
-            ranked = sorted(same_tokens, key=lambda row: row.cells[column].metrics.get(key) or 0)
+            ranked = sorted(same_tokens, key=lambda row: sign * (row.cells[column].metrics.get(key) or 0))
             each = [totals_of(row.cells[column]) for row in ranked]
             for (better, worse), (first, second) in zip(pairwise(ranked), pairwise(each), strict=True):
                 found = differences(second, first)
@@ -302,7 +327,8 @@ def difference_text(found: dict[str, Any], name: str) -> str | None:
 
 
 def _flips(first: dict[str, Totals], second: dict[str, Totals], column: Column) -> str | None:
-    """The share of passages that only one of the two gets right."""
-    if not (column.settings.get("passage") and "correct" in first and "correct" in second):
+    """The share of passages or questions that only one of the two gets right."""
+    has_answers = column.settings.get("passage") or column.settings.get("windows") == "choices"
+    if not (has_answers and "correct" in first and "correct" in second):
         return None
     return f"{(first['correct'].sums[:, None] != second['correct'].sums[None]).mean():.2%}"

@@ -9,7 +9,7 @@ import numpy as np
 
 from stages.messages import UserError
 from stages.result.result import Result
-from stages.scoring.metrics import ratio_interval, t_percentile, window_sums
+from stages.scoring.metrics import are_right, ratio_interval, t_percentile, window_sums
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Totals:
 
 
 def totals(runs: Sequence[Result], prefix: str = "") -> dict[str, Totals]:
-    """`nll`, and `kl` and `correct` where they apply. With the prefix `reference_`, those of the runs' reference."""
+    """`nll`, `kl` and `correct`, where they apply. With the prefix `reference_`, those of the runs' reference."""
     first = runs[0]
     plan, per_passage = first.plan, bool(first.settings.get("passage"))
     # The windows are the parts of a lone document. A plan may have several entries for one window.
-    parts = plan.group if len(np.unique(plan.group)) > 1 else plan.start
+    parts = plan.group if len(np.unique(plan.group)) > 1 or "choices.npy" in first.files else plan.start
     parts = np.unique(parts, return_inverse=True)[1]
     tokens = np.bincount(parts, plan.scored)
     found: dict[str, Totals] = {}
@@ -44,6 +44,10 @@ def totals(runs: Sequence[Result], prefix: str = "") -> dict[str, Totals]:
                 sums = [correct == plan.scored for correct in sums]
             units = np.bincount(parts) if per_passage and name != "kl" else tokens
             found[name] = Totals(np.array([np.bincount(parts, one) for one in sums]), units)
+    if "choices.npy" in first.files:  # the losses of wrong answers make no perplexity
+        answers = [are_right(run.array(f"{prefix}nll"), plan, first.array("choices")) for run in runs]
+        found["correct"] = Totals(np.array(answers, float), np.ones(len(answers[0])))
+        del found["nll"]
     return found
 
 

@@ -21,6 +21,8 @@ def read_evaluation(paths: dict[str, Path]) -> Fields:
     plan = Plan.open(paths["plan.npy"])
     scored = hashlib.sha256(np.stack([plan.start, plan.length, plan.score_from]).data)
     scored.update(np.load(paths["targets.npy"]).astype(np.uint32).data)
+    if "choices.npy" in paths:  # the same tokens with other labels give another accuracy
+        scored.update(np.load(paths["choices.npy"]).data)
     return {
         "files": manifest["outputs"] | {"manifest.json": hash_file(paths["manifest.json"])},
         "settings": manifest["counts"]["definition"],

@@ -32,7 +32,7 @@ from stages.util.keys import STAGE_ORDER
 from stages.util.worker import Process, process_for, run_in, start_worker
 
 LARGE_WEIGHTS = 1 << 28  # bytes; fewer are hashed in a moment
-STAGES_WITH_MODELS = ("reference", "score", "evaluate", "report")
+STAGES_WITH_MODELS = ("reference", "sensitivity", "score", "evaluate", "report")
 
 
 class Build:
@@ -104,6 +104,7 @@ class Build:
         names, stage = _step_names(name, self.resolver.config.role), name.partition("@")[0]
         if stage in STAGES_WITH_MODELS:
             self._prepare_to_score(with_model=stage != "reference")
+        self.pins.will_score |= self._samples_replies(stage)
         self._refuse_ignored_keys(stage)
         self._start_the_tokenizer_s_worker(stage)
         steps = list(map(self.resolver.step, names))
@@ -113,7 +114,8 @@ class Build:
         self._overlap_first_steps((possible or steps)[0])
         unread_keys.refuse(stage, self._checked, unread_keys.by_rows(self.resolver.config, self.runner, possible))
         for step in possible or steps:
-            checks.check_tokenizers(self.resolver, self.runner, step)
+            scoring = self.resolver.step("score") if stage == "sensitivity" else step  # it has the same two models
+            checks.check_tokenizers(self.resolver, self.runner, scoring)
             checks.try_model_before_its_reference(self.runner, step, self._needed_references)
         return steps
 
@@ -148,15 +150,19 @@ class Build:
 
     def _refuse_ignored_keys(self, stage: str) -> None:
         unread_keys.refuse(stage, self._checked, unread_keys.by_settings(self._checked, self.resolver.models, stage))
-        if stage in STAGES_WITH_MODELS:
+        if stage in STAGES_WITH_MODELS or self._samples_replies(stage):
             unread_keys.refuse(stage, self._checked, unread_keys.by_models(self.resolver.models))
+
+    def _samples_replies(self, stage: str) -> bool:
+        return self.resolver.config.replies == "sampled" and STAGE_ORDER.index(stage) >= STAGE_ORDER.index("replies")
 
     def _run_again(self, step: Step, forced: set[str], with_models: bool) -> None:
         """Compute a step again and replace its cached output.
 
         With `with_models`, an evaluation's models run again too.
         """
-        model_runs = [earlier for earlier in step.upstream() if with_models and "model" in earlier.externals]
+        model_runs = [one for one in step.upstream() if with_models and "model" in one.externals]
+        model_runs = [one for one in model_runs if one.stage != "replies"]  # other results rest on the same ids
         for again in dict.fromkeys([*model_runs, step] if step.stage in ("score", "evaluate") else [step]):
             if self.runner.key(again) in forced:
                 continue
@@ -222,9 +228,8 @@ def _import_torch() -> None:
 
 
 def _step_names(stage: str, role: str | None) -> list[str]:
-    if stage in declarations():
+    if stage in (*declarations(), "sensitivity"):
         return [stage]
-    if f"{stage}@train" not in declarations():
-        stages = dict.fromkeys(name.partition("@")[0] for name in declarations())
-        raise UserError(f"There is no stage named {stage!r}. Choose from {', '.join(stages)}.")
+    if stage not in STAGE_ORDER:
+        raise UserError(f"There is no stage named {stage!r}. Choose from {', '.join(STAGE_ORDER)}.")
     return [f"{stage}@{role}"] if role else [f"{stage}@eval", f"{stage}@train"]

@@ -32,7 +32,7 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
         if "model" not in scoring.externals:
             continue
         model, in_use = scoring.externals["model"].value, resolver.step("tokenizer")
-        is_reference = scoring.stage == "reference"
+        is_reference = model is resolver.models.reference
         if isinstance(model, GgufModel):
             _compare_with_gguf(model, runner.folder(in_use), is_reference=is_reference)
             continue
@@ -57,12 +57,18 @@ def try_model_before_its_reference(runner: Runner, step: Step, needed: set[str])
     `needed` holds the keys of the references for which some model has passed already, as in a sweep.
     """
     runs = {one.stage: one for one in step.upstream() if "model" in one.externals}
-    if len(runs) < 2 or runner.key(runs["reference"]) in needed or runner.find(runs["reference"], paths=()):
+    if not {"score", "reference"} <= runs.keys():
         return
-    ours, theirs = ((one.externals["model"].key, one.settings.options) for one in runs.values())
-    if ours != theirs or ours[0] is None:
-        runner.try_model(runs["score"])
-    needed.add(runner.key(runs["reference"]))
+    ours, theirs = ((runs[name].externals["model"].key, runs[name].settings.options) for name in ("score", "reference"))
+    differ = ours != theirs or ours[0] is None
+    (windows,) = (one for one in runs["score"].inputs if one.name == "chunk")
+    if "replies" in runs and not runner.find(runs["replies"], paths=()):  # the reference has to sample them first
+        if differ:
+            runner.try_model(runs["score"], runs["replies"].inputs[0], windows.step.settings.seqlen)
+    elif (key := runner.key(runs["reference"])) not in needed and not runner.find(runs["reference"], paths=()):
+        if differ:
+            runner.try_model(runs["score"], windows, windows.step.settings.seqlen)
+        needed.add(key)
 
 
 def version_warnings(runner: Runner, step: Step) -> list[str]:

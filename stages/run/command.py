@@ -25,7 +25,11 @@ def evaluate_command(config: Config, pinned: Overrides, unread: Collection[str] 
     for name, key in KEYS.items():
         if key.rules.kind is Kind.RUNNING or name.startswith("dataset") or name in (*GROUPS, *MAPPINGS, "recipe"):
             continue
-        is_read = key.rules.role != "train" and not why_unread(name, config, "evaluate") and name not in unread
+        is_read = (
+            (key.rules.role != "train" or name == "seed")
+            and not why_unread(name, config, "evaluate")
+            and name not in unread
+        )
         if is_read and config.value(name) != defaults.value(name):
             values[name] = config.value(name)
     for name in (name for name in MAPPINGS if name not in unread):

@@ -9,6 +9,7 @@ from typing import Any
 from stages.config.overrides import Overrides, from_python
 from stages.config.schema import Config, Dataset, check_source_is_named
 from stages.corpus import sources
+from stages.corpus.harness import PUBLISHED_QUESTIONS
 from stages.messages import NoSuchRole, UserError
 from stages.util.external import Pins
 from stages.windows.samplers import shares
@@ -38,9 +39,11 @@ def find_data(config: Config, role: str, pins: Pins) -> RoleData:
     if dataset.source == "mixture":
         raise NoSuchRole("A mixture has no rows of its own. Run this stage for each of its sources.")
     check_source_is_named("dataset" if dataset == config.dataset else "eval_dataset", dataset)
+    rows_are = _kind_of_rows(config, role)
 
     split = _train_split(dataset, pins) if role == "train" else _eval_split(dataset, pins)
-    located = sources.locate(replace(_query(dataset, split), domain=dataset.domain if role == "eval" else None), pins)
+    query = replace(_query(dataset, split), domain=dataset.domain if role == "eval" else None, rows_are=rows_are)
+    located = sources.locate(query, pins)
     pins.watch(located.watched)
     warnings = list(located.warnings)
     if split == "train-rest" and dataset.split == "train":
@@ -51,6 +54,34 @@ def find_data(config: Config, role: str, pins: Pins) -> RoleData:
     return RoleData(dataset, split, located, warnings)
 
 
+def _kind_of_rows(config: Config, role: str) -> str | None:
+    """`questions` or `prompts`, where the request says what the rows are."""
+    dataset, has_choices = dataset_of(config, role), config.protocol.windows == "choices"
+    if role == "train" and (dataset.source == "task" or (has_choices and dataset == config.eval_dataset)):
+        raise NoSuchRole(f"The questions of {label_of(dataset)} are for evaluation only. Calibrate on another dataset.")
+    if role == "eval" and dataset.source == "task" and not has_choices:
+        raise UserError(f"{label_of(dataset)} is a task, so it needs protocol=choices. Leave protocol out.")
+    if role == "eval" and has_choices and dataset.source not in (*sources.OWN_DATA, "task"):
+        raise UserError(
+            f"{label_of(dataset)} has no questions, so it cannot take protocol=choices. Leave protocol out."
+        )
+    if role == "eval" and samples_replies(config, role):
+        if config.protocol.windows != "replies":
+            raise UserError(f"replies=sampled needs protocol=chat, and not {config.protocol.name}. Leave protocol out.")
+        if (config.bos or config.protocol.bos) != "tokenizer":
+            raise UserError("A sampled reply is scored after the very prompt that it answered. Leave bos out.")
+    if role == "train" and samples_replies(config, role) and dataset.sampler == "characters":
+        raise UserError("dataset.sampler=characters draws from text, but sampled replies are ids.")
+    if role == "eval" and has_choices:
+        return "questions"
+    return "prompts" if samples_replies(config, role) else None
+
+
+def samples_replies(config: Config, role: str) -> bool:
+    """A published corpus of plain text, beside prompts in the other role, stays as it is."""
+    return config.replies == "sampled" and dataset_of(config, role).source in sources.MAY_HOLD_CONVERSATIONS
+
+
 def dataset_of(config: Config, role: str) -> Dataset:
     return config.dataset if role == "train" else config.eval_dataset
 
@@ -59,6 +90,8 @@ def label_of(dataset: Dataset) -> str:
     """What a result calls the dataset."""
     if dataset.name == "hub":
         return ":".join(filter(None, [dataset.id, dataset.subset]))
+    if dataset.source == "task" and dataset.name in ("task", *PUBLISHED_QUESTIONS):
+        return str(dataset.task)
     if dataset.name == "files":
         return Path(os.path.abspath(dataset.path or "")).name
     return dataset.name
@@ -102,7 +135,9 @@ def _train_split(dataset: Dataset, pins: Pins) -> str:
 
 
 def _query(dataset: Dataset, split: str) -> sources.SplitQuery:
-    values = {field.name: getattr(dataset, field.name) for field in fields(sources.SplitQuery)}
+    values = {
+        field.name: getattr(dataset, field.name) for field in fields(sources.SplitQuery) if field.name != "rows_are"
+    }
     return replace(sources.SplitQuery(**values), split=split)
 
 
@@ -131,6 +166,8 @@ def evaluated_sources(config: Config, overrides: Overrides, seqlen: int) -> list
         "seqlen": seqlen,
         "protocol": overrides.get("protocol") or config.eval_dataset.protocol,
     }
+    if config.protocol.windows == "choices":
+        raise UserError("A mixture cannot hold questions. List the tasks, as in dataset=piqa,arc_easy, for their mean.")
     entries = _entries(config.eval_dataset.sources)
     datasets = [{key: value for key, value in entry.items() if key != "weight"} for entry in entries]
     return [common | from_python({"dataset": dataset | {"defer": False}}) for dataset in datasets]

@@ -90,6 +90,20 @@ def declarations() -> dict[str, Declaration]:
     return read_declarations(TEMPLATE / "dvc.yaml")
 
 
+def declaration_of(name: str) -> Declaration:
+    """Two stages are in no dvc.yaml, since few requests have them. `replies` is an input that `chunk` does not list."""
+    stage, _, role = name.partition("@")
+    if stage not in ("replies", "sensitivity"):
+        return declarations()[name]
+    source = f"out/{role}/tokenize" if role else "out/eval/chunk"
+    deps = tuple(
+        f"{source}/data/{file}" for file in ("values.npy", "offsets.npy", "facts.json", *["plan.npy"] * (not role))
+    )
+    place = f"{role}/{stage}" if role else stage
+    command = f"python -m stages.{stage} --dvc {role}".strip()
+    return Declaration(name, command, f"out/settings/{place}.json", deps, f"out/{place}")
+
+
 def required_files(declaration: Declaration) -> list[str]:
     """The files that DVC expects in the stage's folder even when it is skipped."""
     paths = [dep for other in declarations().values() for dep in other.deps] + _load(TEMPLATE / "dvc.yaml")["metrics"]

@@ -66,7 +66,7 @@ class Memo:
     def __init__(self, state: Path, request: Any) -> None:
         """`request` is JSON that holds all that the caller gave."""
         installation: list[Any] = [sys.version, sources_hash(), tokenizer_libraries(), default_engine()]
-        installation += [shutil.which("llama-server"), *map(library_version, ("torch", "mlx", "mlx-lm"))]
+        installation += [shutil.which("llama-server"), *map(library_version, ("torch", "mlx", "mlx-lm", "lm-eval"))]
         gpus = [socket.gethostname(), *map(stamp, [*sorted(glob.glob("/dev/nvidia[0-9]*")), "/dev/kfd"])]
         context = [str(state), os.getcwd(), installation, gpus, *map(os.environ.get, ENVIRONMENT)]
         self._path = state / "memo" / digest_of([request, context])

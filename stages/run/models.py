@@ -11,7 +11,7 @@ from stages.messages import UserError
 from stages.models.checkpoint import Checkpoint
 from stages.models.gguf import GgufModel
 from stages.models.lookup import NamedModel, look_up
-from stages.models.mlx import MlxModule, is_mlx_module
+from stages.models.mlx import MlxCheckpoint, MlxModule, is_mlx_module
 from stages.models.model import Hardware, Model
 from stages.models.served import ServedModel, is_url
 from stages.pipeline import tokenizer
@@ -84,6 +84,16 @@ class Models:
         fixed = _dtype_of(self.objects.reference) if self.reference.in_memory else options.dtype
         _check_dtype("reference_dtype", own.get("dtype"), "reference", fixed)
         return options
+
+    def for_sensitivity(self) -> tuple[Model, Model, ResolvedOptions]:
+        """The model, its reference, and the options with which torch runs the reference."""
+        if self.reference is None or self.reference_options is None:
+            raise UserError("sensitivity compares a model with its original. Name that with reference=.")
+        for model in (self.model, self.reference):
+            if isinstance(model, ServedModel | MlxCheckpoint) or getattr(model, "is_function", False):
+                raise UserError(f"The weights of {model.label} cannot be read. Take a checkpoint or a GGUF file.")
+        dtype = self.reference_options.dtype or "float32"
+        return self.model, self.reference, ResolvedOptions(dtype=dtype, trust_remote_code=self.config.trust_remote_code)
 
     @property
     def _asked(self) -> RunOptions:

@@ -14,8 +14,8 @@ from stages.config.schema import KEYS, Config
 from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.messages import NoSuchRole, UserError
 from stages.models.gguf import GgufModel
-from stages.models.model import Model
-from stages.pipeline import evaluate, reference, report, sample, score, tokenizer
+from stages.models.model import WEIGHTS_HASH, Model
+from stages.pipeline import evaluate, reference, replies, report, sample, score, sensitivity, tokenizer
 from stages.reporting.formatting import printable
 from stages.result.definition import Definition, Labels
 from stages.run import stage_settings, unread_keys
@@ -27,9 +27,10 @@ from stages.run.datasets import (
     evaluated_sources,
     find_data,
     label_of,
+    samples_replies,
     source_overrides,
 )
-from stages.run.graph import Input, Objects, Step, declarations
+from stages.run.graph import Input, Objects, Step, declaration_of, declarations
 from stages.run.models import Models
 from stages.run.runner import Runner
 from stages.run.stage_settings import defining_values, fill
@@ -41,6 +42,7 @@ from stages.tokens.source import GgufTokenizer, MemoryTokenizer, NamedTokenizer
 from stages.tokens.tokenizer import Text8Tokenizer
 from stages.util.external import External, Pins
 from stages.util.libraries import library_version
+from stages.util.worker import Process
 from stages.windows.samplers import check_size
 
 
@@ -179,7 +181,11 @@ class Resolver:
             frozen = self.tokenizer_step(role)
             open_template = partial(ChatTemplate.open, source=frozen.externals["source"].value)
             template = Input("tokenizer", frozen, ("chat.json",), open_template, listed=False)
-            return replace(step, inputs=(*step.inputs, template))
+            step = replace(step, inputs=(*step.inputs, template))
+        if role == "train" and step.settings.as_prompts and samples_replies(self.config, "eval"):
+            rows = self.step("download@eval")
+            evaluated = [Input("evaluated", rows, ("data",), listed=False)] * (not rows.skip_reason)
+            step = replace(step, inputs=(*step.inputs, *evaluated))
         return step
 
     def _tokenize(self, role: str) -> Step:
@@ -204,12 +210,33 @@ class Resolver:
         tokens = (Input("sources", one, ("data", "provenance.json"), listed=False, repeated=True) for one in steps)
         return replace(step, inputs=(*step.inputs, *tokens))
 
+    def _replies(self, role: str) -> Step:
+        """The reference answers, or else the model. In the train branch, `seed` is that of the draw and not this."""
+        config, models = self.config, self.models
+        if not samples_replies(config, role):
+            raise NoSuchRole("There are no replies to sample. Set replies=sampled, on prompts or conversations.")
+        self._require(f"tokenize@{role}")
+        model, options = models.reference or models.model, models.reference_options or models.options
+        if not model.can_sample(options):
+            raise UserError(
+                f"{model.label} cannot sample replies here: only a model that transformers runs can. Set `reference` "
+                "to the original checkpoint, or leave out replies=sampled."
+            )
+        seed, prompts = (config.seed, config.limit) if role == "eval" else (0, None)
+        settings = replies.Settings(config.replies, config.reply_tokens, seed, options, prompts)
+        step = self._new_step(f"replies@{role}", settings, model=model.weights(self.pins))
+        specials = Input("specials", self.tokenizer_step(role), ("specials.json",), listed=False)
+        title = f"Sampling the replies of {Path(model.label).name} to {label_of(dataset_of(config, role))}"
+        return replace(step, inputs=(*step.inputs, specials), title=printable(title))
+
     def _chunk(self, role: str) -> Step:
         self._require(f"tokenize@{role}")
-        config = self._config_of(role)
-        if role == "train":
-            return self._new_step("chunk@train", stage_settings.for_train_chunk(config, self.models.seqlen(role)))
-        return self._new_step("chunk@eval", stage_settings.for_eval_chunk(config, self.models.seqlen(role)))
+        settings_of = stage_settings.for_train_chunk if role == "train" else stage_settings.for_eval_chunk
+        step = self._new_step(f"chunk@{role}", settings_of(self._config_of(role), self.models.seqlen(role)))
+        if not samples_replies(self.config, role):
+            return step
+        sampled = Input("replies", self.step(f"replies@{role}"), ("data",), listed=False)
+        return replace(step, inputs=(*step.inputs, sampled))
 
     def _sample(self) -> Step:
         config, seqlen = self.config, self.models.seqlen("train")
@@ -259,14 +286,27 @@ class Resolver:
             )
         return self._titled(self._new_step("score", settings, model=weights), models.model_name())
 
+    def _sensitivity(self) -> Step:
+        self._require("chunk@eval")
+        model, reference, options = self.models.for_sensitivity()
+        pair = sensitivity.ModelPair(model, reference)
+        weights = [] if pair.process is Process.CALLER else [one.weights(self.pins) for one in (model, reference)]
+        files = {path: digest for one in weights for path, digest in one.files.items()}
+        external = External(pair, [one.key for one in weights] or None, files, WEIGHTS_HASH)
+        step = self._new_step("sensitivity", sensitivity.Settings(options), models=external)
+        title = f"Estimating the tensors of {Path(model.label).name} on {label_of(self.config.eval_dataset)}"
+        return replace(step, title=printable(title))
+
     def _titled(self, step: Step, name: str) -> Step:
         what = "Running the reference" if step.stage == "reference" else "Scoring"
         return replace(step, title=printable(f"{what} {Path(name).name} on {label_of(self.config.eval_dataset)}"))
 
     def _evaluate(self) -> Step:
-        settings = fill(evaluate.Settings, self.config, "eval")
+        is_sampled = samples_replies(self.config, "eval")
+        settings = fill(evaluate.Settings, self.config, "eval", replies=self.config.replies if is_sampled else None)
         derived = Definition.from_flat(defining_values([*self._upstream_settings("score"), settings]))
-        split, reference = None if self._evaluates_a_mixture else self.data("eval").split, self.models.reference
+        has_split = not self._evaluates_a_mixture and self.config.eval_dataset.source != "task"
+        split, reference = self.data("eval").split if has_split else None, self.models.reference
         labels = Labels(label_of(self.config.eval_dataset), split, self.config.protocol.name, recipe=self.config.recipe)
         facts = replace(derived.model, weights=self.models.model.digest(self.pins), scorer=self.step("score").code)
         facts = replace(facts, in_memory=self.models.model.in_memory)
@@ -281,7 +321,7 @@ class Resolver:
 
     def _new_step(self, name: str, settings: Any, **externals: External) -> Step:
         """The step's inputs are the files that dvc.yaml lists for it."""
-        stage, declaration = name.partition("@")[0], declarations()[name]
+        stage, declaration = name.partition("@")[0], declaration_of(name)
         inputs = []
         for producer in declarations().values():
             paths = [path for path in map(producer.path_in_output, declaration.deps) if path is not None]

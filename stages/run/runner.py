@@ -84,10 +84,10 @@ class Runner:
         self.ran_in_caller.add(step)
         return self._compute(step, inputs, Process.CALLER, force)
 
-    def try_model(self, step: Step) -> None:
-        """Start the model of a step that scores it, and stop it again. This needs no reference."""
-        model, chunk = step.externals["model"].value, next(one for one in step.inputs if one.name == "chunk")
-        arguments = (step.settings, model, self.open_input(chunk), self._runtime(self.temporary, None, ""))
+    def try_model(self, step: Step, ids: Input, seqlen: int) -> None:
+        """Start the model of a step that scores it, on these ids, and stop it again. This needs no reference."""
+        model = step.externals["model"].value
+        arguments = (step.settings, model, self.open_input(ids), seqlen, self._runtime(self.temporary, None, ""))
         process = Process.CALLER if self.config.executor == "ray" else process_for(model)
         try:
             run_in(process, step.module.try_model, *arguments)

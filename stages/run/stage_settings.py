@@ -11,7 +11,7 @@ from stages.corpus.sources import MAY_HOLD_CONVERSATIONS, OWN_DATA
 from stages.messages import NoSuchRole, UserError
 from stages.pipeline import chunk, detokenize, download, tokenize, tokenizer
 from stages.pipeline.records import DERIVED
-from stages.run.datasets import RoleData, dataset_of
+from stages.run.datasets import RoleData, dataset_of, samples_replies
 from stages.util.keys import Kind
 from stages.windows.rows import DOCUMENT_SAMPLERS, JOINED_SAMPLERS, ROW_SAMPLERS
 
@@ -50,7 +50,7 @@ def default_seqlen(config: Config, role: str, context: int | None) -> int:
         return context
     usual = config.protocol.seqlen if role == "eval" else config.sample_seqlen
     if usual is None:
-        follows_context = config.protocol.windows == "rolling"  # as lm-evaluation-harness does
+        follows_context = config.protocol.windows in ("rolling", "choices")  # as lm-evaluation-harness does
         usual = context if follows_context and context and context <= _MAX_CONTEXT else _USUAL_SEQLEN
     return usual if context is None else min(usual, context)
 
@@ -80,7 +80,10 @@ def for_detokenize(config: Config, role: str) -> detokenize.Settings:
     else:
         needs_rows_apart = dataset.sampler not in JOINED_SAMPLERS or config.chunker != "pack" or config.eos_between
 
-    if is_eval and protocol.documents:
+    as_prompts = samples_replies(config, role)
+    if as_prompts:
+        documents = "rows"
+    elif is_eval and protocol.documents:
         documents = protocol.documents
     elif dataset.documents:
         documents = dataset.documents
@@ -106,9 +109,13 @@ def for_detokenize(config: Config, role: str) -> detokenize.Settings:
         eval_rows=dataset.eval_rows if is_eval else None,
         train_rows=None if is_eval else dataset.train_rows,
         drop_final_newline=is_eval and protocol.drop_final_newline,
-        count_words=is_eval and not needs_rows_apart and not protocol.passage and protocol.windows != "replies",
-        find_replies=is_eval and protocol.windows == "replies",
-        find_bos=may_be_chat and _bos(config, role) != "tokenizer",
+        count_words=is_eval
+        and not needs_rows_apart
+        and not protocol.passage
+        and protocol.windows not in ("replies", "choices"),
+        find_replies=is_eval and protocol.windows == "replies" and not as_prompts,
+        find_bos=may_be_chat and _bos(config, role) != "tokenizer" and not as_prompts,
+        as_prompts=as_prompts,
         chat_template_kwargs=config.chat_template_kwargs if may_be_chat else None,
         as_originals=may_be_chat and config.as_originals,
     )
@@ -121,6 +128,11 @@ def for_tokenize(config: Config, role: str) -> tokenize.Settings:
         "add_special_tokens": _bos(config, role) == "tokenizer",
         "drops_repeats": dataset.source in OWN_DATA and not config.as_originals,
     }
+    if samples_replies(config, role):
+        common["passage"] = None
+        return fill(
+            tokenize.Settings, config, role, defer=False, specials_as_text=bool(config.specials_as_text), **common
+        )
     if role == "eval":
         return fill(tokenize.Settings, config, role, defer=dataset.defer and _eval_draws(config) is not None, **common)
     is_packed = config.chunker == "pack" and not config.eos_between

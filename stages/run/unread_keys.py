@@ -10,7 +10,7 @@ from stages.messages import UserError
 from stages.models.checkpoint import Adapter, Checkpoint
 from stages.models.gguf import GgufModel
 from stages.run import stage_settings
-from stages.run.datasets import dataset_of
+from stages.run.datasets import dataset_of, samples_replies
 from stages.run.graph import Step
 from stages.run.models import Models
 from stages.run.runner import Runner
@@ -45,6 +45,16 @@ _NEEDS: dict[str, tuple[Callable[[Config, str], object], str]] = {
         "slow_tokenizer=false",
     ),
     "no_legacy": (lambda config, role: stage_settings.for_tokenizer(config, role).no_legacy, "slow_tokenizer=true"),
+    "replies": (samples_replies, "a dataset of prompts or conversations"),
+    "reply_tokens": (samples_replies, "replies=sampled, on prompts or conversations"),
+    "dataset.text_field": (
+        lambda config, role: role == "train" or config.protocol.windows != "choices",
+        "rows of text; questions are read from context, choices and label",
+    ),
+    "dataset.eval_split": (
+        lambda config, _: config.eval_dataset.source != "task",
+        "another dataset; the harness chooses a task's split",
+    ),
     "reference_revision": (lambda config, _: config.reference, "a reference"),
     "dataset.separator": (
         lambda config, role: (
@@ -54,7 +64,9 @@ _NEEDS: dict[str, tuple[Callable[[Config, str], object], str]] = {
     ),
     "dataset.detokenize_by": (lambda config, role: dataset_of(config, role).detokenizer, "dataset.detokenizer"),
     "dataset.documents": (
-        lambda config, role: role == "train" or config.protocol.documents in (None, config.eval_dataset.documents),
+        lambda config, role: (
+            stage_settings.for_detokenize(config, role).documents == dataset_of(config, role).documents
+        ),
         "a protocol that has no documents of its own; protocol.documents changes those",
     ),
     **dict.fromkeys(
@@ -65,6 +77,13 @@ _NEEDS: dict[str, tuple[Callable[[Config, str], object], str]] = {
 Reasons = Iterator[tuple[str, str]]  # a key, and why it is not read
 
 _ENGINE_NAMES: dict[str | None, str] = {**dict.fromkeys(LLAMA_ENGINES, "llama.cpp"), "mlx": "MLX", "vllm": "vLLM"}
+_RUN_THE_SAMPLER = ["reference", "reference_revision", "reference_dtype", "dtype", "logits", "engine"]
+_RUN_THE_SAMPLER += ["device", "batch_size", "max_memory"]
+_CHOOSE_EVALUATED_ROWS = [
+    "dataset.eval_split",
+    "eval_dataset",
+    *(f"eval_dataset.{name}" for name in ("path", "id", "subset", "revision", "text_field", "lines", "eval_split")),
+]
 _HOLD_OUT = ("validation_share", "split_seed", "split_by_content")
 _NOT_FOR = {"chat": ("separator",), "ids": ("separator", "detokenizer", "specials_as_text")}
 _KINDS = {"chat": "conversations, which their template ends", "ids": "ids"}
@@ -84,6 +103,12 @@ def why_unread(key: str, config: Config, stage: str) -> str | None:
         return None
     if key == "role":
         return None if config.role in roles else f"{stage} belongs to the {roles[0]} branch"
+    if stage == "sensitivity" and key in ("engine", "logits", "batch_size", "max_memory", "executor"):
+        return "only the reference runs, whole and in torch, on one window at a time"
+    if key == "protocol" and config.protocol.windows == "choices" and stage != "tokenizer" and "eval" in roles:
+        return None  # it says how the rows are read
+    if _is_read_for_replies(key, config, stage):
+        return None
     if key.startswith("eval_dataset"):
         roles = [role for role in roles if role == "eval"]
     if key == "dataset.eval_split" and roles == ["train"] and dataset_of(config, "train").source in OWN_DATA:
@@ -98,6 +123,15 @@ def why_unread(key: str, config: Config, stage: str) -> str | None:
     if name in _NEEDS and not any(_NEEDS[name][0](config, role) for role in roles):
         return f"it needs {_NEEDS[name][1]}"
     return None
+
+
+def _is_read_for_replies(key: str, config: Config, stage: str) -> bool:
+    """Under replies=sampled, either branch runs a model, and calibration reads the evaluation's rows."""
+    roles = [role for role in roles_of(stage, config.role) if samples_replies(config, role)]
+    if key in _CHOOSE_EVALUATED_ROWS:
+        return "train" in roles and STAGE_ORDER.index(stage) >= STAGE_ORDER.index("detokenize")
+    is_read = key in _RUN_THE_SAMPLER or (key in ("seed", "limit") and "eval" in roles)
+    return bool(roles) and is_read and STAGE_ORDER.index(stage) >= STAGE_ORDER.index("replies")
 
 
 def refuse(stage: str, given: Overrides, reasons: Reasons) -> None:
@@ -163,12 +197,15 @@ def by_rows(config: Config, runner: Runner, steps: Iterable[Step]) -> Reasons:
 
     if not any("hold_out" in step.externals["rows"].key for step in downloads):
         yield from ((key, "no rows are held out") for key in that_are_set(*_HOLD_OUT))
+    if config.protocol.windows == "choices" and all(step.name == "download@eval" for step in downloads):
+        yield from ((key, "the rows are questions") for key in that_are_set("detokenizer", "line_format"))
     if any(step.externals["rows"].value.names for step in downloads):  # the user's own files
         for key in (key for key in that_are_set("lines") if not any(counts("read_by_line"))):
             yield key, "the files hold records, and not plain text"
         for kind, names in _NOT_FOR.items():
             yield from ((key, f"the rows are {_KINDS[kind]}") for key in that_are_set(*names) if all(counts(kind)))
-    if that_are_set("chat_template_kwargs") and not any(counts("chat")):
+    has_prompts = any(step.stage == "detokenize" and step.settings.as_prompts for step in upstream)
+    if that_are_set("chat_template_kwargs") and not (has_prompts or any(counts("chat"))):
         yield "chat_template_kwargs", "the rows are not conversations"
     elif that_are_set("chat_template_kwargs"):
         frozen = [step for step in upstream if step.stage == "tokenizer"][-1:]

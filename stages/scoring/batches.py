@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,10 @@ class Batch:
     inputs: np.ndarray  # [windows, tokens], padded on the right, where a causal model needs no mask
     positions: np.ndarray  # into the flattened inputs: those whose next token is scored
     targets: np.ndarray
+
+    def arguments(self, device: Any, dtype: Any) -> dict[str, Any]:
+        """What the model is given besides the inputs."""
+        return {}
 
 
 def input_lengths(plan: Plan) -> np.ndarray:
@@ -46,6 +51,12 @@ def spans(
             stop = min(first + (windows or max(1, tokens // int(lengths[first]))), end)
             yield slice(first, stop)
             first = stop
+
+
+def unpadded_spans(lengths: np.ndarray, tokens: int) -> Iterator[slice]:
+    """Cut `lengths`, which are in any order, into runs of about `tokens`."""
+    changes = np.flatnonzero(np.diff((np.cumsum(lengths) - 1) // max(tokens, 1))) + 1
+    return (slice(*bounds) for bounds in pairwise([0, *changes.tolist(), len(lengths)]))
 
 
 def gather(ids: np.ndarray, plan: Plan) -> Batch:

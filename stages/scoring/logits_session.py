@@ -72,7 +72,7 @@ class LogitsSession(Session):
 
     @abstractmethod
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
-        """Run `windows`, which are longest first, and return the outputs of `reduce` for them on the CPU."""
+        """Run `windows`, in their order, and return the outputs of `reduce` for them on the CPU."""
 
     @property
     def part_tokens(self) -> int:  # type: ignore[override]

@@ -55,8 +55,16 @@ METRICS = {
     "accuracy": Metric(
         "accuracy",
         ".2%",
-        "The share of passages in which each token of the last word was the model's first choice.",
+        "The share of questions whose likeliest choice is the right one, or of LAMBADA's passages in which each token "
+        "of the last word was the model's first choice.",
         best=max,
+    ),
+    "accuracy_norm": Metric(
+        "length-normalized accuracy",
+        ".2%",
+        "The accuracy when each choice's log-likelihood is divided by its length in characters.",
+        best=max,
+        short="accuracy (norm)",
     ),
     "last_token_accuracy": Metric(
         "last-token accuracy",
@@ -79,6 +87,14 @@ METRICS = {
         short="KL",
         needs_reference=True,
     ),
+    "kl_estimate": Metric(
+        "estimate of KL",
+        ".4g",
+        "On replies that the reference sampled: the mean of its log-probability less the model's. That estimates the "
+        "KL divergence without bias, and needs only the model's losses.",
+        short="KL estimate",
+        needs_reference=True,
+    ),
     "kl_p50": Metric("median KL", ".4g", "Half of the tokens have a smaller KL divergence.", needs_reference=True),
     "kl_p99": Metric(
         "99th percentile of KL",
@@ -98,7 +114,8 @@ METRICS = {
     "answer_flips": Metric(
         "answers that flip",
         ".2%",
-        "The share of passages that one of the two gets right and the other wrong. Accuracy hides those that cancel.",
+        "The share of questions or passages that one of the two gets right and the other wrong. Accuracy hides those "
+        "that cancel.",
         needs_reference=True,
     ),
     "loss": Metric("loss", ".4f", "The mean negative natural logarithm of the true token's probability, in nats."),
@@ -136,6 +153,7 @@ RESERVED_NAMES = (
     *COUNTS,
     *SIZES,
     *(f"reference_{name}" for name in SIZES),
+    "questions",
     "conversations",
     "conversations_cut",
     "canonical",
@@ -160,10 +178,12 @@ def summarize(
     unit: str = "token",
     accuracy_name: str | None = None,
     glm: dict[str, int] | None = None,
+    is_sampled: bool = False,
 ) -> dict[str, float | None]:
     """The content of metrics.json. A metric too large for a float is None, and one with a zero divisor is left out.
 
     `text` holds the bytes and words that each window scores; `glm` the tokens and words of the whole text.
+    `is_sampled` says that the reference sampled the scored tokens.
     """
     columns = {name: window_sums(values, plan) for name, values in arrays.items()}
     columns |= {"token": plan.scored, "passage": np.ones(len(plan)), "byte": text[:, 0], "word": text[:, 1]}
@@ -195,10 +215,52 @@ def summarize(
         rates["perplexity_ratio"] = _Rate("excess", unit, np.exp, bounds=(-math.inf, math.inf))
         if "kl" in arrays:
             rates["kl_divergence"] = _Rate("kl", "token")
+        if is_sampled:
+            rates["kl_estimate"] = _Rate("excess", "token", bounds=(-math.inf, math.inf))
         rates["top1_agreement"] = _Rate("agree", "token", bounds=(0, 1))
+    return _estimates(rates, _by_group(columns, plan), arrays, plan, text)
 
+
+def summarize_choices(
+    arrays: dict[str, np.ndarray], plan: Plan, text: np.ndarray, choices: np.ndarray
+) -> dict[str, float | None]:
+    """The metrics of questions. There is no perplexity, since most of the scored text is wrong answers."""
+    columns = {name: window_sums(arrays[name], plan) for name in ("kl", "agree") if name in arrays}
+    totals = _by_group(columns | {"token": plan.scored}, plan)
+    totals |= {
+        name: are_right(arrays["nll"], plan, choices, name == "accuracy_norm") for name in ("accuracy", "accuracy_norm")
+    }
+    totals["passage"] = np.ones(len(totals["token"]))
+    if "reference_nll" in arrays:
+        totals["answer_flips"] = totals["accuracy"] != are_right(arrays["reference_nll"], plan, choices)
+    rates = {name: _Rate(name, "passage", bounds=(0, 1)) for name in ("accuracy", "accuracy_norm", "answer_flips")}
+    rates |= {"kl_divergence": _Rate("kl", "token"), "top1_agreement": _Rate("agree", "token", bounds=(0, 1))}
+    rates = {name: rate for name, rate in rates.items() if rate.numerator in totals}
+    return _estimates(rates, totals, arrays, plan, text) | {"questions": len(totals["token"])}
+
+
+def are_right(nll: np.ndarray, plan: Plan, choices: np.ndarray, by_length: bool = False) -> np.ndarray:
+    """Whether each question's likeliest choice is right. Of choices that tie, the first counts, as in the harness.
+
+    `choices` has a row for each window: its question, whether it is right, and its length.
+    """
+    losses = window_sums(nll, plan) / (choices[:, 2] if by_length else 1)
+    ranked = np.lexsort((losses, choices[:, 0]))
+    return choices[ranked[np.unique(choices[:, 0], return_index=True)[1]], 1].astype(bool)
+
+
+def _by_group(columns: dict[str, np.ndarray], plan: Plan) -> dict[str, np.ndarray]:
     group = np.unique(plan.group, return_inverse=True)[1]
-    group_totals = {name: np.bincount(group, column) for name, column in columns.items()}
+    return {name: np.bincount(group, column) for name, column in columns.items()}
+
+
+def _estimates(
+    rates: dict[str, _Rate],
+    group_totals: dict[str, np.ndarray],
+    arrays: dict[str, np.ndarray],
+    plan: Plan,
+    text: np.ndarray,
+) -> dict[str, float | None]:
     metrics: dict[str, float | None] = {}
     for name, rate in rates.items():
         metrics |= _estimate(name, rate, group_totals)
@@ -206,13 +268,15 @@ def summarize(
         percentiles = np.percentile(np.asarray(arrays["kl"], np.float64), list(KL_PERCENTILES.values()))
         metrics |= dict(zip(KL_PERCENTILES, map(_finite, percentiles), strict=True))
     size, words = (round(float(total)) for total in text.sum(axis=0))
-    return metrics | dict(zip(COUNTS, (tokens, words, size, len(plan)), strict=True))
+    return metrics | dict(zip(COUNTS, (int(plan.scored.sum()), words, size, len(plan)), strict=True))
 
 
 def mean_over_domains(domains: list[dict[str, Any]]) -> dict[str, float]:
     """The plain mean of each metric that all the domains have. Their intervals combine as independent errors do."""
     means = {}
-    for name in (name for name in domains[0] if not name.endswith(("_low", "_high")) and name not in COUNTS):
+    for name in (
+        name for name in domains[0] if not name.endswith(("_low", "_high")) and name not in (*COUNTS, "questions")
+    ):
         values, lows, highs = (
             np.array([one.get(name + end) for one in domains], float) for end in ("", "_low", "_high")
         )

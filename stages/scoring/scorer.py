@@ -16,6 +16,7 @@ from stages.scoring import batches
 from stages.scoring.reference import StatesWriter, write_head
 from stages.scoring.session import Job, Session
 from stages.util.executor import Arrays, Executor, in_background
+from stages.util.ragged import Ragged
 
 LOGITS_PER_PART = 2**26  # of a reference whose logits are stored
 
@@ -54,6 +55,20 @@ def score(model: Scorable, job: Job, executor: Executor) -> Scores:
     return Scores(arrays, workload.facts)
 
 
+def sample_replies(model: Scorable, job: Job, executor: Executor) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """A reply to each window of the plan, and the run's facts."""
+
+    def work(session: Session, windows: np.ndarray) -> Arrays:
+        replies = Ragged.of(session.sample(windows))
+        return {"ids": replies.values, "offsets": replies.offsets}
+
+    replies: dict[int, np.ndarray] = {}
+    with closing(_Workload(model, job, executor)) as workload:
+        for windows, part in workload.run(work):
+            replies |= dict(zip(windows.tolist(), np.split(part["ids"], part["offsets"][1:-1]), strict=True))
+    return [replies[window] for window in range(len(job.plan))], workload.facts
+
+
 def write_reference(model: Scorable, job: Job, executor: Executor, out: Path) -> dict[str, Any]:
     """Write the folder that `Job.reference` names, and return the run's facts."""
     with closing(_Workload(model, job, executor)) as workload:
@@ -76,6 +91,8 @@ class _Workload:
 
     def __init__(self, model: Scorable, job: Job, executor: Executor) -> None:
         self._model, self._job, self._order = model, job, batches.longest_first(job.plan)
+        if job.has_choices:  # a part then holds whole questions, whose choices share their context
+            self._order = np.sort(self._order)
         if not len(self._order):
             raise UserError("There is no token to score. Use a longer text, or a larger `limit`.")
         self._executor = executor if model.runs_on_ray else replace(executor, kind="local")
@@ -103,13 +120,15 @@ class _Workload:
     ) -> Iterator[tuple[np.ndarray, Arrays]]:
         """Each part's windows, and `work(session, windows)`."""
         lengths = batches.input_lengths(self._job.plan)[self._order]
+        lengths = lengths + (self._job.sampling.max_tokens if self._job.sampling else 0)
         with progress(self._job.title, int(lengths.sum()), "tokens", at_once=True) as bar:
             tokens = int(self.once(lambda session: {"tokens": np.array(session.part_tokens)}, "part size")["tokens"])
-            parts = list(batches.spans(lengths, min(tokens, max_tokens or tokens)))
+            cut = batches.unpadded_spans if self._job.has_choices else batches.spans
+            parts = list(cut(lengths, min(tokens, max_tokens or tokens)))
             results = self._executor.map(partial(self._run_part, work), parts, gpu=self._job.device != "cpu")
             for part, arrays in zip(parts, results, strict=True):
                 self._take_facts(json.loads(arrays.pop("facts").item()))
-                yield self._order[part], arrays
+                yield arrays.pop("windows"), arrays
                 bar.update(int(lengths[part].sum()))
 
     @property
@@ -121,8 +140,11 @@ class _Workload:
         return sessions[self._name]
 
     def _run_part(self, work: Callable[[Session, np.ndarray], Arrays], part: slice) -> Arrays:
-        arrays = work(self._session, self._order[part])
-        return arrays | {"facts": np.array(json.dumps(asdict(self._session.facts)))}
+        windows = self._session.in_order(self._order[part])
+        return work(self._session, windows) | {
+            "windows": windows,
+            "facts": np.array(json.dumps(asdict(self._session.facts))),
+        }
 
     def _take_facts(self, facts: dict[str, Any]) -> None:
         self.facts = self.facts or facts

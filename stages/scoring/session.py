@@ -1,5 +1,6 @@
 """What the scorer needs from a model: a session that turns windows into per-token arrays."""
 
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,10 +8,25 @@ from pathlib import Path
 import numpy as np
 
 from stages.messages import UserError
+from stages.scoring.batches import input_lengths
 from stages.scoring.run_options import ResolvedOptions
 from stages.util.executor import Arrays
 from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to answer a job's windows, which are then prompts."""
+
+    seed: int
+    max_tokens: int  # in a reply
+    stop_ids: tuple[int, ...]  # the tokenizer's; the model's own end a reply too
+
+    def generators(self, prompts: list[np.ndarray], numbers: np.ndarray) -> list[np.random.Generator]:
+        """A generator for each prompt, so that its reply does not depend on its batch."""
+        pairs = zip(prompts, numbers.tolist(), strict=True)
+        return [np.random.default_rng([self.seed, number, zlib.crc32(prompt.data)]) for prompt, number in pairs]
 
 
 @dataclass(frozen=True)
@@ -26,7 +42,9 @@ class Job:
     batch_size: int | None = None
     max_memory: int | None = None  # bytes that the model may take on its device; None for what is free
     accuracy: bool = False  # whether to record if each token was the model's first choice
+    has_choices: bool = False  # neighbouring windows then start alike
     reference: Path | None = None  # the folder that `write_reference` wrote
+    sampling: Sampling | None = None
     title: str = "Scoring"  # of the progress bar
 
 
@@ -44,11 +62,15 @@ class RunFacts(ResolvedOptions):
 
 
 class Session(ABC):
-    """A loaded model with its job. `windows` are indices into the job's plan, the longest window first."""
+    """A loaded model with its job. `windows` are indices into the job's plan, as `in_order` gives them."""
 
     job: Job
     facts: RunFacts
     part_tokens: int  # how many tokens it should be given at once. Finished parts survive a kill
+
+    def in_order(self, windows: np.ndarray) -> np.ndarray:
+        """The order in which it wants a part's windows. With the longest first, batches need little padding."""
+        return windows[np.argsort(-input_lengths(self.job.plan[windows]), kind="stable")]
 
     @abstractmethod
     def score(self, windows: np.ndarray) -> Arrays:
@@ -63,6 +85,10 @@ class Session(ABC):
 
     def states(self, windows: np.ndarray) -> np.ndarray:
         """A row for each scored token, for a model that serves as the reference."""
+        raise NotImplementedError
+
+    def sample(self, windows: np.ndarray) -> list[list[int]]:
+        """A reply to each window, for a model whose `can_sample` says so."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027 (most kinds start nothing)

@@ -14,7 +14,8 @@ from stages.store.locks import clean_lock
 from stages.util.files import atomic_path, json_bytes, read_cached_json, temporary_name
 
 FORMAT = 3
-COPIED = ("sample", "evaluate", "report")  # users may write to these, and a hard link would carry that into the cache
+# Users may write to these folders, and a hard link would carry that into the cache.
+COPIED = ("sample", "evaluate", "sensitivity", "report")
 
 
 @dataclass(frozen=True)

@@ -35,14 +35,14 @@ def encode_passages(
     """Each passage's ids, and how many of them are context."""
     encoder = tokenizer.encoder(add_special_tokens=add_special_tokens, specials_as_text=specials_as_text)
     if rule == "last_token":
-        tokens = _encode_without_eos(encoder, texts)
+        tokens = encode_without_eos(encoder, texts)
         context_lengths = tokens.lengths - 1
     elif rule == "harness":
-        tokens = _encode_without_eos(encoder, texts)
-        context_lengths = _encode_without_eos(encoder, [_harness_context(text) for text in texts]).lengths
+        tokens = encode_without_eos(encoder, texts)
+        context_lengths = encode_without_eos(encoder, [_harness_context(text) for text in texts]).lengths
     else:
         pairs = [split_strict(text) for text in texts]
-        contexts = _encode_without_eos(encoder, [context for context, _ in pairs])
+        contexts = encode_without_eos(encoder, [context for context, _ in pairs])
         target_encoder = tokenizer.encoder(add_special_tokens=False, specials_as_text=specials_as_text)
         targets = target_encoder.encode_all([target for _, target in pairs])
         tokens = Ragged.of((np.append(contexts[row], targets[row]) for row in range(len(texts))), encoder.dtype)
@@ -59,7 +59,7 @@ def encode_passages(
     return tokens, context_lengths
 
 
-def _encode_without_eos(encoder: Encoder, texts: Sequence[str]) -> Ragged:
+def encode_without_eos(encoder: Encoder, texts: Sequence[str]) -> Ragged:
     """A closing token that the tokenizer adds belongs to neither the context nor the target."""
     tokens = encoder.encode_all(texts)
     _, closing = encoder.added_ids()

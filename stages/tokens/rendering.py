@@ -1,6 +1,6 @@
 """Writes stored conversations as text, with nothing that they say dropped without a word."""
 
-import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from stages.messages import UserError, progress
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.reasoning import RENDER_ERRORS, THINKING_ON, markup_of, reasoning_field
 from stages.tokens.replies import ADDED, Document, Messages, Render, TurnNotFound, documents_of
-from stages.util.ragged import Ragged, RaggedWriter
+from stages.util.ragged import RaggedWriter
 
 # Roles that mean the same. A template that drops a message is given it under the others.
 _ALIKE = (("tool", "ipython", "function", "observation"), ("system", "developer"))
@@ -29,20 +29,29 @@ class Rendered:
 
 class Renderer:
     def __init__(
-        self, template: ChatTemplate, arguments: dict[str, Any], *, find_replies: bool, as_originals: bool = False
+        self,
+        template: ChatTemplate,
+        arguments: dict[str, Any],
+        *,
+        find_replies: bool,
+        as_originals: bool = False,
+        as_prompts: bool = False,
     ) -> None:
-        """With `as_originals`, the text is `apply_chat_template`'s, whatever that drops."""
+        """With `as_originals`, the text is `apply_chat_template`'s, whatever that drops.
+
+        With `as_prompts`, each text ends with the generation prompt.
+        """
+        self._as_prompts = as_prompts
         self._render, self._bos, self._template = template.renderer(), template.bos, template.text
         self._arguments, self._find_replies, self._as_originals = arguments, find_replies, as_originals
         self._markup = None if as_originals and not find_replies else markup_of(self._render, template.text)
         self.found = Rendered()
 
-    def write(self, rows: Ragged, count: int, out: Path) -> Rendered:
-        """Write the documents of the first `count` conversations. The text holds its own special tokens."""
+    def write(self, conversations: Iterable[tuple[int, dict[str, Any]]], count: int, out: Path) -> Rendered:
+        """Write the documents of `count` conversations, each with its row. The text holds its own special tokens."""
         with RaggedWriter(out, "uint8") as writer, progress("Applying the chat template", count, "row") as bar:
-            for row in range(count):
-                stored = json.loads(rows.read(rows.offsets[row], rows.offsets[row + 1]).tobytes() or "[]")
-                for document in self.documents(stored if isinstance(stored, dict) else {"messages": stored}, row):
+            for row, conversation in conversations:
+                for document in self.documents(conversation, row):
                     self._record(document, writer.documents, row)
                     writer.write(text := document.text.encode(), [len(text)])
                 bar.update()
@@ -80,7 +89,9 @@ class Renderer:
         messages = self._with_roles_that_are_shown(render, messages, row)
 
         whole = render(messages)
-        if self._find_replies:
+        if self._as_prompts:
+            documents = [Document(render(messages, add_generation_prompt=True))]
+        elif self._find_replies:
             scored = [index for index in replies if messages[index].get("weight") != 0]
             documents = documents_of(render, messages, scored, markup)
         elif all(whole.count(text) >= list(reasoning.values()).count(text) for text in reasoning.values()):

@@ -7,8 +7,8 @@ from typing import Any
 from stages.messages import UserError
 
 STAGE_ORDER = (
-    *("tokenizer", "download", "detokenize", "tokenize", "chunk"),
-    *("sample", "reference", "score", "evaluate", "report"),
+    *("tokenizer", "download", "detokenize", "tokenize", "replies", "chunk"),
+    *("sample", "reference", "sensitivity", "score", "evaluate", "report"),
 )
 
 

@@ -8,8 +8,18 @@ from stages.messages import UserError
 from stages.windows.plan import NO_PREFIX, Plan, ceil_divide, numbered
 from stages.windows.specials import bos_token
 
-WINDOWS = ("disjoint", "sliding", "rolling", "second_half", "overlapping", "passages", "documents", "replies")
-_BY_DOCUMENT = ("rolling", "passages", "documents", "replies")  # where `limit` and intervals count documents
+WINDOWS = (
+    "disjoint",
+    "sliding",
+    "rolling",
+    "second_half",
+    "overlapping",
+    "passages",
+    "documents",
+    "replies",
+    "choices",
+)
+_BY_DOCUMENT = ("rolling", "passages", "documents", "replies", "choices")  # where `limit` and intervals count documents
 BOS = ("tokenizer", "none", "document", "window")
 _TRIED_COUNTS = 41
 
@@ -32,11 +42,13 @@ def plan(
     bos: str = "tokenizer",
     specials: dict[str, Any],
     context: np.ndarray | None = None,
+    questions: np.ndarray | None = None,
 ) -> Plan:
     """Cut the documents at `offsets` into windows whose model input is at most `seqlen` tokens.
 
     Unless `bos` is "tokenizer", the ids hold no special tokens, and the plan adds any BOS as a prefix.
-    `context` is, for passages, the number of tokens before each one's target.
+    `context` is, for passages and choices, the number of tokens before each one's target. `questions` has the
+    question of each choice.
     """
     _check_seqlen(windows, seqlen)
     offsets = np.asarray(offsets, np.int64)
@@ -46,7 +58,7 @@ def plan(
 
     # A BOS at the head of a document takes up a position, as it does when the tokenizer adds it.
     head = np.full(len(lengths), bos == "document" or (bos == "window" and windows == "second_half"), np.int64)
-    if bos == "tokenizer" and windows in ("rolling", "passages"):
+    if bos == "tokenizer" and windows in ("rolling", "passages", "choices"):
         head = (context == 0).astype(np.int64)  # the harness's prefix token
     sizes = lengths + head
 
@@ -59,8 +71,8 @@ def plan(
         spans = _sliding(sizes, seqlen, seqlen, lead)
     elif windows == "rolling":
         spans = _rolling(sizes, seqlen, lead)
-    elif windows == "passages":
-        spans = _passages(sizes, context + head, seqlen, lead)
+    elif windows in ("passages", "choices"):
+        spans = _passages(sizes, context + head, seqlen, lead, questions)
     else:
         spans = _sliding(sizes, seqlen - 1 if windows == "overlapping" else seqlen, stride, lead)
 
@@ -75,6 +87,7 @@ def plan(
     begin = np.maximum(begin, shift)
     prefix = np.where(prefixed, bos_token(specials), NO_PREFIX) if prefixed.any() else NO_PREFIX
     group = np.unique(document, return_inverse=True)[1] if windows in _BY_DOCUMENT else None
+    group = group if questions is None else questions[document]
     return Plan.of(offsets[document] + begin - shift, end - begin, first - begin, prefix, group)
 
 
@@ -123,14 +136,21 @@ def _rolling(sizes: np.ndarray, length: int, lead: int) -> _Spans:
     return _Spans(document, np.maximum(end - length - lead, 0), first, end)
 
 
-def _passages(sizes: np.ndarray, context: np.ndarray, length: int, lead: int) -> _Spans:
-    """One window for each passage. A long passage loses the start of its context."""
+def _passages(sizes: np.ndarray, context: np.ndarray, length: int, lead: int, questions: np.ndarray | None) -> _Spans:
+    """One window for each passage or choice. A long passage loses the start of its context."""
     first = np.maximum(context, lead)
     targets = sizes - first
     if targets.max(initial=0) > length:
+        longest = targets.argmax()
+        what = (
+            f"Passage {longest + 1} ends in a word"
+            if questions is None
+            else f"Question {questions[longest] + 1} has a choice"
+        )
+        raise UserError(f"{what} of {targets.max():,} tokens, more than seqlen={length}. Use a larger seqlen.")
+    if questions is not None and (targets < 1).any():
         raise UserError(
-            f"Passage {targets.argmax() + 1} ends in a word of {targets.max():,} tokens, more than seqlen={length}. "
-            "Use a larger seqlen."
+            f"Question {questions[targets.argmin()] + 1} has no context for its first token. Leave bos out."
         )
     return _Spans(np.arange(len(sizes)), np.maximum(sizes - length - lead, 0), first, sizes)
 

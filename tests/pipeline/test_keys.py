@@ -21,6 +21,7 @@ from stages.util.keys import Kind
 from tests.corpus.hub import Hub
 from tests.projects import FREE_TEXT, ROOT, contents, perplexity_in, prose, run_here, words_of, write_custom_model
 from tests.scoring import ggufs
+from tests.study.tasks import OWN_TASK, reuse_index_of_tasks
 from tests.tokens.slow_toys import write_fast_twin, write_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
@@ -29,6 +30,8 @@ FILES = {"name": "files", "path": "corpus"}
 ROWS = {"name": "files", "path": "rows"}
 HUB = {"name": "hub", "id": "team/text"}
 WIKITEXT = {"name": "wikitext2"}
+TASK = {"name": "task", "task": "mine", "include_path": "tasks"}
+PROMPTS = {"dataset": {"path": "short-chat.jsonl"}, "model": "chat", "protocol": "chat"}
 HELD_OUT = {"name": "files", "path": "rows/train.jsonl", "eval_split": "validation", "validation_share": 0.25}
 
 # For each key of a dataset: the dataset to start from, the key's new value, and any other settings.
@@ -42,6 +45,9 @@ DATASET_CASES = {
     "subset": (HUB, "second"),
     "revision": (HUB, "a" * 40),
     "text_field": (ROWS, "body"),
+    "task": (TASK, "other"),
+    "shots": (TASK, 1),
+    "include_path": (TASK, "other-tasks"),
     "lines": ({"name": "files", "path": "ptb/ptb.test.txt"}, True),
     "validation_share": (HELD_OUT, 0.5),
     "split_seed": (HELD_OUT, 1),
@@ -82,6 +88,8 @@ CASES = {
     "tokenizer": ({"model": "bare", "tokenizer": "model"}, "stranger"),
     "specials_as_text": ({"dataset": ROWS}, True),
     "chat_template_kwargs": ({"dataset": {"path": "chat.jsonl"}, "model": "chat"}, {"mark": "a b"}),
+    "replies": (PROMPTS, "sampled"),
+    "reply_tokens": (PROMPTS | {"replies": "sampled"}, 3),
     "as_originals": ({"dataset": {"path": "rendered.txt"}, "model": "llama"}, True),
     "seqlen": ({}, 16),
     "stride": ({"protocol": "sliding"}, 4),
@@ -154,8 +162,14 @@ def study(pristine, tmp_path_factory):
     files = {"rows/train.jsonl": json_lines(range(8)), "rows/test.jsonl": json_lines(range(8, 14))}
     files["chat.jsonl"] = json.dumps({"messages": [{"role": "user", "content": prose(99)}]}).encode()
     files["rendered.txt"] = f"<s>{prose(99)}".encode()
+    files["short-chat.jsonl"] = json.dumps({"prompt": "abc", "completion": "def ghi"}).encode()
+    files["questions.jsonl"] = b'{"context": "a", "choices": ["b", "c d"], "label": 0}\n' * 3
+    for path, prompt in (("tasks/mine", "{{context}}"), ("tasks/other", "e {{context}}"), ("other-tasks/mine", "f")):
+        data = {"dataset_kwargs": {"data_files": {"test": str(root / "questions.jsonl")}}}
+        task = OWN_TASK | data | {"task": path.rpartition("/")[2], "training_split": None, "doc_to_text": prompt}
+        files[f"{path}.yaml"] = json.dumps(task).encode()
     shutil.copytree(root / "model", root / "chat")
-    (root / "chat/chat_template.jinja").write_text("{{ mark }}{{ messages[0].content }}")
+    (root / "chat/chat_template.jinja").write_text("{{ mark }}{% for one in messages %}{{ one.content }}:{% endfor %}")
     for split in ("train", "valid", "test"):
         files[f"wikitext-2-raw/wiki.{split}.raw"] = b"".join(FREE_TEXT.read_bytes().splitlines(keepends=True)[:9])
         files[f"ptb/ptb.{split}.txt"] = "".join(f" {prose(30, seed)} \n" for seed in range(4)).encode()
@@ -168,6 +182,7 @@ def study(pristine, tmp_path_factory):
 
     with Hub() as hub, pytest.MonkeyPatch.context() as patch:
         hub.use(patch, root.parent / "hub")
+        reuse_index_of_tasks(patch)
         hub.add("team/text", {"test.jsonl": json_lines(range(20, 24))}, commit="a" * 40)
         hub.add("team/text", {"test.jsonl": json_lines(range(4)), "second/test.jsonl": json_lines(range(4, 8))})
         hub.add("team/other", {"test.jsonl": json_lines(range(30, 34))})

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import stages
 from tests.models.vllm_server import Server
+from tests.projects import edit_json
 from tests.scoring.ggufs import convert, write_llama
 
 # The last bits of these depend on the CPU and on the build.
@@ -62,7 +63,20 @@ def kind_outputs(dataset):
         outputs[f"reference: {kind}"] = _outputs(kind, "other", dataset, reference=model, **settings)
     with Server("llama") as server:
         outputs["score: served"] = _outputs("served", server.url, dataset, reference="other")
+    edit_json("llama/tokenizer_config.json", chat_template="{{ messages[0].content }}:")
+    ids = stages.perplexity("llama", dataset=["abc", "a b c d e f"], replies="sampled", reply_tokens=6).array("targets")
+    outputs["replies"] = {"exact": repr(ids.tolist()), "sums": []}
+    rows = [{"context": "abc de" * count, "choices": ["f", "g hij", "a b"], "label": 0} for count in (1, 2, 3)]
+    nll = stages.perplexity("llama", dataset=rows, protocol="choices").nll
+    outputs["score: choices"] = {"exact": repr(len(nll)), "sums": _sums([nll])}
+    frame = stages.sensitivity("Q8_0.gguf", "llama", dataset, reference="llama", seqlen=32, limit=2)
+    columns = [frame[name].dropna().to_numpy() for name in ("kl", "kl_high", "kl_measured")]
+    outputs["sensitivity"] = {"exact": repr(sorted(frame["tensor"])), "sums": _sums(columns), "tolerance": 2e-2}
     return outputs
+
+
+def _sums(arrays):
+    return [float(f"{(array * (1 + np.arange(len(array)) % 7)).sum():.7g}") for array in arrays]
 
 
 def _outputs(kind, model, dataset, **settings):
@@ -73,6 +87,6 @@ def _outputs(kind, model, dataset, **settings):
     arrays = [np.load(path) for path in paths if path.exists()]
     return {
         "exact": repr([result.tokens_scored, result.size_bytes, result.reference_size_bytes]),
-        "sums": [float(f"{(array * (1 + np.arange(len(array)) % 7)).sum():.7g}") for array in arrays],
+        "sums": _sums(arrays),
         "tolerance": TOLERANCES.get(kind, 2e-5),
     }

@@ -13,6 +13,7 @@ from stages.run import versions
 from stages.run.graph import declarations
 from stages.run.versions import VERSIONS_FILE, current_digest, stage_modules, stage_version
 from stages.util.files import PACKAGE
+from stages.util.keys import STAGE_ORDER
 from tests.projects import ROOT, commands_in, folder_of, ran, shell, write_corpus, write_model
 from tests.versions import golden
 
@@ -52,7 +53,7 @@ def test_the_golden_outputs_are_as_recorded_and_all_the_code_that_made_them_is_i
     outputs, seen = golden_run
     assert [name for name, found in outputs.items() if not golden.are_equal(found, GOLDEN[name])] == []
     assert all(name.endswith(tuple(golden.OPTIONAL_ENGINES)) for name in GOLDEN.keys() - outputs.keys())
-    assert seen.keys() == set(STAGES)
+    assert seen.keys() == set(STAGE_ORDER)
     for stage, files in seen.items():
         ours = {Path(file) for file in files if Path(file).is_relative_to(PACKAGE) and re.search(r"[^_]\.py$", file)}
         ours.discard(PACKAGE / "store/digests.py")  # it only links and hashes finished files

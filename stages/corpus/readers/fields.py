@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from stages.corpus.conversations import Conversation
+from stages.corpus.questions import Question
 from stages.corpus.readers.layouts import IDS, LOSS_MASKS, MEDIA, TEXT_FIELDS, Layout, Row, spelling
 from stages.corpus.readers.opening import check_row
 from stages.corpus.streams import Piece, piece
 from stages.messages import UserError
 
 NO_DOMAIN = "(none)"
-_KINDS = {"text": "plain text", "chat": "chat messages", "ids": "ids"}
+_KINDS = {"text": "plain text", "chat": "chat messages", "ids": "ids", "choices": "questions"}
 
 
 @dataclass
@@ -25,20 +26,29 @@ class Reading:
     text_field: str | None = None
     lines: str | None = None  # how a txt file's lines become rows; None for one row a file
     domain_field: str | None = None  # dots lead into nested objects
+    rows_are: str | None = None  # `questions` or `prompts`, if the request says so
     kind: str | None = None  # of the rows; None until a file has shown it
     null_rows: int = 0
     has_masks: bool = False  # whether some of its ids are not to be scored
+    shots: int = 0  # of a task's questions
+    caveat: str | None = None  # why a task's questions may not be the published ones
     formats: set[str] = field(default_factory=set)  # `text` and `records`, as far as the files had them
     parts_left_out: Counter[str] = field(default_factory=Counter)  # by their types
     domains: list[str] = field(default_factory=list)  # of each row, if there is a `domain_field`
     notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
 
     def find(self, fields: Iterable[str]) -> Layout | None:
-        return Layout.among(fields, self.text_field)
+        return Layout.among(fields, self.text_field, self.rows_are)
 
     def choose(self, path: Path, fields: list[str], hint: str = "") -> Layout:
         layout, listed = self.find(fields), ", ".join(repr(name[:60]) for name in fields[:50]) or "none"
+        if layout is None and self.rows_are == "questions":
+            raise UserError(f"{path} needs the fields context, choices and label. Its fields are: {listed}.{hint}")
         if layout is None:
+            hint += " For multiple-choice questions, set protocol=choices." * ("choices" in fields)
+            hint += " For prompts alone, set replies=sampled." * bool(
+                Layout.among(fields, None, "prompts") and not self.text_field
+            )
             wanted = self.text_field or "text"
             advice = "" if self.text_field else ", or name a question and its answer prompt and completion"
             raise UserError(
@@ -111,7 +121,10 @@ class Reading:
         return piece(b"".join(rows), np.cumsum([len(row) for row in rows]))
 
     def _as_text(self, where: str, row: Row) -> str:
-        """A conversation is stored as JSON, and ids as decimal numbers that each end in a space."""
+        """A conversation or a question is stored as JSON, and ids as decimal numbers that each end in a space."""
+        if isinstance(row, Question):
+            self.record_kind(where, "choices")
+            return row.to_json()
         if isinstance(row, Conversation):
             self.record_kind(where, "chat")
             self._note_warnings(where, row)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stages.corpus import conversations
+from stages.corpus import conversations, questions
 from stages.corpus.conversations import Conversation, Fields, from_exchange, from_openai_pair, from_turns
+from stages.corpus.questions import Question
 from stages.messages import UserError
 
 IDS = "input_ids"
@@ -21,7 +22,7 @@ class Ids(list[str]):
     """A row of ids as it is stored: decimal numbers, with a minus sign before each one that is not scored."""
 
 
-Row = str | Conversation | Ids
+Row = str | Conversation | Ids | Question
 
 
 def _text_or_list(get: Fields, field: str) -> Row:
@@ -79,8 +80,15 @@ LAYOUTS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
     ((IDS,), _ids),
     (("chosen",), _text_or_list),
 ]
+# These replace the others under protocol=choices, and follow them under replies=sampled.
+_OF_QUESTIONS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
+    ((name,), questions.from_row) for name in ("choices", "context")
+]
+_OF_PROMPTS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
+    ((name,), from_exchange) for name in ("prompt", "instruction", "question", "query", "problem")
+]
 _MARKS = {mark for marks, _ in LAYOUTS for mark in marks}
-_OPTIONAL = (*conversations.OPTIONAL_FIELDS, "attention_mask", *LOSS_MASKS)
+_OPTIONAL = (*conversations.OPTIONAL_FIELDS, "choices", "attention_mask", *LOSS_MASKS)
 # Fields of these names hold a part of the row's text, however short they are.
 TEXT_FIELDS = (_MARKS - {IDS}) | {"system", "system_prompt", "context", "history", "answer", "passage", "rationale"}
 _NEVER_MISSED = ("rejected", "non_preferred_output", "tools", "functions", "chat_template_kwargs", "documents")
@@ -94,9 +102,12 @@ class Layout:
     spellings: dict[str, str]  # how the file writes each field that may be read
 
     @classmethod
-    def among(cls, fields: Iterable[str], text_field: str | None) -> "Layout | None":
-        fields, layouts = list(fields), LAYOUTS
-        if text_field:
+    def among(cls, fields: Iterable[str], text_field: str | None, rows_are: str | None = None) -> "Layout | None":
+        """`rows_are` is `questions`, `prompts`, or None for rows that say themselves what they are."""
+        fields, layouts = list(fields), LAYOUTS + _OF_PROMPTS * (rows_are == "prompts")
+        if rows_are == "questions":
+            layouts = _OF_QUESTIONS
+        elif text_field:
             layouts = [((text_field,), dict(LAYOUTS).get((text_field.casefold(),), _text_or_list))]
         for marks, read in layouts:
             if all(spelling(mark, fields) is not None for mark in marks):
@@ -114,11 +125,16 @@ class Layout:
 
     @property
     def is_chat(self) -> bool:
-        return self.read not in (_text_or_list, _ids)
+        return self.read not in (_text_or_list, _ids, questions.from_row)
 
     def row(self, where: str, record: Any) -> Row | None:
         """A record that is no object is the first field's value."""
         get = partial(self._value, record if isinstance(record, dict) else {self.field: record})
+        if self.read is questions.from_row:
+            try:
+                return questions.from_row(get)
+            except ValueError as cause:
+                raise UserError(f"{where}: the question cannot be scored: {cause}.") from None
         value = get(self.marks[0])
         if any(get(mark) is None for mark in self.marks):
             return None

@@ -72,6 +72,8 @@ def _check_is_data(path: Path) -> None:
 
 
 def _read_text(path: Path, reading: Reading) -> Iterator[Piece]:
+    if reading.rows_are == "questions":
+        raise UserError(f"{path} is plain text. protocol=choices needs records of context, choices and label.")
     reading.record_kind(path, "text")
     reading.formats.add("text")
     if reading.domain_field:

@@ -30,11 +30,12 @@ _DTYPES |= {"I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64", "F8_E4
 
 class Deferred(Tensor):
     _read_rows: Callable[[Rows], Tensor]
+    sources: list[str]  # the names of the file's tensors that it is made of, in order
 
     @staticmethod
-    def __new__(cls, like: Tensor, device: Any, read_rows: Callable[[Rows], Tensor]) -> "Deferred":
+    def __new__(cls, like: Tensor, device: Any, read_rows: Callable[[Rows], Tensor], sources: list[str]) -> "Deferred":
         self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)  # type: ignore[attr-defined]
-        self._read_rows = read_rows
+        self._read_rows, self.sources = read_rows, sources
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -90,7 +91,8 @@ class Deferred(Tensor):
             return _some(tree_flatten(compute())[0][index], rows)
 
         device = kwargs.get("device") or tensors[0].device
-        deferred = [cls(like, device, partial(read_rows, index)) for index, like in enumerate(outputs)]
+        sources = list(dict.fromkeys(name for one in tensors for name in one.sources))  # type: ignore[attr-defined]
+        deferred = [cls(like, device, partial(read_rows, index), sources) for index, like in enumerate(outputs)]
         return tree_unflatten(deferred, structure)
 
 
@@ -103,7 +105,7 @@ def is_ordinary(weight: Any) -> bool:
     return type(weight) in (nn.Parameter, Deferred)
 
 
-def from_file(stored: StoredTensor) -> Tensor:
+def from_file(name: str, stored: StoredTensor) -> Tensor:
     """A tensor of a safetensors file. Vectors are small, so they are read at once."""
     if stored.dtype not in _DTYPES:
         raise UserError(f"{stored.path} holds a tensor of the type {stored.dtype}, which cannot be read by layer.")
@@ -123,7 +125,7 @@ def from_file(stored: StoredTensor) -> Tensor:
             shape = tuple(rows.shape)
         return torch.from_numpy(content).view(like.dtype).view(*shape, *like.shape[1:])
 
-    return Deferred(like, "cpu", read_rows) if like.ndim > 1 else read_rows(ALL).view(like.shape)
+    return Deferred(like, "cpu", read_rows, [name]) if like.ndim > 1 else read_rows(ALL).view(like.shape)
 
 
 def _linear_by_blocks(inputs: Tensor, weight: Deferred, bias: Tensor | None = None) -> Tensor:

@@ -21,18 +21,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code ignores or keeps our hooks
         for layer in model.modules():
-            _set_until_exit(stack, layer, "training", False)
+            set_until_exit(stack, layer, "training", False)
             config = vars(layer).get("config")
             # torch's fused attention cannot cap its logits, and transformers then leaves out Gemma 2's cap.
             if (
                 getattr(config, "attn_logit_softcapping", None)
                 and getattr(config, "_attn_implementation", "") == "sdpa"
             ):
-                _set_until_exit(stack, config, "_attn_implementation", "eager")
+                set_until_exit(stack, config, "_attn_implementation", "eager")
         yield
 
 
-def _set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+def set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
@@ -57,8 +57,8 @@ def _restore(state: dict[str, Any], before: dict[str, Any]) -> None:
     state.update(before)
 
 
-def own_logits(model: nn.Module, ids: Tensor) -> Tensor:
-    logits = logits_in(_call(model, ids))
+def own_logits(model: nn.Module, ids: Tensor, **arguments: Any) -> Tensor:
+    logits = logits_in(_call(model, ids, arguments))
     if isinstance(logits, Tensor) and logits.ndim == 3 and virtual_tokens(model):
         logits = logits[:, -ids.shape[1] :]  # a learned prompt comes first, and has logits of its own
     if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
@@ -70,15 +70,16 @@ def own_logits(model: nn.Module, ids: Tensor) -> Tensor:
     return logits
 
 
-def _call(model: nn.Module, ids: Tensor) -> Any:
+def _call(model: nn.Module, ids: Tensor, arguments: dict[str, Any]) -> Any:
     """The KV cache is off, unless layers share their keys and values through it, as Gemma 3n's do."""
     if not hasattr(model, "prepare_inputs_for_generation"):
-        return model(ids)
+        return model(ids, **arguments)
     with ExitStack() as stack:
         for layer in model.modules():
             if "recurrent_states" in vars(layer):  # RecurrentGemma keeps the last batch's state in its layers
-                _set_until_exit(stack, layer, "recurrent_states", None)
-        return model(ids, use_cache=bool(text_setting(getattr(model, "config", None), "num_kv_shared_layers")))
+                set_until_exit(stack, layer, "recurrent_states", None)
+        use_cache = bool(text_setting(getattr(model, "config", None), "num_kv_shared_layers"))
+        return model(ids, use_cache=use_cache, **arguments)
 
 
 def logits_in(output: Any) -> Any:

@@ -106,6 +106,12 @@ class Layers:
             if "recurrent_states" in vars(module):  # RecurrentGemma would pass one batch's state on to the next
                 module.recurrent_states = None  # type: ignore[assignment]
 
+    def load_around(self, module: nn.Module) -> None:
+        """Read the layer that holds this module, if any does, and no other."""
+        self._reads_ahead = False
+        for index in (index for index, layer in enumerate(self._layers) if module in set(layer.modules())):
+            self.load(index)
+
     def drop(self) -> None:
         """Put the deferred weights back."""
         while self._ahead:
@@ -169,10 +175,15 @@ def _take_over_unpacking(model: nn.Module, outside: set[nn.Module]) -> Callable[
 
 
 class LayeredSession(TorchSession):
-    may_skip_positions = False
+    takes_shortcuts = False
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None, layers: Layers) -> None:
         self._layers = layers
+        if job.sampling:
+            raise UserError(
+                "The model is too large to hold at once, and sampling would read all of its weights for each token. "
+                "Raise max_memory, or set dtype=bfloat16 or device=auto."
+            )
         if job.title:
             say("The model is too large to hold at once, so it runs layer by layer.")
         try:
@@ -180,7 +191,8 @@ class LayeredSession(TorchSession):
         finally:
             layers.drop()
         # A paused batch may also hold its attention mask.
-        values = _STATES_HELD * (text_setting(model.config, "hidden_size") or 4096) + job.seqlen
+        values = _STATES_HELD * (text_setting(model.config, "hidden_size") or 4096)
+        values += int(batches.input_lengths(job.plan).max())
         fitting = layers.spare_bytes // (values * next(model.parameters()).itemsize)
         self._pass_tokens = max(1, min(fitting, MAX_CPU_PASS if self.facts.device == "cpu" else MAX_GPU_PASS))
         self.batch_tokens = min(self.batch_tokens, self._pass_tokens)
@@ -192,12 +204,12 @@ class LayeredSession(TorchSession):
     def _sparsity(self) -> float | None:
         return sparsity(self.network.model, self.network.output_layer, self._layers.zero_counts)
 
-    def _back_off(self, lengths: np.ndarray, spans: list[slice]) -> None:
-        if self._pass_tokens < 2 * max(self.batch_tokens, int(lengths[0])):
-            super()._back_off(lengths, spans)
+    def _back_off(self, all_batches: Sequence[batches.Batch]) -> None:
+        if self._pass_tokens < 2 * max(self.batch_tokens, all_batches[0].inputs.shape[1]):
+            super()._back_off(all_batches)
         self._pass_tokens = max(1, self._pass_tokens // 2)
 
-    def _forward(self, all_batches: list[batches.Batch]) -> Iterator[Tensor]:
+    def _forward(self, all_batches: Sequence[batches.Batch]) -> Iterator[Tensor]:
         sizes = np.array([batch.inputs.size for batch in all_batches])
         passes = (np.cumsum(sizes) - 1) // max(self._pass_tokens, 1)
         ropes = self._rope_groups(np.array([batch.inputs.shape[1] for batch in all_batches]))

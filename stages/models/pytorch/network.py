@@ -28,10 +28,10 @@ class Network:
     tried: Tensor  # the logits of a few tokens, in two rows that go on differently after them
     spans_batch: bool = False  # whether its output for a token depends on other windows, or on padding
 
-    def states(self, ids: Tensor) -> Tensor:
+    def states(self, ids: Tensor, **arguments: Any) -> Tensor:
         """What `head` takes, for each position of a batch."""
         if self.output_layer is None:
-            return own_logits(self.model, ids)
+            return own_logits(self.model, ids, **arguments)
 
         caller = getcurrent()  # other batches may be under way, if the model runs layer by layer
 
@@ -41,7 +41,7 @@ class Network:
 
         with self.output_layer.register_forward_pre_hook(stop, prepend=True):
             try:
-                own_logits(self.model, ids)
+                own_logits(self.model, ids, **arguments)
             except _BodyDone as done:
                 return done.args[0]
         raise RuntimeError("The model did not call its output layer, which it had called before.")

@@ -1,15 +1,17 @@
 """A torch model that turns windows into states, in batches that fit its memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stages.messages import UserError, say
-from stages.models.context import context_of, has_dynamic_rope, original_context
-from stages.models.pytorch.forward import evaluating, input_size, keeping_rope, running_dtype
+from stages.models.context import context_of, has_dynamic_rope, original_context, text_setting
+from stages.models.pytorch import prefixes, sampling
+from stages.models.pytorch.forward import dtype_of, evaluating, input_size, keeping_rope, running_dtype
 from stages.models.pytorch.network import split
 from stages.models.pytorch.plain import is_plain
 from stages.models.pytorch.shortcuts import find_tail, fused_layers, only_at
@@ -25,12 +27,13 @@ from stages.windows.plan import Plan
 CPU_TOKENS = 1024  # more only pushes a layer's tensors out of the cache
 GPU_TOKENS = 32768
 OFFLOADED_TOKENS = 8192  # on a CPU; each batch reads all the weights again
+CPU_SAMPLED_TOKENS, GPU_SAMPLED_TOKENS = 2**15, 2**16  # of prompts and their replies, which one KV cache holds
 SPARSE = 0.75  # the share of positions scored below which it pays to leave the others out
 MAX_LOGITS = 2**28  # in a batch of a model that has to run whole
 
 
 class TorchSession(LogitsSession):
-    may_skip_positions = True
+    takes_shortcuts = True  # each needs a trial, which would read a large model's weights once more
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None) -> None:
         keep_freed_memory()
@@ -39,7 +42,7 @@ class TorchSession(LogitsSession):
         largest = batches.largest_id(self.ids, plan)
         if inputs := input_size(model):
             check_vocabulary(inputs, job.vocab_size, largest)
-        probe = torch.from_numpy(batches.first_tokens(self.ids, plan)).to(self.devices[0])
+        self._probe = probe = torch.from_numpy(batches.first_tokens(self.ids, plan)).to(self.devices[0])
         self.network = split(model, probe, min(job.vocab_size, largest + 1), exact=job.options.logits == "float32")
         self.head = self.network.head
         check_vocabulary(self.head.width, job.vocab_size, largest)
@@ -49,9 +52,35 @@ class TorchSession(LogitsSession):
         self.tail = []
         sparse = plan.scored.sum() < SPARSE * batches.input_lengths(plan).sum()
         in_float32_on_cpu = (self.facts.device, self.facts.dtype) == ("cpu", "float32")
-        if self.may_skip_positions and sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
+        if self.takes_shortcuts and sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
             with evaluating(model):
                 self.tail = find_tail(self.network, probe)
+        self._row_limit = self._tree_row_limit(probe, largest) if job.has_choices and self.takes_shortcuts else None
+
+    def _tree_row_limit(self, probe: Tensor, largest_id: int) -> int | None:
+        """The most tokens in a row of windows that share their starts. None if the model cannot share them."""
+        model = self.network.model
+        if not hasattr(model, "prepare_inputs_for_generation") or self.network.spans_batch:
+            return None
+        limit = prefixes.max_row(model.config, int(batches.input_lengths(self.job.plan).max()))
+        with evaluating(model):
+            return (
+                limit if limit and prefixes.gives_own_states(self.network, probe, largest_id + 1, self._dtype) else None
+            )
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return getattr(torch, dtype_of(self.network.model) or "float32")
+
+    def in_order(self, windows: np.ndarray) -> np.ndarray:
+        return np.sort(windows) if self._row_limit else super().in_order(windows)
+
+    @property
+    def part_tokens(self) -> int:  # type: ignore[override]
+        """Shared tokens count once for each window, so such a part may have more."""
+        if self.job.sampling:
+            return CPU_SAMPLED_TOKENS if self.facts.device == "cpu" else GPU_SAMPLED_TOKENS
+        return super().part_tokens * (3 if self._row_limit else 1)
 
     def _describe(self, size_bytes: int | None) -> RunFacts:
         model = self.network.model
@@ -90,16 +119,48 @@ class TorchSession(LogitsSession):
             tokens = CPU_TOKENS
         return min(tokens, MAX_LOGITS // self.head.width) if self.network.output_layer is None else tokens
 
+    def sample(self, windows: np.ndarray) -> list[list[int]]:
+        job, model, replies = self.job, self.network.model, list[list[int]]()
+        assert job.sampling
+        configs = (getattr(model, "generation_config", None), model.config)
+        stated = (text_setting(config, "eos_token_id") for config in configs)
+        stop_ids = {*job.sampling.stop_ids, *(int(one) for ids in stated if ids is not None for one in np.ravel(ids))}
+        with evaluating(model), fused_layers(model):
+            size = (self.batch_size or len(windows)) if self._can_pad else 1
+            while len(some := windows[len(replies) : len(replies) + size]):
+                prompts = [job.plan.window(self.ids, window) for window in some]
+                lengths = [min(job.sampling.max_tokens, job.seqlen - len(prompt)) for prompt in prompts]
+                limits = (lengths, job.sampling.generators(prompts, some), stop_ids, job.vocab_size)
+                try:
+                    replies += sampling.sample_batch(self.network, prompts, *limits, self.devices[0])
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if not (size := len(some) // 2):
+                        raise UserError("Out of memory with a single reply. Lower reply_tokens.") from None
+        return replies
+
+    @cached_property
+    def _can_pad(self) -> bool:
+        return sampling.can_pad(self.network, self._probe)
+
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
-        lengths = batches.input_lengths(windows)
         while True:
-            spans = list(batches.spans(lengths, self.batch_tokens, self.batch_size, self._rope_groups(lengths)))
+            all_batches = self._batches(windows)
             try:
-                return self._attempt([windows[span] for span in spans], reduce)
+                return self._attempt(all_batches, reduce)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            self._back_off(lengths, spans)  # outside the handler, whose traceback holds the batch's tensors
+            self._back_off(all_batches)  # outside the handler, whose traceback holds the batch's tensors
+
+    def _batches(self, windows: Plan) -> Sequence[batches.Batch]:
+        if self._row_limit:
+            tokens = 0 if self.batch_tokens <= CPU_TOKENS else self.batch_tokens  # a single row needs no padding
+            return list(prefixes.tree_batches(self.ids, windows, self._row_limit, tokens, self.batch_size))
+        lengths = batches.input_lengths(windows)
+        spans = batches.spans(lengths, self.batch_tokens, self.batch_size, self._rope_groups(lengths))
+        return [batches.gather(self.ids, windows[span]) for span in spans]
 
     def _rope_groups(self, lengths: np.ndarray) -> np.ndarray:
         """Some kinds of RoPE depend on the length of the batch. Windows share one only if that changes nothing."""
@@ -108,20 +169,20 @@ class TorchSession(LogitsSession):
             return np.maximum(lengths, context_of(config).tokens or 0)
         return lengths > original_context(config)
 
-    def _attempt(self, plans: list[Plan], reduce: Reducer) -> dict[str, Tensor]:
+    def _attempt(self, all_batches: Sequence[batches.Batch], reduce: Reducer) -> dict[str, Tensor]:
         """Queue every batch, and only then wait for the device."""
         pieces, done = [], 0
         with evaluating(self.network.model), fused_layers(self.network.model):
-            for states, targets in self._states(plans):
+            for states, targets in self._states(all_batches):
                 for piece in reduce(states, targets, slice(done, done + len(targets))):
                     pieces.append({name: download(values) for name, values in piece.items()})
                 done += len(targets)
         wait(self.devices)
         return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
-    def _states(self, plans: list[Plan]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _states(self, all_batches: Sequence[batches.Batch]) -> Iterator[tuple[Tensor, Tensor]]:
         """The states at scored positions. Small batches are pooled, since each use of the head reads all of it."""
-        states, targets, all_batches = [], [], [batches.gather(self.ids, plan) for plan in plans]
+        states, targets = [], []
         outputs = self._forward(all_batches)
         for batch in all_batches:
             every = next(outputs)
@@ -136,19 +197,20 @@ class TorchSession(LogitsSession):
                 states, targets = [], []
         next(outputs, None)  # lets a generator finish
 
-    def _forward(self, all_batches: list[batches.Batch]) -> Iterator[Tensor]:
+    def _forward(self, all_batches: Sequence[batches.Batch]) -> Iterator[Tensor]:
         """Each batch's states at every position."""
         return map(self._forward_one, all_batches)
 
     def _forward_one(self, batch: batches.Batch) -> Tensor:
         with only_at(self.tail, torch.from_numpy(batch.positions)), keeping_rope(self.network.model):
-            return self.network.states(upload(torch.from_numpy(batch.inputs), self.devices[0]))
+            inputs = upload(torch.from_numpy(batch.inputs), self.devices[0])
+            return self.network.states(inputs, **batch.arguments(self.devices[0], self._dtype))
 
-    def _back_off(self, lengths: np.ndarray, spans: list[slice]) -> None:
-        sizes = [len(lengths[span]) * int(lengths[span.start]) for span in spans if len(lengths[span]) > 1]
+    def _back_off(self, all_batches: Sequence[batches.Batch]) -> None:
+        sizes = [batch.inputs.size for batch in all_batches if len(batch.inputs) > 1]
         if not sizes:
             raise UserError(
-                f"Out of memory with a single window of {lengths[0] + 1} tokens. "
+                f"Out of memory with a single window of {max(batch.inputs.size for batch in all_batches) + 1} tokens. "
                 "Lower seqlen, or set dtype=bfloat16 or device=auto."
             )
         self.batch_tokens, self.batch_size = max(sizes) // 2, None

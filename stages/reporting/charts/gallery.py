@@ -46,7 +46,7 @@ def draw_all(study: Study, metrics: list[str] | None, x: str | None, series: str
             scores, where = _by_label(contest, column), _where(column, contest[0])
             if contest[0].cells[column].domains:
                 details.append(profiles.by_domain(file_stem(f"{kind}-by-domain", column, used), where, scores, ranking))
-            if kind == "kl":
+            if kind == "kl" and column.settings.get("windows") != "choices":
                 details.append(profiles.by_position(file_stem("kl-by-position", column, used), where, scores))
         name, everyone = file_stem("intervals", column, used), _by_label(study.rows_in(column), column)
         details.append(profiles.intervals(name, column.heading, everyone, tables.usual_metrics(column)[0]))

@@ -47,9 +47,13 @@ def intervals(name: str, where: str, rows: Rows, metric: str) -> Chart:
     """Each model's metric with its interval, beside its loss by position."""
     shown = _first_rows(rows)
     colours = _colours(shown, "perplexity")
+    has_loss = all("loss" in scores.metrics for scores in shown.values())  # questions have none
 
     def draw(canvas: Any) -> None:
-        left, right = canvas.subplots(1, 2, width_ratios=(2, 3), gridspec_kw={"wspace": 0.06})
+        ratios = (2, 3) if has_loss else (1,)
+        left, *others = canvas.subplots(
+            1, len(ratios), width_ratios=ratios, gridspec_kw={"wspace": 0.06}, squeeze=False
+        )[0]
         values = np.array([estimate(scores.metrics, metric) for scores in shown.values()])
         for row, (label, (value, *bounds)) in enumerate(zip(shown, values, strict=True)):
             left.plot(bounds, [row, row], color=colours.get(label, GREY), linewidth=2)
@@ -63,13 +67,14 @@ def intervals(name: str, where: str, rows: Rows, metric: str) -> Chart:
             left.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
         else:
             fit_scale(left, "x", values, span=30)
-        lines = {
-            label: loss_by_position(scores.array("nll"), scores.results[0].plan) for label, scores in shown.items()
-        }
-        _along_context(right, lines, colours)
-        right.set(title="Loss by position in the window", xlabel="tokens of context", ylabel="mean loss (nats)")
+        for right in others:
+            lines = {label: loss_by_position(one.array("nll"), one.results[0].plan) for label, one in shown.items()}
+            _along_context(right, lines, colours)
+            right.set(title="Loss by position in the window", xlabel="tokens of context", ylabel="mean loss (nats)")
 
-    return render(name, where, (11, max(2.9, 1.3 + (0.35 if len(shown) < 12 else 0.22) * len(shown))), draw)
+    return render(
+        name, where, (11 if has_loss else 6, max(2.9, 1.3 + (0.35 if len(shown) < 12 else 0.22) * len(shown))), draw
+    )
 
 
 def by_position(name: str, where: str, rows: Rows) -> Chart:

@@ -1,0 +1,77 @@
+"""How well the estimates rank tensors, against swapping each in alone, and what they cost.
+
+python -m benchmarks.sensitivity [experts pythia smollm2]
+"""
+
+import copy
+import sys
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+
+from benchmarks.measure import interleaved, row, timed
+from benchmarks.scoring import Subject
+from stages.models.memory import MemoryModel
+from stages.scoring.session import Job
+from stages.tensors.estimate import Estimator, one_product_at_a_time
+from stages.tensors.measure import measure
+from stages.tensors.weights import matrices_of
+from stages.util.ragged import Ragged
+from stages.windows.plan import Plan
+from tests.models.damage import DAMAGES, damaged
+from tests.scoring.tiny import tiny
+
+
+def subjects(name):
+    """The model, its text, and the count and length of the windows."""
+    if name == "experts":
+        model = tiny("mixtral", num_hidden_layers=4, num_local_experts=8, initializer_range=0.05)
+        return model, Ragged.of([np.random.default_rng(0).integers(3, 300, 2048)]), 32, 64
+    subject = Subject("EleutherAI/pythia-70m" if name == "pythia" else "HuggingFaceTB/SmolLM2-135M")
+    return subject.model, subject.ids, *((2, 256) if name == "pythia" else (2, 128))
+
+
+def ranking(name, reference, job):
+    for damage in DAMAGES:
+        found = measure(
+            MemoryModel(damaged(copy.deepcopy(reference), damage)), MemoryModel(reference), job, sys.maxsize
+        )
+        frame = pd.DataFrame(found["tensors"]).dropna(subset="kl_measured")
+        correlation = frame["kl"].rank().corr(frame["kl_measured"].rank())
+        sums = (frame["kl"].sum(), frame["kl_measured"].sum(), found["kl_divergence"])
+        print(
+            f"| Ranking {len(frame)} tensors of {name} after {damage} | swapping each in | | | {correlation:.2f} | "
+            "0.9 | the estimates add up to {:.3g} and the swaps to {:.3g}; all at once give {:.3g} |".format(*sums),
+            flush=True,
+        )
+        frame.to_csv(f"/tmp/s-{name}-{damage}.csv")
+
+
+def cost(reference, job):
+    model = MemoryModel(damaged(copy.deepcopy(reference), "rounding"))
+    window = torch.from_numpy(job.ids.values[:1024].astype(np.int64))
+
+    def estimate():
+        with one_product_at_a_time(reference):
+            Estimator(reference, matrices_of(model, reference, job), 1, 16).add(window, len(window) - 1)
+
+    costs = interleaved(partial(timed, estimate), partial(timed, lambda: reference(window[None])), rounds=1)
+    row("Estimating every tensor of SmolLM2-135M on 1,024 tokens", "one forward pass", *costs, round(1 / 6, 2))
+
+
+@torch.no_grad()
+def main():
+    transformers.logging.disable_progress_bar()
+    for name in sys.argv[1:] or ("experts", "pythia", "smollm2"):
+        reference, ids, count, seqlen = subjects(name)
+        job = Job(ids, Plan.of(np.arange(count) * seqlen, seqlen), seqlen, reference.config.vocab_size)
+        ranking(name, reference, job)
+        if name == "smollm2":
+            cost(reference, job)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+# ARC-Easy, as lm-evaluation-harness builds it.
+source: task
+task: arc_easy
+split: null
+protocol: choices

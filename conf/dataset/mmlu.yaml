@@ -1,0 +1,5 @@
+# MMLU, as lm-evaluation-harness builds it.
+source: task
+task: mmlu
+split: null
+protocol: choices

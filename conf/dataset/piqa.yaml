@@ -1,0 +1,5 @@
+# PIQA, as lm-evaluation-harness builds it.
+source: task
+task: piqa
+split: null
+protocol: choices

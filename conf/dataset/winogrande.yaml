@@ -1,0 +1,5 @@
+# WinoGrande, as lm-evaluation-harness builds it.
+source: task
+task: winogrande
+split: null
+protocol: choices

@@ -1,0 +1,52 @@
+"""A multiple-choice question, as a user's row or lm-evaluation-harness gives it and as a row is stored."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from stages.corpus.conversations import Fields, as_list
+
+
+@dataclass(frozen=True)
+class Question:
+    """Each choice is a context and its continuation. A single context serves every choice."""
+
+    contexts: list[str]
+    continuations: list[str]
+    is_right: list[bool]
+    lengths: list[int]  # in characters, by which `accuracy_norm` divides each choice's log-likelihood
+
+    def __post_init__(self) -> None:
+        if len(self.continuations) < 2:
+            raise ValueError("it needs at least two choices")
+        for number, continuation in enumerate(self.continuations):
+            if not continuation.strip():
+                raise ValueError(f"choice {number} (counting from 0) is empty")
+        if not any(self.is_right):
+            raise ValueError(f"its label is out of range: its choices count from 0 to {len(self.is_right) - 1}")
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), ensure_ascii=False)
+
+
+def from_row(get: Fields, *_: str) -> Question:
+    """Read `context`, `choices` and `label`. A space joins the context and a choice, as in the harness."""
+    if missing := [name for name in ("context", "choices", "label") if get(name) is None]:
+        raise ValueError(f"it has no {missing[0]}")
+    context, label = get("context"), _index(get("label"))
+    try:
+        choices = as_list(get("choices"))
+    except ValueError:
+        raise ValueError('its choices are not a list, such as ["yes", "no"]') from None
+    if not all(isinstance(text, str) for text in (context, *choices)):
+        raise ValueError("its context and each of its choices must be text")
+    is_right = [number == label for number in range(len(choices))]
+    return Question([context], [f" {choice}" for choice in choices], is_right, list(map(len, choices)))
+
+
+def _index(label: Any) -> int:
+    """A table's cell holds a number as text, and pandas may write it as 1.0."""
+    digits = str(label).strip().removesuffix(".0")
+    if not digits.removeprefix("-").isdecimal():
+        raise ValueError(f"its label is {repr(label)[:40]}, and not the number of the right choice, counting from 0")
+    return int(digits)

@@ -1,0 +1,1 @@
+"""Which tensors of a model lose the quality: their differences from a reference, and the KL divergence of each."""

@@ -1,0 +1,167 @@
+"""The KL divergence that each tensor would cause alone: estimated from one backward pass, and measured by swapping.
+
+A token is sampled at each position from the reference's own distribution. With g the gradient of their log-probability
+at a layer's output, and d the change of that output under the model's weights, KL is about half the mean of (g . d)^2.
+
+Both watch the reference's matrix products as torch runs them, so they change no weight.
+"""
+
+import re
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from stages.models.pytorch.forward import evaluating, keeping_rope, logits_in, own_logits, set_until_exit
+from stages.tensors.weights import Matrix, expert_in
+
+# Each kind of product, and the place of the weight among its arguments. Any bias is left out of a change.
+_WEIGHT_AT = {functional.linear: 1, functional.embedding: 1, torch.addmm: 2}
+_WEIGHT_AT |= dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), 1)
+
+
+class _Products(TorchFunctionMode):
+    """Calls `on_product` in place of each product with one of the reference's matrices."""
+
+    def __init__(self, reference: nn.Module, matrices: Sequence[Matrix]) -> None:
+        super().__init__()
+        self._reference, self._by_address = reference, defaultdict(list)
+        for matrix in matrices:  # a tied weight has two
+            self._by_address[matrix.reference.data_ptr()].append(matrix)
+        self._addresses = sorted(self._by_address)
+        self._values = lru_cache(1)(Matrix.values)
+
+    def logits(self, window: Tensor, scored: int) -> Tensor:
+        with keeping_rope(self._reference), self:
+            logits = own_logits(self._reference, window[None, :-1])
+        return logits[0, -scored:].float()
+
+    def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
+        call, place = partial(func, **kwargs or {}), _WEIGHT_AT.get(func)
+        if place is None or len(args) <= place:
+            return call(*args)
+        weight = args[place]
+        uses = self._by_address[self._addresses[bisect_right(self._addresses, weight.data_ptr()) - 1]]
+        offset = (weight.data_ptr() - uses[0].reference.data_ptr()) // weight.itemsize
+        if not 0 <= offset < uses[0].reference.numel():
+            return call(*args)
+        matrix = uses[0] if func is functional.embedding else uses[-1]
+        expert = offset // matrix.reference.stride(0) if matrix.reference.ndim == 3 else None
+
+        def theirs() -> Tensor:
+            return self._values(matrix).as_strided(weight.shape, weight.stride(), offset)
+
+        def product(values: Tensor, with_bias: bool = True) -> Tensor:
+            if with_bias or func is functional.embedding:
+                return call(*args[:place], values, *args[place + 1 :])
+            return args[place - 1] @ (values.mT if func is functional.linear else values)
+
+        return self.on_product(matrix, expert, weight.detach(), theirs, product)
+
+    def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
+        """`weight` is the part of the matrix that is used, and `theirs()` the same part of the model's."""
+        raise NotImplementedError
+
+
+class Estimator(_Products):
+    def __init__(self, reference: nn.Module, matrices: Sequence[Matrix], windows: int, stretches: int) -> None:
+        """Each window is cut into `stretches`, whose totals give the intervals."""
+        super().__init__(reference, matrices)
+        self.totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((windows, stretches)))  # by stored name
+        self.tokens = Counter[tuple[str, int]]()  # that reached each expert, by the matrix's path
+        self._window, self._stretches = 0, stretches
+        self._generator = torch.Generator().manual_seed(0)
+        self._routers = {one: block for one in matrices if (block := _block_of_router(reference, one.path))}
+
+    def add(self, window: Tensor, scored: int) -> None:
+        self._start = torch.zeros((), requires_grad=True)  # the backward pass ends here, and reaches no weight
+        with torch.enable_grad(), ExitStack() as hooks:
+            for router, block in self._routers.items():
+                hooks.enter_context(block.register_forward_hook(partial(self._on_routed, router)))
+            logits = self.logits(window, scored)
+            with torch.no_grad():  # the gradient of a sampled token's log-probability
+                gradient = logits.softmax(1)
+                draws = torch.rand(scored, 1, generator=self._generator).to(logits.device)
+                tokens = torch.searchsorted(sums := gradient.cumsum(1), draws * sums[:, -1:])
+                gradient.scatter_add_(1, tokens, -torch.ones_like(draws))
+            del sums
+            torch.autograd.grad(logits, self._start, gradient)
+        self._window += 1
+
+    def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
+        output, names = product(weight), matrix.names(expert)
+        output = output if output.requires_grad else output + self._start.to(output)
+        if (number := expert_in(matrix.path) if expert is None else expert) is not None:
+            self.tokens[matrix.path, number] += output[..., 0].numel()
+        if matrix not in self._routers and output.numel():
+            self._watch(matrix, names, output, lambda: product(theirs() - weight, with_bias=False))
+        return output
+
+    def _on_routed(self, router: Matrix, block: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+        """A router harms mostly by choosing other experts, which no gradient shows. So its whole block is run again."""
+        names, before = router.names(None), logits_in(output).detach().clone()
+
+        def change() -> Tensor:
+            with Swap(self._reference, [router], names):
+                return logits_in(block.forward(*inputs)) - before
+
+        self._watch(router, names, logits_in(output), change)
+
+    def _watch(self, matrix: Matrix, names: list[str], output: Tensor, change: Callable[[], Tensor]) -> None:
+        """Add to the totals of these tensors once the backward pass reaches `output`."""
+        totals = [self.totals[name][self._window] for name in names]
+
+        @torch.no_grad()
+        def on_gradient(gradient: Tensor) -> None:
+            products = change().float().mul_(gradient).reshape(-1, len(names), gradient.shape[-1] // len(names))
+            terms = products.sum(2).double().square() / 2
+            for total, its_terms in zip(totals, terms.T.cpu().numpy(), strict=True):
+                total += [stretch.sum() for stretch in np.array_split(its_terms, self._stretches)]
+
+        if matrix.is_changed:
+            output.register_hook(on_gradient)
+
+
+def _block_of_router(reference: nn.Module, path: str) -> nn.Module | None:
+    """The mixture of experts, if this is the weight of its router."""
+    match = re.fullmatch(r"(.*)\.(gate|router)\.weight", path)
+    return block if match and hasattr(block := reference.get_submodule(match[1]), "experts") else None
+
+
+class Swap(_Products):
+    """The reference with some of the model's tensors in place of its own."""
+
+    def __init__(self, reference: nn.Module, matrices: Sequence[Matrix], names: Collection[str]) -> None:
+        super().__init__(reference, matrices)
+        self._names = set(names)
+
+    def kl_total(self, window: Tensor, expected: Tensor) -> float:
+        """`expected` has the reference's log-probabilities at the scored positions."""
+        found = self.logits(window, len(expected)).log_softmax(1)
+        self._values.cache_clear()
+        return max(torch.sub(expected, found, out=found).mul_(expected.exp()).nansum(1).double().sum().item(), 0)
+
+    def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
+        is_swapped = [matrix.is_changed and name in self._names for name in matrix.names(expert)]
+        if len(set(is_swapped)) == 1:
+            return product(theirs() if is_swapped[0] else weight)
+        both = (product(values).chunk(len(is_swapped), -1) for values in (weight, theirs()))
+        return torch.cat([parts[choice] for *parts, choice in zip(*both, is_swapped, strict=True)], -1)
+
+
+@contextmanager
+def one_product_at_a_time(reference: nn.Module) -> Iterator[None]:
+    """Evaluation mode, with each expert run apart from the others."""
+    with torch.inference_mode(False), evaluating(reference), ExitStack() as stack:
+        for config in {id(one): one for layer in reference.modules() if (one := vars(layer).get("config"))}.values():
+            if hasattr(config, "_experts_implementation_internal"):
+                set_until_exit(stack, config, "_experts_implementation_internal", "eager")
+        yield

@@ -1,0 +1,201 @@
+"""A model's matrices, each laid out as its reference's and read only when it is needed."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stages.messages import UserError
+from stages.models.checkpoint import Checkpoint
+from stages.models.context import text_setting
+from stages.models.folder import StoredTensor
+from stages.models.gguf import GgufModel, gguf_names
+from stages.models.loading import Loaded
+from stages.models.memory import MemoryModel
+from stages.models.model import Model
+from stages.models.pytorch.deferred import Deferred, is_ordinary, read
+from stages.models.pytorch.plain import hooks
+from stages.models.pytorch.size import weight_bytes
+from stages.scoring.session import Job
+from stages.util.gguf_file import Gguf
+
+MIN_COSINE = 0.3  # a rotation leaves about 0, and pruning nine weights in ten leaves over 0.5
+MAX_SLOPE, MAX_RESCALED = 1.25, 0.05  # rounding and pruning enlarge no row or column by so much, in such a share
+_PLAIN_LAYERS = ("torch.nn.modules.", "transformers.models.", "transformers.pytorch_utils", "transformers_modules.")
+_NO_MEANING = "so a difference of weights means nothing. `lmstages evaluate` still measures the whole model."
+
+
+class Stored(NamedTuple):
+    """A tensor of the model's own file."""
+
+    name: str
+    parameters: int
+    bytes: int
+
+
+@dataclass(eq=False)
+class Matrix:
+    """A weight of the reference, and the model's values for it."""
+
+    path: str  # the weight's name in the reference
+    reference: Tensor
+    read: Callable[[], Tensor]
+    stored: list[Stored]  # several, if transformers fuses experts or projections. Each is an equal part of the outputs
+    is_changed: bool = True
+
+    def names(self, expert: int | None) -> list[str]:
+        """The stored tensors that make the outputs of this matrix, or of one of its experts, in order."""
+        return [one.name for one in self.stored if expert is None or expert_in(one.name) in (None, expert)]
+
+    def values(self) -> Tensor:
+        return torch.empty_like(self.reference, requires_grad=False).copy_(self.read())
+
+
+def expert_in(name: str) -> int | None:
+    return int(match[1]) if (match := re.search(r"\bexperts\.(\d+)\.", name)) else None
+
+
+def matrices_of(model: Model, reference: nn.Module, job: Job) -> list[Matrix]:
+    """Every matrix of the reference with the model's values. A model whose differences mean nothing is refused."""
+    named = reference.named_parameters(remove_duplicate=False)
+    weights: dict[str, Tensor] = {path: one for path, one in named if one.ndim in (2, 3) and "conv" not in path}
+    if isinstance(model, GgufModel):
+        _check_depth(model.file.config(), reference)
+        matrices = list(_in_gguf(model.file, weights, reference))
+    elif isinstance(model, MemoryModel):
+        _check_depth(getattr(model.module, "config", None), reference)
+        matrices = list(_in_module(Loaded(model.module, []), weights, {}, model.stored_float_width()))
+    else:
+        assert isinstance(model, Checkpoint)
+        _check_depth((loaded := model.load_lazily(job)).module.config, reference)
+        matrices = list(_in_module(loaded, weights, model.stored_tensors(), None))
+    for matrix in matrices:
+        matrix.is_changed = _checked_difference(matrix)
+    return matrices
+
+
+def _check_depth(config: Any, reference: nn.Module) -> None:
+    ours, theirs = (text_setting(one, "num_hidden_layers") or 0 for one in (config, getattr(reference, "config", None)))
+    if ours > theirs:
+        raise UserError(f"The model has layers that its reference lacks, {_NO_MEANING}")
+
+
+def _in_module(
+    loaded: Loaded, weights: dict[str, Tensor], files: dict[str, StoredTensor], float_width: int | None
+) -> Iterator[Matrix]:
+    model = loaded.module.get_base_model() if hasattr(loaded.module, "get_base_model") else loaded.module
+    modules, names = dict(model.named_modules(remove_duplicate=False)), dict[int, str]()
+    for path, reference in weights.items():
+        owner, _, key = path.rpartition(".")
+        if (layer := modules.get(owner)) is None:
+            raise UserError(f"The model has no layer {owner}, as its reference has, {_NO_MEANING}")
+        weight: Any = getattr(layer, key, None)
+        is_packed = hasattr(layer, "quantization_scheme") or not type(layer).__module__.startswith(_PLAIN_LAYERS)
+        if is_ordinary(weight) and not is_packed and not hooks(layer):
+            sources = weight.sources if isinstance(weight, Deferred) else [names.setdefault(id(weight), path)]
+            size = weight.numel() * min(weight.itemsize, float_width or weight.itemsize)
+            stored = [
+                Stored(name, weight.numel() // len(sources), files[name].bytes if name in files else size)
+                for name in sources
+            ]
+            yield Matrix(path, reference, partial(read, weight), stored)
+            continue
+        own = {name: one.bytes for name, one in files.items() if name.startswith(f"{owner}.") and "bias" not in name}
+        name = max(own, key=own.__getitem__, default=path)
+        stored = [Stored(name, reference.numel(), sum(own.values()) or weight_bytes(layer, float_width) or 0)]
+        yield Matrix(path, reference, partial(_by_probing, loaded, layer, path, reference), stored)
+
+
+@torch.no_grad()
+def _by_probing(loaded: Loaded, layer: Any, path: str, reference: Tensor) -> Tensor:
+    """The matrix that a packed, masked or adapted layer applies, however the layer stores it."""
+    if loaded.layers:
+        loaded.layers.load_around(layer)
+    tensors = [*layer.parameters(), *layer.buffers(), reference]
+    like = next(tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1)
+    dtype = next(weight.dtype for weight in (*loaded.module.parameters(), like) if weight.is_floating_point())
+    if hasattr(layer, "num_embeddings"):
+        return layer(torch.arange(layer.num_embeddings, device=like.device)) / getattr(layer, "embed_scale", 1)
+    if reference.ndim != 2:
+        raise UserError(f"The packed experts of {path} cannot be read. Unpack the model's weights, and pass that.")
+    is_transposed = hasattr(getattr(layer, "base_layer", layer), "nf")  # as GPT-2 stores its matrices
+    size = getattr(layer, "in_features", None) or reference.shape[not is_transposed]
+    origin, generator = layer(like.new_zeros(1, size, dtype=dtype)).float(), torch.Generator().manual_seed(0)
+    matrix = layer(torch.eye(size, dtype=dtype, device=like.device)).float() - origin
+    trial = torch.randn(4, size, generator=generator).to(like.device, dtype)
+    expected = trial.float() @ matrix
+    is_rounded = getattr(getattr(layer, "quantization_scheme", None), "input_activations", None)
+    if (
+        is_rounded
+        or (layer(trial) - origin - expected).norm() > (1e-3 if dtype.itemsize > 2 else 3e-2) * expected.norm()
+    ):
+        raise UserError(f"The model quantizes the activations of {path.rpartition('.')[0]}, {_NO_MEANING}")
+    return matrix if is_transposed else matrix.T
+
+
+def _in_gguf(file: Gguf, weights: dict[str, Tensor], reference: Any) -> Iterator[Matrix]:
+    file.check_is_causal_model()
+    entries, name_of = {one.name: one for one in file.tensors}, gguf_names(file)
+    for path, weight in weights.items():
+        layer = next(iter(re.findall(r"\d+", path)), "")
+        if path.endswith("experts.gate_up_proj") and f"blk.{layer}.ffn_gate_exps.weight" in entries:
+            names = [f"blk.{layer}.ffn_{part}_exps.weight" for part in ("gate", "up")]
+        else:
+            names = [name_of(path if path.endswith(".weight") else f"{path}.weight")]
+        names = ["token_embd.weight"] if names == ["output.weight"] and "output.weight" not in entries else names
+        if not set(names) <= entries.keys():
+            raise UserError(f"{file.paths[0].name} has no tensor for the reference's {path}, {_NO_MEANING}")
+
+        def values(names: list[str] = names, layout: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+            return layout(torch.cat([torch.from_numpy(file.values(name)) for name in names], -2))
+
+        found = values()
+        layouts = [one for one in _layouts(found, reference.config) if one(found).shape == weight.shape]
+        layout = max(layouts, key=lambda one: _cosine(one(found), weight), default=Tensor.detach)
+        stored = [Stored(name, entries[name].elements, entries[name].size) for name in names]
+        yield Matrix(path, weight, partial(values, names, layout), stored)
+
+
+def _layouts(values: Tensor, config: Any) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Ways to undo what llama.cpp's converter does to the matrices of some architectures."""
+    yield Tensor.detach
+    yield lambda matrix: matrix.mT
+    for heads in {getattr(config, key, None) or 0 for key in ("num_attention_heads", "num_key_value_heads")} - {0}:
+        # It interleaves the halves of each head for RoPE, and sorts a fused projection into queries, keys and values.
+        for shape, axes in (((heads, -1, 2), (1, 2)), ((3, heads, -1), (0, 1))):
+            if values.ndim == 2 and len(values) % (heads * (2 if axes[0] else 3)) == 0:
+                yield lambda matrix, shape=shape, axes=axes: matrix.unflatten(0, shape).transpose(*axes).flatten(0, 2)  # type: ignore[misc]
+
+
+def _cosine(values: Tensor, reference: Tensor) -> float:
+    return torch.cosine_similarity(
+        values.to(reference).float().flatten(), reference.detach().float().flatten(), 0
+    ).item()
+
+
+def _checked_difference(matrix: Matrix) -> bool:
+    """Whether the model's values differ from the reference's, in a way that can be attributed."""
+    name, values, reference = matrix.stored[0].name, matrix.read().detach(), matrix.reference.detach()
+    if values.shape != reference.shape:
+        raise UserError(
+            f"{name} is {list(values.shape)} here and {list(reference.shape)} in the reference, {_NO_MEANING}"
+        )
+    values = values.to(reference)
+    if torch.equal(values, reference):
+        return False
+    if not values.isfinite().all():
+        raise UserError(f"{name} has values that are not finite. Check the model's weights.")
+    if values.any() and _cosine(values, reference) < MIN_COSINE:
+        raise UserError(
+            f"{name} is unlike the reference's: it is rotated, as by QuaRot, or from another model, {_NO_MEANING}"
+        )
+    for axis in (-1, -2):
+        squares = reference.float().square().sum(axis)
+        is_enlarged = (values.float() * reference).sum(axis) > MAX_SLOPE * squares
+        if squares[is_enlarged].sum() > MAX_RESCALED * squares.sum():
+            raise UserError(f"{name} has rescaled rows or columns, as AWQ and SmoothQuant leave them, {_NO_MEANING}")
+    return True
