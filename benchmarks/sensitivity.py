@@ -31,23 +31,23 @@ def subjects(name):
         model = tiny("mixtral", num_hidden_layers=4, num_local_experts=8, initializer_range=0.05)
         return model, Ragged.of([np.random.default_rng(0).integers(3, 300, 2048)]), 32, 64
     subject = Subject("EleutherAI/pythia-70m" if name == "pythia" else "HuggingFaceTB/SmolLM2-135M")
-    return subject.model, subject.ids, *((2, 256) if name == "pythia" else (2, 128))
+    return subject.model, subject.ids, 2 if name == "pythia" else 4, 256
 
 
 def ranking(name, reference, job):
+    checked = slice(0, None, 6 if name == "smollm2" else 1)  # in the order of the estimates
     for damage in DAMAGES:
-        found = measure(
-            MemoryModel(damaged(copy.deepcopy(reference), damage)), MemoryModel(reference), job, sys.maxsize
-        )
+        found = measure(MemoryModel(damaged(copy.deepcopy(reference), damage)), MemoryModel(reference), job, checked)
         frame = pd.DataFrame(found["tensors"]).dropna(subset="kl_measured")
         correlation = frame["kl"].rank().corr(frame["kl_measured"].rank())
-        sums = (frame["kl"].sum(), frame["kl_measured"].sum(), found["kl_divergence"])
+        ratio = (frame["kl"] / frame["kl_measured"]).median()
+        total = sum(tensor["kl"] for tensor in found["tensors"])
         print(
             f"| Ranking {len(frame)} tensors of {name} after {damage} | swapping each in | | | {correlation:.2f} | "
-            "0.9 | the estimates add up to {:.3g} and the swaps to {:.3g}; all at once give {:.3g} |".format(*sums),
+            f"0.9 | the median estimate is {ratio:.2f} of its swap; the sum is {total:.3g}, and all at once give "
+            f"{found['kl_divergence']:.3g} |",
             flush=True,
         )
-        frame.to_csv(f"/tmp/s-{name}-{damage}.csv")
 
 
 def cost(reference, job):

@@ -13,7 +13,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stages.cli.init import init
+from tests.models import llama_programs
 from tests.projects import ROOT, prose, run_here, shell, write_corpus, write_model
+from tests.scoring.ggufs import convert, write_llama
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -38,6 +40,14 @@ def reader(tmp_path_factory):
     return root
 
 
+def write_gguf_files():
+    if not llama_programs.ARE_INSTALLED:
+        pytest.skip("needs llama.cpp's programs on the PATH")
+    convert(write_llama("original", max_position_embeddings=512), "F32.gguf")
+    for kind in ("Q4_0", "Q4_K_M"):
+        llama_programs.run("llama-quantize", "F32.gguf", f"{kind}.gguf", kind)
+
+
 def run_line(words, monkeypatch):
     if words[0] == "cd":
         monkeypatch.chdir(words[1])
@@ -60,6 +70,8 @@ def test_the_examples_run(page, reader, monkeypatch, capsys):
     monkeypatch.chdir(reader)
     monkeypatch.delenv("LMSTAGES_HOME")
     monkeypatch.setenv("LMSTAGES_DATA", str(reader / "data"))
+    if page.name == "sensitivity.md":
+        write_gguf_files()
     name = "openai-community/gpt2"
     names = {"model": AutoModelForCausalLM.from_pretrained(name), "tokenizer": AutoTokenizer.from_pretrained(name)}
     for language, text in BLOCK.findall(page.read_text("utf-8")):
@@ -78,6 +90,9 @@ def test_the_examples_run(page, reader, monkeypatch, capsys):
         assert (reader / "study-report/figures/perplexity-by-sparsity-wikitext2.pdf").exists()
         study = "".join(text for _, text in BLOCK.findall(page.read_text("utf-8"))[1:])
         assert len(list(filter(None, study.splitlines()))) <= 25
+    if page.name == "sensitivity.md":
+        sizes = [(reader / f"{name}.gguf").stat().st_size for name in ("Q4_0", "raised", "Q4_K_M")]
+        assert sizes[0] < sizes[1] <= sizes[2]
     if page.name == "api.md":
         assert 0 < names["after"].kl_divergence < 5 and names["after"].top1_agreement > 0.2
         assert "int8" in names["page"].read_text("utf-8")

@@ -1,10 +1,13 @@
 """A multiple-choice question, as a user's row or lm-evaluation-harness gives it and as a row is stored."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from stages.corpus.conversations import Fields, as_list
+
+_FIELDS = ("context", "choices", "label")
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,11 @@ class Question:
         return json.dumps(asdict(self), ensure_ascii=False)
 
 
-def from_row(get: Fields, *_: str) -> Question:
+def from_row(get: Fields, *_: str) -> Question | None:
     """Read `context`, `choices` and `label`. A space joins the context and a choice, as in the harness."""
-    if missing := [name for name in ("context", "choices", "label") if get(name) is None]:
+    if all(get(name) in (None, "") for name in _FIELDS):  # a spreadsheet's blank row
+        return None
+    if missing := [name for name in _FIELDS if get(name) is None]:
         raise ValueError(f"it has no {missing[0]}")
     context, label = get("context"), _index(get("label"))
     try:
@@ -46,7 +51,7 @@ def from_row(get: Fields, *_: str) -> Question:
 
 def _index(label: Any) -> int:
     """A table's cell holds a number as text, and pandas may write it as 1.0."""
-    digits = str(label).strip().removesuffix(".0")
-    if not digits.removeprefix("-").isdecimal():
-        raise ValueError(f"its label is {repr(label)[:40]}, and not the number of the right choice, counting from 0")
-    return int(digits)
+    with suppress(ValueError):
+        if (number := float(str(label))).is_integer():
+            return int(number)
+    raise ValueError(f"its label is {repr(label)[:40]}, and not the number of the right choice, counting from 0")

@@ -55,14 +55,14 @@ class LlamaServerSession(LogitsSession):
         self._server = None
 
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
-        """On a GPU, the server works on the next window while this process takes the softmax of the last."""
+        """The server works on the next window while this process takes the softmax of the last."""
         pieces, done = [], 0
         inputs = [windows.window(self.job.ids.values, index).astype(np.int64) for index in range(len(windows))]
         with ThreadPoolExecutor(1) as thread:
-            ahead = None
+            ahead = thread.submit(self._states, inputs[0][:-1], windows.scored[0])
             for index, (window, scored) in enumerate(zip(inputs, windows.scored, strict=True)):
-                states = ahead.result() if ahead else self._states(window[:-1], scored)
-                if self.facts.device != "cpu" and index + 1 < len(inputs):
+                states = ahead.result()
+                if index + 1 < len(inputs):
                     ahead = thread.submit(self._states, inputs[index + 1][:-1], windows.scored[index + 1])
                 targets = torch.from_numpy(window[-scored:]).to(self._device)
                 for piece in reduce(states.to(self._device), targets, slice(done, done + scored)):

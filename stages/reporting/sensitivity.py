@@ -76,7 +76,7 @@ def _heat_map(tensors: Rows) -> dict[str, bytes]:
         axes.set_xticks(np.add(ticks, 0.5), [*ticks[:-1], "none"])
         axes.set_yticks(np.arange(len(kinds)) + 0.5, list(map(printable, kinds)))
         axes.set(ylim=(len(kinds), 0), xlabel="layer")
-        canvas.colorbar(cells, label="estimated KL (nats)")
+        canvas.colorbar(cells, label="estimated KL (nats)", format="{x:g}").ax.yaxis.set_minor_formatter("")
 
     title = "Estimated KL divergence of each kind of tensor in each layer"
     return render("heat_map", title, (5 + 0.2 * min(layers, 40), 1.8 + 0.25 * len(kinds)), draw, png=True).files

@@ -1,11 +1,13 @@
 """The results that a home keeps: adding one, listing them, and which of them stand."""
 
 import difflib
+import gc
 import json
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +30,19 @@ def open_store(home: Home) -> ResultStore:
     return store
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Listing makes many dicts and no cycles. The collector would go through them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def all_results(store: ResultStore) -> list[Result]:
     """Oldest first, with the superseded and the removed."""
     stored, overlaps = store.read(), store.overlaps()

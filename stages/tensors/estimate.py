@@ -1,7 +1,8 @@
 """The KL divergence that each tensor would cause alone: estimated from one backward pass, and measured by swapping.
 
-A token is sampled at each position from the reference's own distribution. With g the gradient of their log-probability
-at a layer's output, and d the change of that output under the model's weights, KL is about half the mean of (g . d)^2.
+Random noise at the logits, with the covariance of the reference's own distribution, is sent back through the reference.
+With g its gradient at a layer's output, and d the change of that output under the model's weights, KL is about half the
+mean of (g . d)^2.
 
 Both watch the reference's matrix products as torch runs them, so they change no weight.
 """
@@ -23,6 +24,9 @@ from torch.overrides import TorchFunctionMode
 from stages.models.pytorch.forward import evaluating, keeping_rope, logits_in, own_logits, set_until_exit
 from stages.tensors.weights import Matrix, expert_in
 
+# Positions whose terms are added before squaring. Attention makes neighbours' errors add up, which single positions
+# would miss. Longer runs miss less still, but leave fewer squares to average.
+RUN = 4
 # Each kind of product, and the place of the weight among its arguments. Any bias is left out of a change.
 _WEIGHT_AT = {functional.linear: 1, functional.embedding: 1, torch.addmm: 2}
 _WEIGHT_AT |= dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), 1)
@@ -87,14 +91,15 @@ class Estimator(_Products):
             for router, block in self._routers.items():
                 hooks.enter_context(block.register_forward_hook(partial(self._on_routed, router)))
             logits = self.logits(window, scored)
-            with torch.no_grad():  # the gradient of a sampled token's log-probability
-                gradient = logits.softmax(1)
-                draws = torch.rand(scored, 1, generator=self._generator).to(logits.device)
-                tokens = torch.searchsorted(sums := gradient.cumsum(1), draws * sums[:, -1:])
-                gradient.scatter_add_(1, tokens, -torch.ones_like(draws))
-            del sums
-            torch.autograd.grad(logits, self._start, gradient)
+            torch.autograd.grad(logits, self._start, self._random_gradient(logits.detach()))
         self._window += 1
+
+    def _random_gradient(self, logits: Tensor) -> Tensor:
+        """It has the covariance of the gradient of a sampled token's log-probability, and far lighter tails."""
+        probabilities = logits.softmax(1)
+        signs = torch.empty_like(logits, dtype=torch.int8, device="cpu").random_(2, generator=self._generator)
+        noise = probabilities.sqrt().mul_(signs.to(logits.device).mul_(2).sub_(1))
+        return noise.addcmul_(probabilities, noise.sum(1, keepdim=True), value=-1)
 
     def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
         output, names = product(weight), matrix.names(expert)
@@ -122,7 +127,8 @@ class Estimator(_Products):
         @torch.no_grad()
         def on_gradient(gradient: Tensor) -> None:
             products = change().float().mul_(gradient).reshape(-1, len(names), gradient.shape[-1] // len(names))
-            terms = products.sum(2).double().square() / 2
+            runs = functional.pad(products.sum(2), (0, 0, 0, -len(products) % RUN)).unflatten(0, (-1, RUN))
+            terms = runs.sum(1).double().square() / 2
             for total, its_terms in zip(totals, terms.T.cpu().numpy(), strict=True):
                 total += [stretch.sum() for stretch in np.array_split(its_terms, self._stretches)]
 

@@ -21,14 +21,14 @@ from stages.scoring import batches
 from stages.scoring.devices import devices_of
 from stages.scoring.metrics import ratio_interval
 from stages.scoring.session import Job, check_vocabulary, is_out_of_memory
-from stages.tensors.estimate import Estimator, Swap, one_product_at_a_time
+from stages.tensors.estimate import RUN, Estimator, Swap, one_product_at_a_time
 from stages.tensors.weights import Matrix, Stored, expert_in, matrices_of
 
-CHECKED = 5  # tensors, from the top, that are really swapped in
+CHECKED = slice(5)  # the tensors, from the top, that are really swapped in
 MIN_STRETCHES = 16  # of the text, for an interval
 
 
-def measure(model: Model, reference: Model, job: Job, checked: int = CHECKED) -> dict[str, Any]:
+def measure(model: Model, reference: Model, job: Job, checked: slice = CHECKED) -> dict[str, Any]:
     """`tensors`, the largest estimate first; `experts`; and the measured `kl_divergence` of all the tensors."""
     with LOADING:
         module = _load_reference(reference, job)
@@ -64,10 +64,11 @@ def _load_reference(reference: Model, job: Job) -> nn.Module:
     return module
 
 
-def _measure(module: nn.Module, matrices: list[Matrix], job: Job, checked: int) -> dict[str, Any]:
+def _measure(module: nn.Module, matrices: list[Matrix], job: Job, checked: slice) -> dict[str, Any]:
     plan, device = job.plan[job.plan.scored > 0], devices_of(module)[0]
     tokens, indices = int(plan.scored.sum()), range(len(plan))
-    estimator = Estimator(module, matrices, len(plan), math.ceil(MIN_STRETCHES / len(plan)))
+    stretches = min(math.ceil(MIN_STRETCHES / len(plan)), int(plan.scored.min()) // RUN)
+    estimator = Estimator(module, matrices, len(plan), max(1, stretches))
     with progress(job.title, len(plan), "window", at_once=True) as bar:
         for index in indices:
             estimator.add(torch.from_numpy(plan.window(job.ids.values, index)).to(device), int(plan.scored[index]))
@@ -76,7 +77,7 @@ def _measure(module: nn.Module, matrices: list[Matrix], job: Job, checked: int) 
     rows = [_row(one, estimator.totals.get(name), plan.scored) for name, one in stored.items()]
     rows.sort(key=lambda row: math.inf if row["kl"] is None else -row["kl"])
 
-    top = [row for row in rows[:checked] if row["kl"]]
+    top = [row for row in rows[checked] if row["kl"]]
     swaps = [Swap(module, matrices, names) for names in (stored, *([row["tensor"]] for row in top))]
     totals = np.zeros(len(swaps))
     with progress("Swapping the tensors in", len(plan), "window", at_once=True) as bar:
@@ -96,6 +97,7 @@ def _row(stored: Stored, totals: np.ndarray | None, scored: np.ndarray) -> dict[
     kl = low = high = None
     if totals is not None:
         kl = float(totals.sum() / scored.sum())
+    if totals is not None and totals.size > 1:
         tokens = np.repeat(scored / totals.shape[1], totals.shape[1])
         low, high = np.maximum(ratio_interval(totals.ravel(), tokens), 0).tolist()
     before, number, after = re.split(r"(?:^|\.)(\d+)\.|$", stored.name, maxsplit=1)

@@ -225,3 +225,9 @@ def test_ids_are_taken_without_their_padding(save, form):
 def test_real_files_are_read_whole(corpora, name, count):
     found, counts = load(corpora / "chat" / name)
     assert len(found) == count and counts["chat"] and not counts["notes"]
+
+
+def test_a_first_pair_without_its_prompt_does_not_make_the_rest_plain_text(tmp_path):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text('{"chosen": "B"}\n{"prompt": "Q", "chosen": "A"}\n')
+    assert [[turn["content"] for turn in json.loads(row)] for row in rows(path)] == [["Q", "A"]]

@@ -11,15 +11,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stages
 from stages import UserError
 from stages.models.pytorch import sampling
-from stages.scoring.scorer import sample_replies
+from stages.scoring.metrics import summarize
+from stages.scoring.scorer import sample_replies, write_reference
 from stages.scoring.session import Sampling
 from stages.util.executor import Executor
 from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
+from tests.models.damage import damaged
 from tests.models.vllm_server import Server
 from tests.projects import command, edit_json, perplexity_in, prose, ran, run_here, shell, words_of
 from tests.scoring.ggufs import convert, write_llama
-from tests.scoring.tiny import FAMILIES, as_model, job, tiny
+from tests.scoring.tiny import FAMILIES, as_model, job, run, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<e>{% endfor %}{{ 'a:' if add_generation_prompt }}"
@@ -146,6 +148,24 @@ def test_a_server_gets_an_estimate_of_kl_only_on_sampled_replies():
     assert served.kl_estimate_low < local.kl_divergence < served.kl_estimate_high
     assert "kl_estimate" not in given.metrics and ("prompts.jsonl", "kl_estimate") in stages.table([local, served])
     assert perplexity_in(run_here("evaluate", *words_of(local.command))) == local.perplexity
+
+
+@pytest.mark.parametrize("bits", [8, 4, 3])
+def test_the_estimate_s_interval_holds_the_exact_kl_divergence_in_about_95_percent_of_trials(bits, tmp_path):
+    """Each of 400 trials has 16 replies of its own. The exact KL divergence is that of all the trials together."""
+    reference, prompts = tiny(intermediate_size=64), UNEVEN[:4] * 1600
+    replies = sampled(reference, prompts, tokens=8)
+    ids = Ragged.of(map(np.append, prompts, replies))
+    plan = Plan.of(ids.offsets[:-1], ids.lengths, list(map(len, prompts)))
+    write_reference(as_model(reference), job(ids, plan), Executor(), tmp_path)
+    arrays = run(damaged(tiny(intermediate_size=64), bits=bits), ids, plan, reference=tmp_path).arrays
+    ends, held = np.cumsum(plan.scored)[15::16][:-1], []
+    for trial, values in enumerate(zip(*(np.split(array, ends) for array in arrays.values()), strict=True)):
+        windows = plan[16 * trial : 16 * trial + 16]
+        found = summarize(dict(zip(arrays, values, strict=True)), windows, np.ones((16, 2)), is_sampled=True)
+        held.append(found["kl_estimate_low"] <= arrays["kl"].mean() <= found["kl_estimate_high"])
+    print(f"coverage at {bits} bits: {np.mean(held):.1%}")
+    assert 0.92 <= np.mean(held) <= 0.98
 
 
 def test_calibration_never_shares_a_prompt_with_evaluation():

@@ -193,6 +193,11 @@ def test_rows_read_the_same_in_any_format(form):
     assert ask(dataset={"path": f"questions.{form}"}).scored_digest == ask(dataset=ROWS).scored_digest
 
 
+def test_a_spreadsheet_s_blank_row_is_passed_over():
+    Path("questions.csv").write_text('context,choices,label\na,"[""b"", ""c""]",1\n,,\n')
+    assert ask(dataset={"path": "questions.csv"}).questions == 1
+
+
 def test_without_the_protocol_the_error_names_it():
     with pytest.raises(UserError, match="set protocol=choices"):
         ask(protocol=None)

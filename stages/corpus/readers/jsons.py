@@ -160,7 +160,8 @@ def _layout(path: Path, reading: Reading, records: Iterator[tuple[str, Any]]) ->
     for _, record in records:
         if isinstance(record, dict):
             fields |= dict.fromkeys(record)
-            if reading.find(record):
+            # A lone `chosen` may only have lost its prompt, which a later record then shows.
+            if (layout := reading.find(record)) and layout.marks != ("chosen",):
                 break
     return reading.choose(path, list(fields) or [reading.text_field or "text"])
 

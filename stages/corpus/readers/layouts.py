@@ -81,7 +81,7 @@ LAYOUTS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
     (("chosen",), _text_or_list),
 ]
 # These replace the others under protocol=choices, and follow them under replies=sampled.
-_OF_QUESTIONS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
+_OF_QUESTIONS: list[tuple[tuple[str, ...], Callable[..., Any]]] = [
     ((name,), questions.from_row) for name in ("choices", "context")
 ]
 _OF_PROMPTS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
