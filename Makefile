@@ -25,6 +25,7 @@ OLD_PYTEST := OMP_NUM_THREADS=1 "$(OLD)/python" -m pytest --numprocesses 2 --dis
 
 # The tests of code that calls transformers, torch, tokenizers, datasets, pyarrow, the hub's client or DVC.
 VERSIONED := tests/corpus tests/export tests/models tests/scoring tests/tokens tests/formats tests/study/test_replies.py \
+	tests/study/test_sampled_replies.py \
 	tests/compat/test_original_digests.py tests/pipeline/test_api.py tests/pipeline/test_sharing.py \
 	tests/pipeline/test_dvc.py::test_repro_and_the_api_reuse_each_other_s_results \
 	tests/versions/test_versions.py::test_the_code_is_as_recorded_for_its_version

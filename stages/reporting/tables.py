@@ -159,6 +159,7 @@ def main_table(
 
 def _means(rows: list[Row], columns: list[Column], metrics: Sequence[str] | None) -> Iterator[tuple[str, list[Any]]]:
     """The plain mean over tasks, for each row that has them all. There is none if a task stands twice."""
+    columns = [column for column in columns if column.settings.get("windows") in ("choices", "passages")]
     for name in (name for name in metrics or ["accuracy"] if name in ("accuracy", "accuracy_norm", "answer_flips")):
         tasks = [column for column in columns if any(name in result.metrics for result in column.results)]
         if len(tasks) < 2 or len({column.dataset for column in tasks}) < len(tasks):

@@ -104,7 +104,8 @@ def test_the_key_is_the_file_s_content_and_its_engine(capsys):
     assert ran(capsys.readouterr().err) == []
     expected = own_nll(convert(write_llama(Path("other"), seed=1), "a.gguf"))
     assert_losses(evaluate("a.gguf", engine="transformers"), expected)
-    assert evaluate("a.gguf").settings["engine"] == ("llama_cpp" if find_spec("llama_cpp") else "transformers")
+    installed = {"llama_cpp": find_spec("llama_cpp"), "llama_server": shutil.which("llama-server"), "transformers": 1}
+    assert evaluate("a.gguf").settings["engine"] == next(filter(installed.get, installed))
 
 
 def test_the_tokenizer_is_the_named_one_then_the_reference_s_then_the_file_s(engine):

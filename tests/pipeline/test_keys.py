@@ -45,9 +45,9 @@ DATASET_CASES = {
     "subset": (HUB, "second"),
     "revision": (HUB, "a" * 40),
     "text_field": (ROWS, "body"),
-    "task": (TASK, "other"),
-    "shots": (TASK, 1),
-    "include_path": (TASK, "other-tasks"),
+    "task": (TASK, "other", {"reference": "sibling"}),
+    "shots": (TASK, 1, {"reference": "sibling"}),
+    "include_path": (TASK, "other-tasks", {"reference": "sibling"}),
     "lines": ({"name": "files", "path": "ptb/ptb.test.txt"}, True),
     "validation_share": (HELD_OUT, 0.5),
     "split_seed": (HELD_OUT, 1),
@@ -163,7 +163,10 @@ def study(pristine, tmp_path_factory):
     files["chat.jsonl"] = json.dumps({"messages": [{"role": "user", "content": prose(99)}]}).encode()
     files["rendered.txt"] = f"<s>{prose(99)}".encode()
     files["short-chat.jsonl"] = json.dumps({"prompt": "abc", "completion": "def ghi"}).encode()
-    files["questions.jsonl"] = b'{"context": "a", "choices": ["b", "c d"], "label": 0}\n' * 3
+    questions = (
+        {"context": prose(1, n), "choices": [prose(1, 40 + n), prose(1, 80 + n)], "label": 0} for n in range(40)
+    )
+    files["questions.jsonl"] = "".join(json.dumps(row) + "\n" for row in questions).encode()
     for path, prompt in (("tasks/mine", "{{context}}"), ("tasks/other", "e {{context}}"), ("other-tasks/mine", "f")):
         data = {"dataset_kwargs": {"data_files": {"test": str(root / "questions.jsonl")}}}
         task = OWN_TASK | data | {"task": path.rpartition("/")[2], "training_split": None, "doc_to_text": prompt}

@@ -11,6 +11,7 @@ from stages.tokens import chat, decoder
 from stages.tokens.frozen import freeze
 from stages.tokens.loading import load_tokenizer
 from stages.tokens.passages import encode_passages
+from stages.tokens.prompts import conversations_in
 from stages.tokens.rendering import Renderer
 from stages.tokens.tokenizer import as_tokenizer
 from stages.util.ragged import Ragged
@@ -53,7 +54,7 @@ def test_a_passage_that_cannot_be_divided_is_named(rule, text):
 
 def render(rows, tokenizer, folder):
     renderer = Renderer(chat.ChatTemplate(freeze(tokenizer).chat), {}, find_replies=False)
-    renderer.write(Ragged.of_texts(rows), len(rows), folder)
+    renderer.write(conversations_in(Ragged.of_texts(rows), len(rows)), len(rows), folder)
     documents = Ragged.open(folder)
     return [documents.text(index) for index in range(len(documents))]
 

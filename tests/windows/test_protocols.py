@@ -187,7 +187,8 @@ def test_a_bos_from_the_plan_equals_one_from_the_tokenizer(case):
 def test_inputs_fit_and_no_token_is_scored_twice_or_from_nothing(case, bos):
     documents, seqlen, stride = case
     for windows in protocols.WINDOWS:
-        context = np.array([max(len(document) - 2, 0) for document in documents]) if windows == "passages" else None
+        has_targets = windows in ("passages", "choices")
+        context = np.array([max(len(document) - 2, 0) for document in documents]) if has_targets else None
         found = cut(documents, windows, seqlen, stride=stride, bos=bos, context=context)
         targets = [token for _, tokens in found for token in tokens]
         assert targets == sorted(set(targets)) and BOS not in targets
