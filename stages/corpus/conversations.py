@@ -131,7 +131,8 @@ def _history(value: Any) -> list[Any]:
         elif isinstance(entry, dict):
             roles = {"question": "user", "prompt": "user", "query": "user", "answer": "assistant"}
             roles |= {"response": "assistant", **_SPEAKERS}
-            turns += [{"role": roles[name.lower()], "content": text} for name, text in entry.items()]
+            pair = [{"role": roles[name.lower()], "content": text} for name, text in entry.items()]
+            turns += sorted(pair, key=lambda turn: turn["role"] == "assistant")  # a file may have sorted the keys
         else:
             for text in [entry] if isinstance(entry, str) else entry:
                 turns.append({"role": ("user", "assistant")[len(turns) % 2], "content": text})

@@ -8,7 +8,7 @@ from stages.messages import UserError, in_units
 from stages.models.folder import StoredTensor
 from stages.models.loading import Loaded, chosen_device, explained, load_pretrained
 from stages.scoring.session import Job
-from stages.util.libraries import available_memory
+from stages.util.libraries import available_memory, loads_deferred_weights
 
 USABLE_SHARE = 0.85  # of the free memory; the rest is for a batch's activations
 _UNPACKED_BY_LAYER = "compressed-tensors"
@@ -35,7 +35,9 @@ def unreadable_weights(stored: dict[str, StoredTensor], quantizer: str | None) -
     """The kind of weights that keeps the checkpoint from being read layer by layer, if any does."""
     if quantizer not in (None, _UNPACKED_BY_LAYER):
         return f"weights that are quantized with {quantizer}"
-    return None if all(tensor.dtype for tensor in stored.values()) else "weights that are not saved as safetensors"
+    if not all(tensor.dtype for tensor in stored.values()):
+        return "weights that are not saved as safetensors"
+    return None if loads_deferred_weights() else "weights that transformers 4 loads"
 
 
 def _loaded_bytes(name: str, tensor: StoredTensor, width: int, quantizer: str | None) -> int:

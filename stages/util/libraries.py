@@ -40,6 +40,11 @@ def has_slow_tokenizers() -> bool:
     return not _is_at_least("transformers", 5)
 
 
+def loads_deferred_weights() -> bool:
+    """Whether `from_pretrained` takes given tensors as the weights. transformers 4 copies their values."""
+    return _is_at_least("transformers", 5)
+
+
 def check_torch_is_enabled() -> None:
     """transformers disables a torch that is too old for it, and then says that none is installed."""
     import transformers

@@ -19,6 +19,7 @@ from tests.projects import edit_json, write_tokenizer
 from tests.scoring.ggufs import write_llama
 from tests.scoring.tiny import FAMILIES, checkpoint, plain_nll, run, save_reference, tiny
 
+pytestmark = pytest.mark.newest
 SMALL_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
 OTHERS = {
     "qwen3_moe": SMALL_HEADS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},

@@ -43,7 +43,7 @@ def by_name(frame, column="kl"):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", pytest.param("mixtral", marks=pytest.mark.newest)])
 def test_estimates_rank_tensors_as_swapping_each_in_does(family, damage):
     sizes = {"vocab_size": 320, "initializer_range": 0.05, "intermediate_size": 64, "bos_token_id": 0}
     reference = tiny(family, **sizes)

@@ -16,7 +16,7 @@ from tests.scoring.tiny import FAMILIES, as_model, job, run, tiny
 OTHERS = {
     "bloom": {"n_head": 4},
     "mpt": {"n_heads": 4, "max_seq_len": 64},
-    "gpt_neo": {"num_heads": 4, "attention_types": [[["global", "local"], 1]], "window_size": 24},
+    "gpt_neo": {"num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]], "window_size": 24},
     "mistral": FAMILIES["llama"] | {"sliding_window": 24},
     "lfm2": FAMILIES["llama"] | {"layer_types": ["conv", "full_attention"]},
 }

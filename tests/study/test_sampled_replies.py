@@ -196,7 +196,7 @@ def test_draws_and_an_imatrix_s_text_come_from_the_same_replies(capsys):
     ("settings", "message"),
     [
         ({"reference": lambda ids: ids}, "cannot sample replies"),
-        ({"max_memory": "250kB"}, "too large to hold at once"),
+        ({"max_memory": "250kB"}, "Raise max_memory"),
         ({"protocol": "gptq"}, "needs protocol=chat"),
         ({"bos": "none"}, "Leave bos out"),
         ({"dataset": "wikitext2"}, "would ignore replies"),
