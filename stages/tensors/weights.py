@@ -18,6 +18,7 @@ from stages.models.loading import Loaded
 from stages.models.memory import MemoryModel
 from stages.models.model import Model
 from stages.models.pytorch.deferred import Deferred, is_ordinary, read
+from stages.models.pytorch.forward import evaluating
 from stages.models.pytorch.plain import hooks
 from stages.models.pytorch.size import weight_bytes
 from stages.scoring.session import Job
@@ -110,14 +111,18 @@ def _in_module(
         yield Matrix(path, reference, partial(_by_probing, loaded, layer, path, reference), stored)
 
 
-@torch.no_grad()
 def _by_probing(loaded: Loaded, layer: Any, path: str, reference: Tensor) -> Tensor:
     """The matrix that a packed, masked or adapted layer applies, however the layer stores it."""
     if loaded.layers:
         loaded.layers.load_around(layer)
+    with evaluating(layer):
+        return _applied_matrix(loaded.module, layer, path, reference)
+
+
+def _applied_matrix(model: nn.Module, layer: Any, path: str, reference: Tensor) -> Tensor:
     tensors = [*layer.parameters(), *layer.buffers(), reference]
     like = next(tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1)
-    dtype = next(weight.dtype for weight in (*loaded.module.parameters(), like) if weight.is_floating_point())
+    dtype = next(weight.dtype for weight in (*model.parameters(), like) if weight.is_floating_point())
     if hasattr(layer, "num_embeddings"):
         return layer(torch.arange(layer.num_embeddings, device=like.device)) / getattr(layer, "embed_scale", 1)
     if reference.ndim != 2:
@@ -128,11 +133,9 @@ def _by_probing(loaded: Loaded, layer: Any, path: str, reference: Tensor) -> Ten
     matrix = layer(torch.eye(size, dtype=dtype, device=like.device)).float() - origin
     trial = torch.randn(4, size, generator=generator).to(like.device, dtype)
     expected = trial.float() @ matrix
-    is_rounded = getattr(getattr(layer, "quantization_scheme", None), "input_activations", None)
-    if (
-        is_rounded
-        or (layer(trial) - origin - expected).norm() > (1e-3 if dtype.itemsize > 2 else 3e-2) * expected.norm()
-    ):
+    error = (layer(trial) - origin - expected).norm()
+    says_so = getattr(getattr(layer, "quantization_scheme", None), "input_activations", None)
+    if says_so or error > (1e-3 if dtype.itemsize > 2 else 3e-2) * expected.norm():
         raise UserError(f"The model quantizes the activations of {path.rpartition('.')[0]}, {_NO_MEANING}")
     return matrix if is_transposed else matrix.T
 

@@ -88,8 +88,8 @@ def test_masks_and_adapters_are_read_as_they_act():
     prune.l1_unstructured(masked.model.layers[1].mlp.up_proj, "weight", 0.5)
     frame = sensitivity(masked, limit=4)
     assert frame["tensor"][0] == "model.layers.1.mlp.up_proj.weight" and not frame["kl"][1:].any()
-    lora = peft.LoraConfig(r=1, lora_alpha=1, target_modules=["q_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(load(), lora)
+    lora = peft.LoraConfig(r=1, lora_alpha=1, lora_dropout=0.5, target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(load(), lora).train()
     assert_allclose(
         by_name(sensitivity(adapted, limit=4)), by_name(sensitivity(adapted.merge_and_unload(), limit=4)), rtol=1e-3
     )
