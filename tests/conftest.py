@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,13 @@ def no_worker():
         patch.setattr(worker, "_call_worker", lambda _, function, values: function(*pickle.loads(pickle.dumps(values))))
         patch.setattr("stages.run.build.start_worker", lambda _: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_checkpoint_code():
+    """An earlier test's import of a checkpoint's own code would keep this process from counting as clean."""
+    for name in [name for name in list(sys.modules) if name.startswith("transformers_modules.")]:
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
 from stages.util.external import External, Pins
 from stages.util.files import digest_of
-from stages.util.worker import Process, free_memory
+from stages.util.worker import Process, free_memory, has_checkpoint_code
 
 WEIGHTS_HASH = "blake3"
 _FILES_AT_ONCE = 4  # each is read by one thread, and hashed by all
@@ -129,4 +129,4 @@ def load_once(model: Model, job: Job, load: Callable[[], Weights]) -> Weights:
         free_memory()
     if not kept:
         kept.append((key, load()))
-    return kept[0][1]
+    return kept.pop()[1] if has_checkpoint_code() else kept[0][1]  # the next model then runs in a worker

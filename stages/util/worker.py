@@ -1,7 +1,8 @@
 """Runs a function in a worker process, where a caller's patches, autocast and torch settings cannot reach it.
 
 A worker starts on first use, serves later calls too, and exits with its caller. A command runs no caller's code, so it
-needs a worker only to load a tokenizer without importing torch.
+needs a worker only to load a tokenizer without importing torch. A checkpoint's own code may patch transformers too, so
+a process that has imported such code runs no further model.
 """
 
 import atexit
@@ -76,7 +77,12 @@ def clean_process() -> Iterator[None]:
 
 
 def is_clean() -> bool:
-    return _is_clean
+    return _is_clean and not has_checkpoint_code()
+
+
+def has_checkpoint_code() -> bool:
+    """Whether transformers has imported a checkpoint's own code into this process."""
+    return any(name.startswith("transformers_modules.") for name in list(sys.modules))
 
 
 def process_for(*values: Any) -> Process:
@@ -89,7 +95,7 @@ def run_in(process: Process, function: Callable[..., Any], *arguments: Any) -> A
     if process is Process.WITHOUT_TORCH:
         with suppress(LoadError, ImportError):  # some tokenizers need torch
             return _call_worker(process, function, arguments)
-    if process is Process.CALLER or _is_clean:
+    if process is Process.CALLER or is_clean():
         return function(*arguments)
     return _call_worker(Process.WITH_TORCH, function, arguments)
 
@@ -103,6 +109,8 @@ def start_worker(process: Process) -> None:
 
 def _call_worker(process: Process, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Calls from several threads at once each get a worker."""
+    if _is_clean and process is Process.WITH_TORCH:
+        gc.collect()  # the command's last model may still be in a reference cycle
     gpu = _share_gpu() if process is Process.WITH_TORCH else None
     call = _Call(pickle.dumps((function, arguments)), os.getcwd(), dict(os.environ), sys.stderr.isatty(), gpu)
     with _lock:
@@ -154,7 +162,9 @@ class _Worker:
                     f"The worker process ended with status {self._child.wait()}. Status -9 usually means that the "
                     "machine ran out of memory: lower seqlen, or set dtype=bfloat16 or device=auto."
                 ) from None
-            if kind == "outcome":
+            if kind == "last outcome":
+                self.stop()
+            if kind in ("outcome", "last outcome"):
                 return content
             if kind == "warning":
                 warn(content)
@@ -255,7 +265,7 @@ def serve(with_torch: bool) -> None:
         if with_torch:
             free_memory()
             gc.freeze()  # what is left are the libraries' own objects, which later collections can skip
-        caller.send("outcome", outcome)
+        caller.send("last outcome" if has_checkpoint_code() else "outcome", outcome)
 
 
 def _read_calls(requests: BinaryIO, calls: "queue.SimpleQueue[_Call]") -> None:

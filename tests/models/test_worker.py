@@ -1,6 +1,7 @@
 """Nothing that the caller's process does reaches a cached result."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from stages.messages import DataWarning, say, warn
 from stages.util import worker
 from stages.util.worker import Process, run_in
 from tests.models.plain import evaluate, own_nll
-from tests.projects import edit_json, environment, ran
+from tests.projects import command, edit_json, environment, ran
 
 pytestmark = pytest.mark.usefixtures("real_worker")
 
@@ -77,6 +78,24 @@ def test_a_patched_tokenizer_is_not_cached_under_the_name(monkeypatch):
 
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", with_more_tokens)
     assert torch.equal(stages.calibration({"path": "corpus"}, "llama", 2, 8), expected)
+
+
+@pytest.mark.parametrize("is_command", [False, True])
+def test_a_patch_in_a_checkpoint_s_own_code_reaches_no_later_model(model, capsys, is_command):
+    shutil.copytree("llama", "patching")
+    Path("patching/own.py").write_text(
+        "from transformers.models.llama import modeling_llama as llama\n"
+        "llama.apply_rotary_pos_emb = lambda queries, keys, *_, **__: (queries, keys)\n"
+        "class Own(llama.LlamaForCausalLM): pass\n"
+    )
+    edit_json("patching/config.json", auto_map={"AutoModelForCausalLM": "own.Own"})
+    if is_command:
+        command("stages.score", "model=patching,llama", "dataset.path=corpus", "trust_remote_code=true")
+        capsys.readouterr()
+    patched, clean = (evaluate(name, trust_remote_code=True).nll for name in ("patching", "llama"))
+    assert ("score" in ran(capsys.readouterr().err)) != is_command
+    assert abs(patched - clean).max() > 0.01
+    assert_allclose(clean, own_nll(model), atol=1e-4)
 
 
 def test_a_study_starts_each_worker_once_and_a_cached_reference_needs_none(model, monkeypatch):
