@@ -114,7 +114,7 @@ def _summarize(
     if "reference_nll" in arrays:  # the reference's own metrics, so that a table can show it without scoring it again
         theirs = {name: arrays[f"reference_{name}"] for name in ("nll", "correct")}
         own = measure(theirs, plan, text)
-        metrics |= of_reference({name: value for name, value in own.items() if name not in (*COUNTS, "questions")})
+        metrics |= of_reference({name: value for name, value in own.items() if name not in COUNTS})
     return metrics | {"windows": len(np.unique(pieces.window))}
 
 

@@ -39,6 +39,7 @@ def find_data(config: Config, role: str, pins: Pins) -> RoleData:
     if dataset.source == "mixture":
         raise NoSuchRole("A mixture has no rows of its own. Run this stage for each of its sources.")
     check_source_is_named("dataset" if dataset == config.dataset else "eval_dataset", dataset)
+    _check_rows_suit_the_request(config, role)
     rows_are = _kind_of_rows(config, role)
 
     split = _train_split(dataset, pins) if role == "train" else _eval_split(dataset, pins)
@@ -54,8 +55,7 @@ def find_data(config: Config, role: str, pins: Pins) -> RoleData:
     return RoleData(dataset, split, located, warnings)
 
 
-def _kind_of_rows(config: Config, role: str) -> str | None:
-    """`questions` or `prompts`, where the request says what the rows are."""
+def _check_rows_suit_the_request(config: Config, role: str) -> None:
     dataset, has_choices = dataset_of(config, role), config.protocol.windows == "choices"
     if role == "train" and (dataset.source == "task" or (has_choices and dataset == config.eval_dataset)):
         raise NoSuchRole(f"The questions of {label_of(dataset)} are for evaluation only. Calibrate on another dataset.")
@@ -72,7 +72,11 @@ def _kind_of_rows(config: Config, role: str) -> str | None:
             raise UserError("A sampled reply is scored after the very prompt that it answered. Leave bos out.")
     if role == "train" and samples_replies(config, role) and dataset.sampler == "characters":
         raise UserError("dataset.sampler=characters draws from text, but sampled replies are ids.")
-    if role == "eval" and has_choices:
+
+
+def _kind_of_rows(config: Config, role: str) -> str | None:
+    """`questions` or `prompts`, where the request says what the rows are."""
+    if role == "eval" and config.protocol.windows == "choices":
         return "questions"
     return "prompts" if samples_replies(config, role) else None
 

@@ -139,7 +139,7 @@ METRICS = {
     ),
 }
 KL_PERCENTILES = {"kl_p50": 50, "kl_p90": 90, "kl_p95": 95, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
-COUNTS = ("tokens_scored", "words_scored", "bytes_scored", "windows")
+COUNTS = ("tokens_scored", "words_scored", "bytes_scored", "windows", "questions")
 SIZES = ("size_bytes", "parameters", "bits_per_weight")
 GLM_LOSS_CAP = 20
 
@@ -153,7 +153,6 @@ RESERVED_NAMES = (
     *COUNTS,
     *SIZES,
     *(f"reference_{name}" for name in SIZES),
-    "questions",
     "conversations",
     "conversations_cut",
     "canonical",
@@ -268,15 +267,14 @@ def _estimates(
         percentiles = np.percentile(np.asarray(arrays["kl"], np.float64), list(KL_PERCENTILES.values()))
         metrics |= dict(zip(KL_PERCENTILES, map(_finite, percentiles), strict=True))
     size, words = (round(float(total)) for total in text.sum(axis=0))
-    return metrics | dict(zip(COUNTS, (int(plan.scored.sum()), words, size, len(plan)), strict=True))
+    counts = {"tokens_scored": int(plan.scored.sum()), "words_scored": words, "bytes_scored": size}
+    return metrics | counts | {"windows": len(plan)}
 
 
 def mean_over_domains(domains: list[dict[str, Any]]) -> dict[str, float]:
     """The plain mean of each metric that all the domains have. Their intervals combine as independent errors do."""
     means = {}
-    for name in (
-        name for name in domains[0] if not name.endswith(("_low", "_high")) and name not in (*COUNTS, "questions")
-    ):
+    for name in (name for name in domains[0] if not name.endswith(("_low", "_high")) and name not in COUNTS):
         values, lows, highs = (
             np.array([one.get(name + end) for one in domains], float) for end in ("", "_low", "_high")
         )
