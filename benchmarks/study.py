@@ -47,9 +47,9 @@ def keep_results(root, count):
 
 def results(root):
     write_model(root / "model"), write_corpus(root / "corpus")
-    counts = (1000, 100)
-    for count in counts:
-        keep_results(root, count)
+    keep_results(root, 100)
+    for times in (10, 100):
+        copy_results(root / "home100", root / f"home{100 * times}", times)
 
     def listing(count):
         done = command([sys.executable, "-c", LISTING], LMSTAGES_HOME=root / f"home{count}")
@@ -57,16 +57,16 @@ def results(root):
         assert int(found) == count
         return Cost(float(seconds))
 
-    def report(count):
-        return command([sys.executable, "-m", "stages.report"], LMSTAGES_HOME=root / f"home{count}")
+    def whole_command(name, count):
+        return command([sys.executable, "-m", "stages", name], LMSTAGES_HOME=root / f"home{count}")
 
-    def growth(work, measure, large, small):
-        costs = interleaved(partial(measure, large), partial(measure, small))
+    def growth(work, measure, large, small, rounds):
+        costs = interleaved(partial(measure, large), partial(measure, small), rounds=rounds)
         growth_row(f"{work} {large:,} results", f"itself on {small:,}", *costs, 10)
 
-    growth("A report over", report, 1000, 100)
-    copy_results(root / "home1000", root / "home10000", 10)
-    growth("`stages.results()` in a new process, on", listing, 10_000, 1000)
+    growth("A report over", partial(whole_command, "report"), 1000, 100, rounds=2)
+    growth("`lmstages results` on", partial(whole_command, "results"), 10_000, 1000, rounds=5)
+    growth("`stages.results()` in a new process, on", listing, 10_000, 1000, rounds=9)
     os.environ["LMSTAGES_HOME"] = str(root / "home1000")
     chosen = stages.results()[::100]
     removing = timed(lambda: [result.remove() for result in chosen])

@@ -5,7 +5,7 @@ import gc
 import json
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -146,7 +146,9 @@ def _replaces(newer: Result, older: Result) -> bool:
 def _superseded_among(results: list[Result]) -> set[Result]:
     """A removed result still counts, so that removing the newest does not bring back one that it replaced."""
     superseded, newer = set(), defaultdict[tuple[str, str, str], list[Result]](list)
-    for result in sorted((one for one in results if one.asked_at is not None), key=lambda one: -(one.asked_at or 0)):
+    names = Counter(result.name for result in results)
+    sharing_a_name = (result for result in results if names[result.name] > 1 and result.asked_at is not None)
+    for result in sorted(sharing_a_name, key=lambda one: -(one.asked_at or 0)):
         alike = newer[result.name, json.dumps(result.tags, sort_keys=True), result.definition.run_key]
         if any(_replaces(other, result) for other in alike):
             superseded.add(result)
