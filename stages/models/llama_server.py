@@ -3,7 +3,6 @@
 The server has no log-probabilities for a prompt. It does have them for the next token, which checks the head.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -55,19 +54,15 @@ class LlamaServerSession(LogitsSession):
         self._server = None
 
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
-        """The server works on the next window while this process takes the softmax of the last."""
+        """The server and the softmax take turns. Each uses every core, so both at once would be a fifth slower."""
         pieces, done = [], 0
-        inputs = [windows.window(self.job.ids.values, index).astype(np.int64) for index in range(len(windows))]
-        with ThreadPoolExecutor(1) as thread:
-            ahead = thread.submit(self._states, inputs[0][:-1], windows.scored[0])
-            for index, (window, scored) in enumerate(zip(inputs, windows.scored, strict=True)):
-                states = ahead.result()
-                if index + 1 < len(inputs):
-                    ahead = thread.submit(self._states, inputs[index + 1][:-1], windows.scored[index + 1])
-                targets = torch.from_numpy(window[-scored:]).to(self._device)
-                for piece in reduce(states.to(self._device), targets, slice(done, done + scored)):
-                    pieces.append({name: values.cpu() for name, values in piece.items()})
-                done += scored
+        for index, scored in enumerate(windows.scored):
+            window = windows.window(self.job.ids.values, index).astype(np.int64)
+            states = self._states(window[:-1], scored).to(self._device)
+            targets = torch.from_numpy(window[-scored:]).to(self._device)
+            for piece in reduce(states, targets, slice(done, done + scored)):
+                pieces.append({name: values.cpu() for name, values in piece.items()})
+            done += scored
         return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def _server_for(self, length: int) -> Server:
