@@ -35,7 +35,7 @@ def subjects(name):
 
 
 def ranking(name, reference, job):
-    checked = slice(0, None, 6 if name == "smollm2" else 1)  # in the order of the estimates
+    checked = slice(0, None, 2 if name == "smollm2" else 1)  # in the order of the estimates
     for damage in DAMAGES:
         found = measure(MemoryModel(damaged(copy.deepcopy(reference), damage)), MemoryModel(reference), job, checked)
         frame = pd.DataFrame(found["tensors"]).dropna(subset="kl_measured")
@@ -67,7 +67,7 @@ def main():
     transformers.logging.disable_progress_bar()
     for name in sys.argv[1:] or ("experts", "pythia", "smollm2"):
         reference, ids, count, seqlen = subjects(name)
-        job = Job(ids, Plan.of(np.arange(count) * seqlen, seqlen), seqlen, reference.config.vocab_size)
+        job = Job(ids, Plan.of(np.arange(count) * (len(ids.values) // count), seqlen), seqlen, reference.config.vocab_size)
         ranking(name, reference, job)
         if name == "smollm2":
             cost(reference, job)

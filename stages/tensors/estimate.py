@@ -7,6 +7,7 @@ mean of (g . d)^2.
 Both watch the reference's matrix products as torch runs them, so they change no weight.
 """
 
+import math
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -24,9 +25,12 @@ from torch.overrides import TorchFunctionMode
 from stages.models.pytorch.forward import evaluating, keeping_rope, logits_in, own_logits, set_until_exit
 from stages.tensors.weights import Matrix, expert_in
 
-# Positions whose terms are added before squaring. Attention makes neighbours' errors add up, which single positions
-# would miss. Longer runs miss less still, but leave fewer squares to average.
-RUN = 4
+# Positions whose terms are added before squaring, in a sliding window. Attention makes neighbours' errors add up, which
+# single positions would miss. Longer runs miss less still, but are noisier.
+RUN = 8
+# The most nats that one position adds, which is about the loss of a blind guess. A square overstates a larger change,
+# such as that of a window's first token, whose activations are huge.
+MAX_KL = 10
 # Each kind of product, and the place of the weight among its arguments. Any bias is left out of a change.
 _WEIGHT_AT = {functional.linear: 1, functional.embedding: 1, torch.addmm: 2}
 _WEIGHT_AT |= dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), 1)
@@ -127,9 +131,10 @@ class Estimator(_Products):
         @torch.no_grad()
         def on_gradient(gradient: Tensor) -> None:
             products = change().float().mul_(gradient).reshape(-1, len(names), gradient.shape[-1] // len(names))
-            runs = functional.pad(products.sum(2), (0, 0, 0, -len(products) % RUN)).unflatten(0, (-1, RUN))
-            terms = runs.sum(1).double().square() / 2
-            for total, its_terms in zip(totals, terms.T.cpu().numpy(), strict=True):
+            by_position = products.sum(2).T.clamp(-math.sqrt(2 * MAX_KL), math.sqrt(2 * MAX_KL))
+            runs = functional.pad(by_position, (RUN - 1, RUN - 1)).unfold(1, RUN, 1).sum(2)
+            terms = runs.double().square() / 2 / RUN  # each position is in RUN runs
+            for total, its_terms in zip(totals, terms.cpu().numpy(), strict=True):
                 total += [stretch.sum() for stretch in np.array_split(its_terms, self._stretches)]
 
         if matrix.is_changed:
