@@ -31,7 +31,7 @@ __all__ = ["Result", "build", "calibration", "compare", "perplexity", "results",
 
 
 class _Default(str):
-    """An argument's default, which can be told from the same text given by the caller."""
+    """A default text argument. Its type tells it apart from the same text passed by the caller."""
 
 
 class _DefaultNumber(int):
@@ -207,7 +207,7 @@ def write_report(
 
 
 def _for_a_report(results: Results, over: Any) -> list[Result]:
-    """A mapping's keys name the models, each with one result or several."""
+    """Make a list of the results that a caller gave. A mapping goes from a model's name to its result or results."""
     if not isinstance(over, str | None):
         raise UserError(f"over is the name of one tag, not {over!r}.")
     named: Iterable[tuple[Any, Any]] = results.items() if isinstance(results, Mapping) else [(None, results)]

@@ -19,7 +19,7 @@ class NoSuchRole(UserError):
 
 
 class LoadError(UserError):
-    """A model or a tokenizer cannot be loaded in this process. One in which a caller has registered classes may."""
+    """A model or a tokenizer cannot be loaded in this process. It may load in a caller that registered its class."""
 
 
 class DataWarning(UserWarning):
@@ -27,7 +27,7 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """The warning points at the first line outside this package, which is the caller's."""
+    """Issue a `DataWarning` that points at the caller's line, which is the first outside this package."""
     frame: Any = sys._getframe()
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
@@ -54,7 +54,7 @@ def terminal_width() -> int | None:
 
 
 def wrapped(text: str) -> str:
-    """Lines are broken only between words, so that a path or a key can be copied."""
+    """Wrap text to the terminal. Lines break only between words, so that a path or a key can be copied."""
     if (width := terminal_width()) is None:
         return text
     options: dict[str, Any] = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}

@@ -92,9 +92,9 @@ def _configuration(request: Request) -> dict[str, Any]:
 
 
 def _prepare_restores(home: Home, labels: dict[str, Any] | None) -> None:
-    """DVC restores cached results without running our code. This does beforehand what that code would have done.
+    """Prepare the cache for DVC, which restores outputs without running our code.
 
-    It removes damaged files, which DVC would not notice, marks the outputs as used, and keeps the result.
+    This removes damaged files, which DVC would not notice, marks the outputs as used, and keeps the result.
     """
     store = Store.of(home)
     found: dict[Declaration, StoredOutput] = {}

@@ -42,7 +42,7 @@ class Bound:
         return cls(*match.groups())
 
     def failure(self, result: dict[str, Any]) -> str | None:
-        """A metric that is missing or has overflowed meets no bound."""
+        """A message if the result misses this bound, or None. A missing or overflowed metric misses every bound."""
         value = result.get(self.metric)
         if value is not None and _OPERATORS[self.sign](value, float(self.limit)):
             return None

@@ -19,7 +19,10 @@ from stages.util.worker import clean_process, collect_less_often
 
 
 def main(*command: str) -> None:
-    """`python -m stages.sample` passes "sample", which then stands before the words of the command line."""
+    """Run the command line.
+
+    `python -m stages.sample` passes "sample" as `command`, which is put before the arguments.
+    """
     name, *words = [*command, *sys.argv[1:]] or ["--help"]
     collect_less_often()
     with _errors_as_messages(), clean_process():

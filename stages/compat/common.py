@@ -66,14 +66,14 @@ class Repository:
         return self.evaluation_ids("c4", tokenizer, seqlen)
 
     def _settings(self, tokenizer: Any) -> dict[str, Any]:
-        """A drop-in loader gives what the original would give here, so the recipe does not choose the tokenizer."""
+        """The recipe's settings, with the tokenizer that the original would load under the installed transformers."""
         check_tokenizer_is_given(tokenizer)
         slow = self.loads_slow and is_name(tokenizer) and has_slow_tokenizers()
         return {"recipe": self.recipe, "slow_tokenizer": slow, "tokenizer_json": False}
 
 
 def set_seed(seed: int) -> None:
-    """NumPy and torch. As in the originals, Python's generator is seeded by each loader."""
+    """Seed NumPy and torch. As in the originals, each loader seeds Python's generator itself."""
     np.random.seed(seed)
     torch.random.manual_seed(seed)
 
@@ -114,7 +114,7 @@ def as_rows(samples: np.ndarray) -> list[torch.Tensor]:
 
 
 def as_pairs(inputs: np.ndarray) -> Pairs:
-    """Each sample with its target, which is -100 but for its last place."""
+    """Pair each sample with its target, which is -100 everywhere except at the last token."""
     targets = np.full_like(inputs, -100)
     targets[:, -1] = inputs[:, -1]
     return list(zip(as_rows(inputs), as_rows(targets), strict=True))

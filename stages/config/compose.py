@@ -155,7 +155,10 @@ def _overlaid(conf: Conf) -> Iterator[str]:
 
 
 def _with_values(composed: DictConfig, values: Overrides) -> Any:
-    """Plain data. Text goes in after interpolation, or OmegaConf would read ${...} and ??? in it."""
+    """The config as plain data, with the overrides applied.
+
+    Text values are set after interpolation, since OmegaConf would interpret ${...} and ??? in them.
+    """
     config, texts = copy.deepcopy(composed), {}
     for key, value in values.items():
         if KEYS[key].is_text and isinstance(value, str):

@@ -177,7 +177,10 @@ def plain_value(value: Any) -> Any:
 
 
 def _as_count(key: str, value: Any) -> Any:
-    """A count may be written as 1e5. A size is often worked out from bits, so it is rounded to whole bytes."""
+    """Read an integer, which may be written as 1e5.
+
+    A size is rounded to whole bytes, since it is often derived from bits.
+    """
     if is_entry(key) or KEYS[key].type not in (int, int | None):
         return value
     number = float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else value

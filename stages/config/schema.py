@@ -341,7 +341,7 @@ def bytes_in(size: str | None) -> int | None:
 
 
 def check_source_is_named(group: str, dataset: Dataset) -> None:
-    """Apart from `validate`, since `--cfg` may show a dataset that is not complete yet."""
+    """Refuse a dataset that lacks its path or id. This is not in `validate`, since `--cfg` may show such a dataset."""
     if dataset.source in _REQUIRED:
         name, advice = _REQUIRED[dataset.source]
         if not getattr(dataset, name):

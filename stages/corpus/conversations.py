@@ -69,7 +69,10 @@ def from_turns(get: Fields, name: str) -> Conversation:
 
 
 def from_exchange(get: Fields, question: str, answer: str | None = None) -> Conversation:
-    """Each of the two is text, or messages. Text that spells messages counts as those only if both do."""
+    """Make a conversation of a prompt and a reply, each of which is text or messages.
+
+    Text is parsed as a list of messages only if both the prompt and the reply hold one.
+    """
     asked, said = get(question), get(answer) if answer else []
     if answer in ("chosen", None) or (_turns_in(asked) and _turns_in(said)):
         asked, said = _turns_in(asked) or asked, _turns_in(said) or said
@@ -140,7 +143,7 @@ def _history(value: Any) -> list[Any]:
 
 
 def _passages(context: Any) -> list[str]:
-    """A table's cell may spell a list of passages. Any other text is one passage."""
+    """The passages of a context. A table's cell may hold a list of them, and any other text is one passage."""
     with suppress(ValueError, RecursionError):
         if isinstance(listed := _from_cell(context), list) and all(isinstance(one, str) for one in listed):
             return listed or [str(context)]
@@ -173,7 +176,7 @@ def is_turn(value: Any) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, as nulls."""
+    """Drop the null fields that Arrow adds when it gives every object in a column the same keys."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None or _is_said(key, value)}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -185,7 +188,7 @@ def _is_said(key: str, turn: dict[str, Any]) -> bool:
 
 
 def _reply_turns(reply: Any, earlier: list[Any]) -> list[Any]:
-    """A reply's field holds its text, its messages, or the whole conversation with it."""
+    """The messages of a reply, whose field may hold its text, its messages, or the whole conversation."""
     turns = _turns_in(reply) or [{"role": "assistant", "content": reply}]
     return turns[len(earlier) :] if turns[: len(earlier)] == earlier else turns
 
@@ -242,7 +245,7 @@ def _with_role_and_content(turn: Any) -> Any:
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
-    """OpenAI writes the arguments as a string of JSON, which a template would quote a second time."""
+    """Parse a tool call's arguments. OpenAI stores them as a JSON string, which a template would quote again."""
     call = _as_function(_parsed(call))
     function = dict(call["function"])
     try:

@@ -129,7 +129,7 @@ def _read(
 
 
 def _read_task(key: dict[str, Any], include_path: str | None, copies: list[Path], reading: Reading) -> streams.Piece:
-    """Each task of a group is a domain."""
+    """Yield the questions of a harness task. Each task of a group becomes a domain."""
     tasks, reading.shots, reading.caveat = harness.build_task(key["task"], key["shots"], include_path, copies)
     reading.kind = "choices"
     reading.domains = [name for name, questions in tasks.items() for _ in questions if len(tasks) > 1]

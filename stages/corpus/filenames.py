@@ -115,12 +115,15 @@ def split_of(name: str) -> str | None:
 
 
 def looks_marked(name: str) -> bool:
-    """Titles have spaces, and `test_` starts the names of many source files."""
+    """Whether the name seems to mark a split.
+
+    A title with spaces does not, and nor does a source file like test_x.py.
+    """
     return split_of(name) is not None and " " not in name and not is_source_code(name)
 
 
 def _variants(names: list[str]) -> dict[str, str]:
-    """Shards such as UltraChat's `train_sft` and `train_gen` keep those names, and are not merged."""
+    """The split of each shard, if several splits share a word, as UltraChat's `train_sft` and `train_gen` do."""
     shards = [_SHARD.fullmatch(name) for name in names]
     prefixes = {shard[1] for shard in shards if shard}
     splits = [SPLITS.get(prefix.partition("_")[0]) for prefix in prefixes]
@@ -130,7 +133,11 @@ def _variants(names: list[str]) -> dict[str, str]:
 
 
 def _marked(names: list[str]) -> dict[str, str]:
-    """A word counts where it is bare, where names differ in nothing else, or beside such a mark and a train file."""
+    """The split of each file whose name marks one.
+
+    A word such as `test` is a marker if it is the whole name, or if names differ in nothing else. Beside such a marker
+    and a train file, or if every file has one, a word inside a longer name counts too.
+    """
     marks = {name: mark for name in names if (mark := _mark(name))}
     if not marks:
         return {}

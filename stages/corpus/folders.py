@@ -27,7 +27,7 @@ class Found:
         return [os.path.join(self.root, name) for name in names]
 
     def with_source_code(self) -> list[str]:
-        """The data and the source files, but for scripts that lie beside tables or records."""
+        """The data files and the source files. Scripts in a folder of tables or records are left out."""
         has_records = {posixpath.dirname(name) for name in self.data if filenames.has_records(name)}
         code = [name for name in self.left_out if filenames.is_source_code(name)]
         return sorted(self.data + [name for name in code if posixpath.dirname(name) not in has_records])

@@ -50,7 +50,7 @@ def from_row(get: Fields, *_: str) -> Question | None:
 
 
 def _index(label: Any) -> int:
-    """A table's cell holds a number as text, and pandas may write it as 1.0."""
+    """Read a label as an integer. A table's cell holds text, and pandas may write 1 as 1.0."""
     with suppress(ValueError):
         if (number := float(str(label))).is_integer():
             return int(number)

@@ -56,7 +56,7 @@ class Located:
 
     @property
     def process(self) -> Process:
-        """The harness runs each task's own code, and seeds the global generators."""
+        """A task needs a clean process, since the harness runs the task's own code and seeds the global generators."""
         return Process.WITH_TORCH if "task" in self.key else Process.CALLER
 
 
@@ -112,7 +112,10 @@ def _source(query: SplitQuery, pins: Pins) -> _Source:
 
 
 def _task(query: SplitQuery, pins: Pins) -> Located:
-    """Only the harness knows which tasks a group has, so the key holds every local copy of a task."""
+    """Locate a harness task.
+
+    The cache key covers every local task file, since only the harness knows a group's tasks.
+    """
     if (version := library_version("lm-eval")) is None:
         raise UserError(f"{query.task} is a task of lm-evaluation-harness. Install lmstages with its `tasks` extra.")
     include_path = query.include_path and os.path.abspath(os.path.expanduser(query.include_path))

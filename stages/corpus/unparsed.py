@@ -19,7 +19,7 @@ _STARTS = (b'{"text":"', b'{"text": "')
 
 @dataclass(frozen=True)
 class UnparsedRows:
-    """Offers what a draw uses of a `Ragged` of text."""
+    """Rows of JSON Lines that are parsed on demand. It has the methods of a `Ragged` of text that a sampler uses."""
 
     content: np.ndarray
     offsets: np.ndarray

@@ -131,7 +131,7 @@ class Checkpoint(Model):
 
 
 def _loader(config: Any, job: Job) -> Any:
-    """A multimodal model takes text alone too, but most are not listed among the causal language models."""
+    """The automatic class that loads this config. Most multimodal models take text alone, but need another class."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
     multimodal, its_configs = multimodal_loader()
@@ -202,7 +202,7 @@ class Adapter(Checkpoint):
 
 
 def _fit_vocabulary(base: Any, weights: dict[str, Any]) -> None:
-    """An adapter that was trained with added tokens holds a whole table of embeddings, longer than its base's."""
+    """Enlarge the base model's embeddings if the adapter was trained with added tokens."""
     embedding = base.get_input_embeddings()
     name = next(name for name, layer in base.named_modules() if layer is embedding)
     for key, table in weights.items():

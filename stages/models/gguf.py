@@ -113,7 +113,7 @@ def files_of_type(repository: str, tag: str, names: list[str]) -> list[str]:
 
 
 def _check_cache_fits_heads(file: Gguf, kv_cache: str) -> None:
-    """llama-server crashes on a quantized cache whose blocks do not fit, before it has written the cause."""
+    """Refuse a quantized KV cache whose block size does not divide a head. llama-server would crash with no message."""
     heads, width = file.setting("attention.head_count"), file.setting("embedding_length")
     usual = width // heads if isinstance(heads, int) and heads and width else 0
     for kind, part in zip(cache_types(kv_cache), ("key", "value"), strict=True):

@@ -16,7 +16,10 @@ from stages.util.files import digest_of
 
 
 def resolve(asked: RunOptions, device: str | None, pins: Pins) -> ResolvedOptions:
-    """Flash attention is on, as in llama-perplexity. It changes the scores."""
+    """Resolve the options of the `llama_cpp` engine.
+
+    Flash attention changes scores, and is on as in llama-perplexity.
+    """
     with llama_cpp() as (llama, _):
         name, libraries = build_name(llama, device), _libraries(llama)
     pins.watch(path.parent for path in libraries)
@@ -27,7 +30,10 @@ def resolve(asked: RunOptions, device: str | None, pins: Pins) -> ResolvedOption
 
 
 def build_name(llama: Any, device: str | None) -> str:
-    """The version and what multiplies the matrices. A BLAS library does not round activations, as the others do."""
+    """Name the build by its version and its backend.
+
+    The backend matters: BLAS does not round activations, and others do.
+    """
     has_blas = any("ggml-blas" in path.name for path in _libraries(llama))
     return f"{llama.__version__}+{'gpu' if uses_gpu(llama, device) else 'blas' if has_blas else 'cpu'}"
 

@@ -57,7 +57,10 @@ def find_program() -> Path:
 
 
 def build_name(device: str | None) -> str:
-    """The version and what multiplies the matrices. A BLAS library does not round activations, as the others do."""
+    """Name the build by its version and its backend.
+
+    The backend matters: BLAS does not round activations, and others do.
+    """
     version = re.search(r"version: (\S+) \((?:[^)]* )?(\w+)\)", _output_of("--version"))
     devices = _DEVICE.findall(_output_of("--list-devices"))
     gpus = [name.lower() for name in devices if name not in ("BLAS", "CPU")]
@@ -81,7 +84,7 @@ def _output_of(flag: str) -> str:
 
 
 def _environment() -> dict[str, str]:
-    """Without llama.cpp's own settings, which would change scores and be in no cache key."""
+    """The environment without llama.cpp's own variables, which would change scores and are in no cache key."""
     return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_", "LMSTAGES_"))}
 
 

@@ -79,7 +79,7 @@ def load_pretrained(
 
 @contextmanager
 def _without_loading_bar() -> Iterator[None]:
-    """The scorer has a bar of its own. transformers' switch also hides the bars of downloads, which should stay."""
+    """Hide transformers' bar for loading weights. Its own switch would hide the bars of downloads too."""
     from transformers.utils import logging
 
     was_shown = logging.is_progress_bar_enabled()

@@ -20,7 +20,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = False) -> NamedModel:
-    """`is_scored` is for the model and the reference, whose weights matter and not only their tokenizer."""
+    """Find the model that a name stands for.
+
+    `is_scored` says that its weights are needed, and not only its tokenizer.
+    """
     if is_url(name):
         pins.forbid_memo()
         return pins.once(("server", name), lambda: ServedModel.at(name))

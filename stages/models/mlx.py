@@ -23,7 +23,7 @@ from stages.util.libraries import library_version
 
 @dataclass(frozen=True)
 class MlxCheckpoint(Checkpoint):
-    """Its files and its tokenizer are laid out as any checkpoint's."""
+    """A folder or hub id that mlx-lm runs. Its files and its tokenizer are laid out as in any checkpoint."""
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
         if library_version("mlx-lm") is None:

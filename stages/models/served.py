@@ -79,7 +79,7 @@ class ServedModel(Model):
         return External(self, None)
 
     def digest(self, pins: Pins) -> str:
-        """Other weights may be served under the same name, so the answer to a fixed prompt tells them apart."""
+        """Fingerprint the weights by their losses on a fixed prompt, since a server's name for them may be reused."""
         return digest_of([self.served_name, self.root, self._probe.nll.round(2).tolist()])[:12]
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:

@@ -45,7 +45,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
 
 def try_model(settings: Settings, model: Model, folder: Path, seqlen: int, runtime: Runtime) -> None:
-    """`folder` is that of `chunk` or, while replies have yet to be sampled, that of their prompts."""
+    """Start the model and stop it again. `folder` holds the chunks or, if replies are not sampled yet, the prompts."""
     from stages.scoring import scorer
 
     if (folder / "data/plan.npy").exists():

@@ -42,7 +42,7 @@ class EagerTokens(TokenSource):
 
 
 class LazyTokens(TokenSource):
-    """A draw from C4 reads a few thousand documents of several hundred thousand, so only those are tokenized."""
+    """Documents that are tokenized when they are drawn. A draw from C4 reads only about one in a hundred."""
 
     def __init__(self, texts: Ragged | UnparsedRows, encoder: Encoder, facts: TokenFacts) -> None:
         self.texts, self._encoder, self._facts = texts, encoder, facts

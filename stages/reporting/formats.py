@@ -176,7 +176,7 @@ def results_sheet(results: list[dict[str, Any]]) -> str:
 
 
 def to_csv(rows: list[list[Any]]) -> str:
-    """A leading apostrophe makes a spreadsheet take a would-be formula as text."""
+    """Write rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
     csv.writer(text).writerows(
         [f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value for value in row]

@@ -123,7 +123,11 @@ def _references(results: list[Result], column_of: dict[Result, Column]) -> dict[
 
 
 def _by_run(same_weights: list[Result], column_of: dict[Result, Column]) -> list[list[Result]]:
-    """Options always part results. A tokenizer or a tag may follow the text, so it does only within a column."""
+    """Group the results of one set of weights by how they ran.
+
+    Different options always give different rows. A different tokenizer or tag does so only within one column, since it
+    may depend on the dataset.
+    """
     keys = _differing(same_weights, list(RESOLVED_OPTIONS))
     in_columns = grouped(same_weights, column_of.__getitem__)
     keys += [key for key in ("tokenizer", "bos_id") if any(_differing(some, [key]) for some in in_columns)]
@@ -297,7 +301,10 @@ def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def over_tag(rows: list[Row], tag: str) -> list[Row]:
-    """Rows are averaged if they share their other tags, their options, their reference, and their name less the tag."""
+    """Average rows over a tag, such as the seed.
+
+    They must share their other tags, options, reference and name's stem.
+    """
     tagged = [row for row in rows if tag in row.tags and not (row.is_outdated or row.is_reference)]
     if rows and not tagged:
         known = sorted({name for row in rows for name in row.tags})
@@ -329,10 +336,10 @@ def _way(row: Row) -> dict[str, object]:
 
 
 def _stems(rows: list[Row], tag: str) -> dict[Row, str]:
-    """Each row's name without the tag's value, so that w4-s0 and w4-s1 are both w4-s*.
+    """Each row's name with `*` for the tag's value, so that w4-s0 and w4-s1 are both w4-s*.
 
-    Names that lack the value stay whole. Only where other tags name the group, and every run has a name of its own,
-    are the names taken to say nothing.
+    A name without the value stays whole. If all the names are unrelated and other tags identify the group, the names
+    are ignored.
     """
     short = short_names({row.name for row in rows})
     choices = {}

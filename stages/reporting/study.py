@@ -32,7 +32,7 @@ class Study:
         return [row for row in self.rows if column in row.cells]
 
     def contests(self, column: Column) -> list[list[Row]]:
-        """The models that are ranked against each other: those with one reference, or else all."""
+        """Group the models that are ranked against each other: by their reference, or all together if there is none."""
         rows = [row for row in self.rows_in(column) if not (row.is_reference or row.is_outdated)]
         compared = [row for row in rows if "kl_divergence" in row.cells[column].metrics]
         return grouped(compared, lambda row: row.reference) or list(filter(None, [rows]))
@@ -111,7 +111,7 @@ def _by_value(labels: dict[Any, list[str]]) -> str:
 
 
 def how_it_ran(row: Row) -> str:
-    """The rest of a sentence whose subject is the row."""
+    """Describe the row's engine and options, as in "ran in torch in float32"."""
     options = dict(row.options)
     engine, build, dtype = (options.pop(key) for key in ("engine", "engine_build", "dtype"))
     if engine == "llama_cpp":

@@ -158,7 +158,7 @@ def main_table(
 
 
 def _means(rows: list[Row], columns: list[Column], metrics: Sequence[str] | None) -> Iterator[tuple[str, list[Any]]]:
-    """The plain mean over tasks, for each row that has them all. There is none if a task stands twice."""
+    """The unweighted mean over tasks, for each row that has them all. There is no mean if a task appears twice."""
     columns = [column for column in columns if column.settings.get("windows") in ("choices", "passages")]
     for name in (name for name in metrics or ["accuracy"] if name in ("accuracy", "accuracy_norm", "answer_flips")):
         tasks = [column for column in columns if any(name in result.metrics for result in column.results)]
@@ -204,7 +204,7 @@ def _text_cells(rows: list[Row], column: Column, metric: str) -> list[Any]:
 
 
 def _with_best_marked(cells: dict[Row, Cell]) -> dict[Row, Cell]:
-    """A reference and outdated weights do not compete. Values that are shown alike tie."""
+    """Mark the best value, and any that prints the same. References and outdated weights are not considered."""
     rivals = [row for row, cell in cells.items() if not (row.is_reference or row.is_outdated or cell.value is None)]
     marked = dict(cells)
     for group in grouped(rivals, lambda row: row.reference if METRICS[cells[row].metric].needs_reference else None):

@@ -74,7 +74,10 @@ class Definition:
 
     @cached_property
     def settings_key(self) -> str:
-        """Results that may be compared have the same. A setting that is off is as one that did not exist yet."""
+        """A key that comparable results share.
+
+        Settings that are off are left out, so a new setting changes no old key.
+        """
         settings = {key: value for key, value in self.settings.items() if is_on(value) or key == "canonical"}
         return json.dumps(settings, sort_keys=True)
 

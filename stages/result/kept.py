@@ -32,7 +32,7 @@ def open_store(home: Home) -> ResultStore:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Listing makes many dicts and no cycles. The collector would go through them again and again."""
+    """Pause the garbage collector, which would scan a listing's many dicts again and again and find no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,7 +44,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @_without_garbage_collection()
 def all_results(store: ResultStore) -> list[Result]:
-    """Oldest first, with the superseded and the removed."""
+    """Read every result, oldest first, including the superseded and the removed."""
     stored, overlaps = store.read(), store.overlaps()
     results = [Result.of_fields(fields, store) for fields in old_formats.aligned(list(stored.values()), store)]
     results.sort(key=lambda result: result.asked_at or 0)
@@ -71,7 +71,7 @@ def for_a_report(results: list[Result], store: ResultStore) -> list[Result]:
 
 
 def keep(store: ResultStore, new: Result) -> Result:
-    """The kept result that answers this request: an earlier one with the same files, or else the new one."""
+    """Store a new result, and return it. If the store has the same result already, update and return that one."""
     with locks.locked(store.caches[-1], "results"):
         results = all_results(store)
         old = _earlier_answer(results, new)
@@ -94,9 +94,9 @@ def keep(store: ResultStore, new: Result) -> Result:
 
 
 def _earlier_answer(results: list[Result], new: Result) -> Result | None:
-    """The kept result with the same weights and options, whose present or original labels are those asked for.
+    """Find the stored result with the same weights, options and labels as `new`. Original labels match too.
 
-    A request with no tags is answered by one that has some, and the reverse.
+    If no tags match, a result without tags matches one with tags.
     """
 
     def has_the_name(old: Result) -> bool:
@@ -121,7 +121,7 @@ def _inherited_labels(old: Result, new: Result) -> dict[str, Any]:
 
 
 def _asked_again(old: Result, new: Result, results: list[Result]) -> dict[str, Any]:
-    """What changes in a result that is asked for again. It stands once more, and its weights are its name's newest."""
+    """The fields to change when a stored result is requested again. It is restored, and becomes its name's newest."""
     values = _inherited_labels(old, new) | {"own_notes": list(dict.fromkeys([*old.own_notes, *new.own_notes]))}
     if not new.is_fallback:
         values |= {"command": new.command, "reference_command": new.reference_command, "source": new.source}
@@ -134,7 +134,10 @@ def _asked_again(old: Result, new: Result, results: list[Result]) -> dict[str, A
 
 
 def _replaces(newer: Result, older: Result) -> bool:
-    """Whether name, tags, reference and definition are all the same. Two folders that were typed alike differ."""
+    """Whether name, tags, reference and definition are all the same.
+
+    An unnamed model must be in the same folder too.
+    """
     is_same_source = newer.is_named or older.is_named or None in (newer.source, older.source)
     return (
         (newer.name, newer.tags) == (older.name, older.tags)
@@ -144,7 +147,7 @@ def _replaces(newer: Result, older: Result) -> bool:
 
 
 def _superseded_among(results: list[Result]) -> set[Result]:
-    """A removed result still counts, so that removing the newest does not bring back one that it replaced."""
+    """The results that a newer one replaces. Removing the newer result does not bring the older one back."""
     superseded, newer = set(), defaultdict[tuple[str, str, str], list[Result]](list)
     names = Counter(result.name for result in results)
     sharing_a_name = (result for result in results if names[result.name] > 1 and result.asked_at is not None)
@@ -158,7 +161,7 @@ def _superseded_among(results: list[Result]) -> set[Result]:
 
 
 def _mark_stale_commands(oldest_first: list[Result]) -> None:
-    """A command names files by their paths. Once those hold something else, it is shown as a comment."""
+    """Turn a result's command into a comment if the paths in it now hold other weights or give another result."""
     newest_weights = {(result.name, result.source): result.weights for result in oldest_first}
     newest_files = {(result.command, result.source): result.files for result in oldest_first}
     for result in oldest_first:

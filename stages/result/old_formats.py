@@ -58,7 +58,7 @@ def _is_current(output: StoredOutput | None) -> bool:
 
 
 def _import_all(store: ResultStore, cache: Store, records: list[Record]) -> list[str]:
-    """Returns the hashes of the files that some results still lack."""
+    """Import every old result, and return the hashes of the files that some of them still lack."""
     evaluations, missing = [], []
     for record in (record for record in records if is_of_stage(record, "evaluate")):
         if (output := open_output(cache, record)) is None:
@@ -126,7 +126,7 @@ def _format1_model(output: StoredOutput) -> dict[str, Any]:
 
 
 def _tell_format1_commits_apart(named: list[Any]) -> list[Any]:
-    """Format 1 named a hub model by its id alone, whatever the revision."""
+    """Tell apart the revisions of a hub model, which format 1 recorded under one name."""
     commits: dict[str, set[str | None]] = defaultdict(set)
     for output, label, _ in named:
         commits[label["model"]] |= {_format1_model(output).get("commit")} - {None}
@@ -180,10 +180,10 @@ def _weights_among(files: dict[str, str], *, with_code: bool) -> dict[str, str]:
 
 
 def aligned(results: list[Fields], store: ResultStore) -> list[Fields]:
-    """The results, with those of the first scorer described as newer ones are, where a newer one shows how.
+    """Update the settings of results from the first scorer, so that they line up with newer results.
 
-    One that scored the same tokens in the same way lends its settings. One with the same name and the same losses
-    lends its digest of the weights, since the first scorer knew a folder by another hash.
+    An old result takes the settings of a newer one that scored the same tokens in the same way. It takes the weights'
+    digest from a newer one with the same name and losses, since the first scorer hashed folders differently.
     """
     old = [fields for fields in results if fields["settings"].get("scorer") in (None, "1")]
     if not old:
@@ -206,7 +206,7 @@ def aligned(results: list[Fields], store: ResultStore) -> list[Fields]:
 
 
 def _with_reference_weights(fields: Fields, old: list[Fields]) -> Fields:
-    """Format 1 recorded only the name of a reference. A result with that name and its perplexity gives its weights."""
+    """Add the reference's digest, which format 1 did not record, from a result with its name and its perplexity."""
     settings = fields["settings"]
     for other in old if settings.get("reference") and not settings.get("reference_weights") else []:
         own, as_reference = other["measured"]["perplexity"], fields["measured"]["reference_perplexity"]

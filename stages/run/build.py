@@ -125,7 +125,7 @@ class Build:
         check_out_into(folder, result, result.listing)
 
     def is_temporary(self, folder: Path) -> bool:
-        """Whether the folder ends with `running`."""
+        """Whether the folder is deleted when the `running` block ends."""
         return folder.is_relative_to(self._temporary.path)
 
     def output(self, step: Step) -> dict[str, Any]:
@@ -196,7 +196,7 @@ class Build:
         return conf
 
     def _prepare_to_score(self, *, with_model: bool) -> None:
-        """Weights that have not been seen before will need torch, so they are hashed while it is being imported."""
+        """Hash large new weights in the background while torch, which scoring them will need, is imported."""
         self.pins.will_score = True
         models = [self.resolver.models.reference, self.resolver.models.model if with_model else None]
         paths = [path for model in models if model for path in model.local_files()]
@@ -214,7 +214,7 @@ class Build:
                 start_worker(Process.WITHOUT_TORCH)
 
     def _overlap_first_steps(self, step: Step) -> None:
-        """Freezing a named tokenizer waits for a worker process, so the corpus is read meanwhile."""
+        """Read the corpus while a worker process loads the tokenizer."""
         first = {earlier.stage: earlier for earlier in step.upstream() if not earlier.skip_reason}
         if {"tokenizer", "download"} <= first.keys() and not self.runner.find(first["tokenizer"], paths=()):
             with in_background() as start:

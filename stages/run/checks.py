@@ -52,9 +52,9 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
 
 
 def try_model_before_its_reference(runner: Runner, step: Step, needed: set[str]) -> None:
-    """A reference may run for hours, so a model that would be refused is refused first.
+    """Start the model once before its reference runs, so that a bad model is refused before hours of work.
 
-    `needed` holds the keys of the references for which some model has passed already, as in a sweep.
+    `needed` holds the keys of references for which some model has passed already, as in a sweep.
     """
     runs = {one.stage: one for one in step.upstream() if "model" in one.externals}
     if not {"score", "reference"} <= runs.keys():
@@ -72,7 +72,7 @@ def try_model_before_its_reference(runner: Runner, step: Step, needed: set[str])
 
 
 def version_warnings(runner: Runner, step: Step) -> list[str]:
-    """A model's run stays cached across versions of transformers, whose arithmetic can change."""
+    """Warn if a cached run used another version of transformers, whose arithmetic may differ."""
     warnings, installed = [], library_version("transformers")
     for run in (earlier for earlier in step.upstream() if "model" in earlier.externals):
         if (version := runner.result(run, paths=()).counts.get("transformers_version")) not in (None, installed):
@@ -101,7 +101,7 @@ def warn_if_one_file_serves_both_roles(resolver: Resolver, runner: Runner, steps
 
 
 def _check_files_stand_for_the_object(resolver: Resolver, runner: Runner, step: Step) -> None:
-    """A tokenizer in memory may have been replaced by the one that its files give. It must not have been changed."""
+    """Refuse a tokenizer in memory that was changed after loading, if its files are used in its place."""
     given = resolver.objects.tokenizer
     for frozen in (earlier for earlier in step.upstream() if earlier.stage == "tokenizer"):
         source = frozen.externals["source"].value
@@ -118,7 +118,7 @@ def _check_files_stand_for_the_object(resolver: Resolver, runner: Runner, step: 
 
 
 def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) -> None:
-    """Converters write SentencePiece's mark for a space either way."""
+    """Refuse a tokenizer whose ids differ from the GGUF file's. SentencePiece's mark for a space counts as a space."""
     frozen = Frozen.open(in_use)
     if frozen.specials.get("vocab_digest") is not None:
         theirs, ours = (
@@ -129,7 +129,7 @@ def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) ->
 
 
 def _compare_with_server(model: ServedModel, in_use: Path) -> None:
-    """The server decodes each id that it scores. Some words from all over the vocabulary are compared."""
+    """Refuse a tokenizer that decodes a sample of its vocabulary differently from the server."""
     frozen = Frozen.open(in_use)
     if frozen.specials.get("vocab_digest") is None:
         return
@@ -165,7 +165,7 @@ def _special_ids(config: dict[str, Any]) -> set[int]:
 
 
 def _kept_default_ids(config: dict[str, Any]) -> bool:
-    """Whether the model was built for a vocabulary of its own with its class's special ids, which then say nothing."""
+    """Whether the config has its own vocabulary size but its class's default special ids, which then mean nothing."""
     from transformers import CONFIG_MAPPING
 
     if config["model_type"] not in CONFIG_MAPPING:

@@ -55,6 +55,6 @@ def pinned_options(model: ResolvedOptions, reference: ResolvedOptions | None) ->
 
 
 def _package_option(package: Conf, group: str, *wanted: str) -> str:
-    """A project's own dataset or protocol is written as changes to one that every reader has."""
+    """The first of these options that the package has. A project's own option is written as overrides of that one."""
     known = package.options(group)
     return next((name for name in wanted if name in known), getattr(compose(package, {}), group).name)

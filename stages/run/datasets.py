@@ -82,7 +82,7 @@ def _kind_of_rows(config: Config, role: str) -> str | None:
 
 
 def samples_replies(config: Config, role: str) -> bool:
-    """A published corpus of plain text, beside prompts in the other role, stays as it is."""
+    """Whether this role's replies are sampled. A published corpus of plain text has no prompts, so it never is."""
     return config.replies == "sampled" and dataset_of(config, role).source in sources.MAY_HOLD_CONVERSATIONS
 
 

@@ -58,7 +58,7 @@ class Models:
 
     @cached_property
     def options(self) -> ResolvedOptions:
-        """The model's. Under `dtype=auto`, a named model takes the dtype of a reference in memory."""
+        """The model's resolved options. Under `dtype=auto`, a named model takes the dtype of a reference in memory."""
         asked, objects = self._asked, self.objects
         if objects.model is not None and not (self.config.reference and _dtype_of(objects.model) is None):
             _check_dtype("dtype", asked.dtype, "model", _dtype_of(objects.model))
@@ -194,7 +194,7 @@ class Models:
         return not settings.slow_tokenizer and (not settings.tokenizer_json or has_slow_tokenizers())
 
     def _context(self) -> int | None:
-        """A function states no context, and a request may name no model. The tokenizer's then stands in."""
+        """The model's context length. The tokenizer's is used for a function, or if the request names no model."""
         objects = self.objects
         is_function = objects.model is not None and in_memory(objects.model).is_function
         if objects.tokenizer and (is_function or (objects.model is None and not self.names_a_model)):

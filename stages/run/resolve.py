@@ -84,7 +84,10 @@ class Resolver:
         return self._new_step("tokenizer", settings, source=self.models.tokenizer_of(saved, settings))
 
     def tokenizer_step(self, role: str) -> Step:
-        """SpinQuant calibrates with the slow tokenizer and evaluates with the fast one."""
+        """The role's tokenizer step.
+
+        Roles may differ: SpinQuant calibrates with the slow tokenizer and evaluates with the fast.
+        """
         is_shared = stage_settings.for_tokenizer(self.config, role) == stage_settings.for_tokenizer(
             self.config, "train"
         )
@@ -211,7 +214,10 @@ class Resolver:
         return replace(step, inputs=(*step.inputs, *tokens))
 
     def _replies(self, role: str) -> Step:
-        """The reference answers, or else the model. In the train branch, `seed` is that of the draw and not this."""
+        """The step that samples replies from the reference, or else from the model.
+
+        `seed` applies only in evaluation.
+        """
         config, models = self.config, self.models
         if not samples_replies(config, role):
             raise NoSuchRole("There are no replies to sample. Set replies=sampled, on prompts or conversations.")
@@ -320,7 +326,7 @@ class Resolver:
         return self._new_step("report", report.Settings({} if self.step("evaluate").skip_reason else self.labels()))
 
     def _new_step(self, name: str, settings: Any, **externals: External) -> Step:
-        """The step's inputs are the files that dvc.yaml lists for it."""
+        """Make a step whose inputs are the files that dvc.yaml lists for it."""
         stage, declaration = name.partition("@")[0], declaration_of(name)
         inputs = []
         for producer in declarations().values():
@@ -368,7 +374,7 @@ class Resolver:
 
     @cached_property
     def _eval_config(self) -> Config:
-        """Under llama.cpp's protocol, a GGUF file says whether there is a BOS, whichever tokenizer is in use."""
+        """The config for evaluation. Under llama.cpp's protocol, a GGUF file decides whether windows start with BOS."""
         config = self.config
         if (config.protocol.windows, config.protocol.bos, config.bos) != ("second_half", "tokenizer", None):
             return config

@@ -97,7 +97,7 @@ class Runner:
             step.module.try_model(*arguments)
 
     def _process_for(self, step: Step, inputs: Any) -> Process:
-        """On Ray, the work is done in Ray's own workers, and this process may be connected to the cluster."""
+        """The process that runs the step. On Ray that is the caller's, since Ray's own workers load the model."""
         if inputs is None or (self.config.executor == "ray" and "model" in step.externals):
             return Process.CALLER
         return process_for(*vars(inputs).values())

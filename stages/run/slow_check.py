@@ -23,7 +23,7 @@ COMPARED_BYTES = (1 << 14, 1 << 22)  # of the text's start; most differences sho
 
 
 def slow_tokenizer_warnings(resolver: Resolver, runner: Runner, step: Step) -> list[str]:
-    """Nothing is said where the user or a recipe has chosen between the two."""
+    """Warn if the slow tokenizer would give other ids, unless the user or a recipe has chosen between the two."""
     warnings = []
     for tokenize in (earlier for earlier in step.upstream() if earlier.stage == "tokenize" and not earlier.skip_reason):
         role = tokenize.name.partition("@")[2]
@@ -66,7 +66,7 @@ def _compare(runner: Runner, tokenize: Step, named: NamedTokenizer) -> bool | No
 
 
 def _may_differ(backend: Backend) -> bool:
-    """SentencePiece models, and byte-level ones that split digits, which a slow class knows nothing of."""
+    """Whether the slow tokenizer can give other ids: it can for SentencePiece, and for BPE that splits digits."""
     return bool(backend.model.get("byte_fallback")) or any(step["type"] == "Digits" for step in backend.pre_tokenizers)
 
 

@@ -22,7 +22,7 @@ _NOT_DEFINING = {name.rpartition(".")[2] for name, key in KEYS.items() if key.ru
 
 
 def fill(kind: type[Settings], config: Config, role: str, **worked_out: Any) -> Settings:
-    """A top-level key wins over the protocol's key of the same name, and that over the dataset's."""
+    """Fill in a stage's settings. A top-level key overrides the protocol's, which overrides the dataset's."""
     sections: list[Any] = [config, config.protocol] if role == "eval" else [config]
     sections.append(dataset_of(config, role))
     values = {}

@@ -126,7 +126,7 @@ def why_unread(key: str, config: Config, stage: str) -> str | None:
 
 
 def _is_read_for_replies(key: str, config: Config, stage: str) -> bool:
-    """Under replies=sampled, either branch runs a model, and calibration reads the evaluation's rows."""
+    """Whether sampling replies reads the key. Calibration then runs a model, and reads the evaluation's rows too."""
     roles = [role for role in roles_of(stage, config.role) if samples_replies(config, role)]
     if key in _CHOOSE_EVALUATED_ROWS:
         return "train" in roles and STAGE_ORDER.index(stage) >= STAGE_ORDER.index("detokenize")
@@ -135,7 +135,7 @@ def _is_read_for_replies(key: str, config: Config, stage: str) -> bool:
 
 
 def refuse(stage: str, given: Overrides, reasons: Reasons) -> None:
-    """Keys in params.yaml serve all stages, so only the `given` keys are refused."""
+    """Refuse the first of the `given` keys that has a reason. Keys in params.yaml serve all stages, and are exempt."""
     keys = _keys_in(given)
     for key, reason in reasons if keys else ():
         if key in keys or given.get(key) is not None:
@@ -216,6 +216,6 @@ def by_rows(config: Config, runner: Runner, steps: Iterable[Step]) -> Reasons:
 
 
 def _keys_in(given: Overrides) -> list[str]:
-    """`tags.bits` counts as `tags`."""
+    """The schema's keys that were given. An entry of a mapping, such as `tags.bits`, counts as `tags`."""
     keys = (key if key in KEYS else key.partition(".")[0] for key, value in given.items() if value is not None)
     return list(dict.fromkeys(keys))

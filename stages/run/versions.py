@@ -45,9 +45,10 @@ def sources_hash() -> str:
 
 @cache
 def stage_version(stage: str) -> str:
-    """The digest of the stage's code, so that every fix reaches every cache.
+    """The stage's version in cache keys. By default it is the digest of the code, so every fix reaches every cache.
 
-    Running a model is dear, so such a stage has a version instead, for as long as its code is as recorded for it.
+    A stage that runs a model is costly to repeat, so it keeps its recorded version while its digest is the recorded
+    one.
     """
     recorded, digest = read_json(VERSIONS_FILE).get(stage), current_digest(stage)
     if recorded is None:

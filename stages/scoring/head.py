@@ -140,7 +140,7 @@ def _tiles(states: Tensor, *heads: Head) -> Iterator[tuple[slice, list[int]]]:
 
 
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
-    """Widening the matrices first gives the same sums, but forgoes a GPU's half-precision units."""
+    """Multiply half-precision matrices into float32, in a GPU's half-precision units where torch allows that."""
     if left.device.type in DIRECT_DEVICES and _multiplies_directly(left.device, left.dtype):
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.mm(left.float(), right.float())
@@ -148,7 +148,7 @@ def float32_product(left: Tensor, right: Tensor) -> Tensor:
 
 @cache
 def _multiplies_directly(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch can from version 2.8 on, but not in bfloat16 on a T4 or a V100, and not in every build for ROCm."""
+    """Whether `mm` takes `out_dtype` here. It does from torch 2.8 on, except on some old cards and ROCm builds."""
     left, right = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
     try:
         found = torch.mm(left.to(device), right.to(device).T, out_dtype=torch.float32)

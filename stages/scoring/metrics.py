@@ -304,7 +304,7 @@ def window_sums(values: np.ndarray, plan: Plan) -> np.ndarray:
 
 
 def _glm_rate(scale: float) -> _Rate:
-    """GLM divides the total loss by a count of the whole text, whatever was scored, and caps the result."""
+    """GLM's perplexity: the total loss divided by a count of the whole text, whatever was scored, and then capped."""
     return _Rate("nll", "token", lambda loss: np.exp(np.minimum(loss * scale, GLM_LOSS_CAP)))
 
 
@@ -327,12 +327,12 @@ def _estimate(name: str, rate: _Rate, group_totals: dict[str, np.ndarray]) -> di
 
 
 def _finite(value: np.ndarray) -> float | None:
-    """JSON has no infinity."""
+    """The value, or None if it is not finite, since JSON has no infinity."""
     return float(value) if np.isfinite(value) else None
 
 
 def t_percentile(degrees: int) -> float:
-    """Beyond the table, the Cornish-Fisher expansion is within 2e-4."""
+    """The percentile of Student's t for a 95% interval. Beyond the table, a Cornish-Fisher expansion is within 2e-4."""
     if degrees <= len(_T):
         return _T[degrees - 1]
     terms = (

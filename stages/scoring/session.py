@@ -69,7 +69,7 @@ class Session(ABC):
     part_tokens: int  # how many tokens it should be given at once. Finished parts survive a kill
 
     def in_order(self, windows: np.ndarray) -> np.ndarray:
-        """The order in which it wants a part's windows. With the longest first, batches need little padding."""
+        """Sort a part's windows for this session. With the longest first, batches need little padding."""
         return windows[np.argsort(-input_lengths(self.job.plan[windows]), kind="stable")]
 
     @abstractmethod
@@ -96,7 +96,10 @@ class Session(ABC):
 
 
 def check_vocabulary(model_size: int, tokenizer_size: int, largest_id: int) -> None:
-    """The sizes need not be equal: models pad their tables, and tokenizers gain tokens that no text uses."""
+    """Refuse ids that the model lacks.
+
+    The sizes may differ, since models pad their tables and tokenizers gain tokens.
+    """
     padding = max(1024, model_size // 5)
     if largest_id >= model_size or not model_size - padding <= tokenizer_size <= model_size * 1.01 + 8:
         raise UserError(

@@ -49,7 +49,7 @@ class Home:
 
     @property
     def conf(self) -> Path | None:
-        """The project's own conf/, which need not exist. Another DVC repository's is meant for something else."""
+        """The project's own conf/, which need not exist. A DVC repository that is not ours has none."""
         return self.root / "conf" if _is_project(self.root) else None
 
     @property

@@ -83,10 +83,10 @@ class Garbage:
 
 
 def find_garbage(store: Store, dvc_lock: Path, days: float, *, scores: bool) -> Garbage:
-    """Results unused for `days`, and what killed runs left. The caller must hold `locks.clean_lock`.
+    """Find outputs unused for `days`, and what killed runs left. The caller must hold `locks.clean_lock`.
 
-    Spared are other pipelines' data, what `dvc_lock` names, what a run in progress has used and, unless `scores`
-    is set, scores and evaluations.
+    This spares other pipelines' data, what `dvc_lock` names, and what a run in progress has used. It spares scores and
+    evaluations too, unless `scores` is set.
     """
     oldest_run = locks.oldest_run(store)
     cutoff = time.time() - days * DAY

@@ -69,7 +69,7 @@ class Remote:
         self._transfer_all("Pushing", self._put, paths)
 
     def fetch(self, paths: list[Path], is_intact: Callable[[Path, Path], bool]) -> None:
-        """`is_intact` is given each path, and the downloaded file that is to take its place."""
+        """Download files into the cache. `is_intact(path, download)` must accept each before it takes its place."""
 
         def get(path: Path) -> None:
             source = self._remote_path(path)

@@ -99,7 +99,7 @@ class Estimator(_Products):
         self._window += 1
 
     def _random_gradient(self, logits: Tensor) -> Tensor:
-        """It has the covariance of the gradient of a sampled token's log-probability, and far lighter tails."""
+        """Random noise with the covariance of the gradient of a sampled token's log-probability, and lighter tails."""
         probabilities = logits.softmax(1)
         signs = torch.empty_like(logits, dtype=torch.int8, device="cpu").random_(2, generator=self._generator)
         noise = probabilities.sqrt().mul_(signs.to(logits.device).mul_(2).sub_(1))
@@ -115,7 +115,7 @@ class Estimator(_Products):
         return output
 
     def _on_routed(self, router: Matrix, block: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-        """A router harms mostly by choosing other experts, which no gradient shows. So its whole block is run again."""
+        """Measure a router by running its block again, since no gradient shows that other experts are chosen."""
         names, before = router.names(None), logits_in(output).detach().clone()
 
         def change() -> Tensor:

@@ -29,7 +29,11 @@ MIN_STRETCHES = 16  # of the text, for an interval
 
 
 def measure(model: Model, reference: Model, job: Job, checked: slice = CHECKED) -> dict[str, Any]:
-    """`tensors`, the largest estimate first; `experts`; and the measured `kl_divergence` of all the tensors."""
+    """Estimate every tensor, and swap in the `checked` ones.
+
+    The result has `tensors`, the largest estimate first, `experts`, and the measured `kl_divergence` of the whole
+    model.
+    """
     with LOADING:
         module = _load_reference(reference, job)
         matrices = matrices_of(model, module, job)
@@ -93,7 +97,7 @@ def _measure(module: nn.Module, matrices: list[Matrix], job: Job, checked: slice
 
 
 def _row(stored: Stored, totals: np.ndarray | None, scored: np.ndarray) -> dict[str, Any]:
-    """A tensor that no token reached has no estimate."""
+    """A tensor's row. Its estimate is None if no token reached it."""
     kl = low = high = None
     if totals is not None:
         kl = float(totals.sum() / scored.sum())

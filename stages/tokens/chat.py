@@ -34,7 +34,7 @@ class ChatTemplate:
 
     @property
     def process(self) -> Process:
-        """transformers renders the template, so a named tokenizer's is rendered where that tokenizer is loaded."""
+        """A named tokenizer's template is rendered by transformers, in the process that loads the tokenizer."""
         return process_for(self.source) if self.chat else Process.CALLER
 
     @property
@@ -71,7 +71,7 @@ class ChatTemplate:
 
 
 def _for_its_kind_of_content(render: Render) -> Render:
-    """Some templates show a message, its reasoning or its calls only if the message's content has another form."""
+    """Give each message's content the form that the template needs to show the message, its reasoning and its calls."""
 
     def shows(candidate: Render, messages: Messages) -> bool:
         with suppress(*RENDER_ERRORS):
@@ -126,7 +126,7 @@ def _without_empty_content(message: Message) -> Message:
 
 
 def _with_arguments_as_text(message: Message) -> Message:
-    """DeepSeek's templates join a call's arguments to a string."""
+    """Write tool arguments as a JSON string, which DeepSeek's templates need."""
 
     def with_text(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"].get("arguments")
@@ -137,7 +137,7 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 
 def _with_call_ids(message: Message) -> Message:
-    """Mistral's templates need an id of nine characters on each call and on its answer."""
+    """Give each tool call and its answer an id of nine characters, which Mistral's templates need."""
     if "tool_calls" in message:
         return message | {"tool_calls": [{"id": "call00001"} | call for call in message["tool_calls"]]}
     return {"tool_call_id": "call00001"} | message if message["role"] == "tool" else message

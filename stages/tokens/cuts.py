@@ -101,7 +101,7 @@ class Cutter:
         return [word for word, _ in self._backend.rules.pre_tokenizer.pre_tokenize_str(text)]
 
     def _never_merge(self, left: str, right: str) -> bool:
-        """Inside a word, BPE joins two symbols only if some token holds them side by side."""
+        """Whether BPE never joins these two symbols, which is so if no token holds them side by side."""
         backend = self._backend
         if not backend.plain_bpe or backend.model.get("ignore_merges") or backend.byte_level:
             return False

@@ -102,7 +102,10 @@ def backend_decoder(backend_json: str) -> Decoder:
 
 
 def python_decoder(tokenizer: Any) -> Decoder:
-    """A token is decoded after another one, since many tokenizers strip the space from a text's first token."""
+    """A decoder for a Python tokenizer.
+
+    Each token is decoded after another, since a text's first may lose its space.
+    """
     first = tokenizer("a", add_special_tokens=False)["input_ids"]
 
     def spell(token_id: int) -> bytes:

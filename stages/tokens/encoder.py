@@ -117,7 +117,10 @@ class BackendEncoder(FrozenEncoder):
 
     @property
     def engine(self) -> TokenizerEngine:
-        """Engines are cached by the process and not kept here, so that an encoder can be pickled."""
+        """The engine for this backend.
+
+        The process caches it, and not the encoder, so that the encoder can be pickled.
+        """
         return engine_for(self._backend_json, self._specials_as_text)
 
     def shards(self, documents: Ragged) -> list[Shard]:

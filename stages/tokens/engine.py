@@ -127,5 +127,5 @@ class TokenizerEngine:
 
 @lru_cache(maxsize=4)
 def engine_for(backend_json: str, specials_as_text: bool) -> TokenizerEngine:
-    """Loading an engine is slow, so all encoders of one tokenizer in a process share it."""
+    """The process's one engine for this tokenizer, since loading an engine is slow."""
     return TokenizerEngine(backend_json, specials_as_text)

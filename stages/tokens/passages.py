@@ -60,7 +60,7 @@ def encode_passages(
 
 
 def encode_without_eos(encoder: Encoder, texts: Sequence[str]) -> Ragged:
-    """A closing token that the tokenizer adds belongs to neither the context nor the target."""
+    """Encode without the closing token that a tokenizer may add, which is neither context nor target."""
     tokens = encoder.encode_all(texts)
     _, closing = encoder.added_ids()
     if not closing:

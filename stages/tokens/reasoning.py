@@ -54,7 +54,7 @@ def reasoning_field(message: Message) -> str:
 
 
 def markup_of(render: Callable[..., str], template: str) -> Markup | None:
-    """Found by rendering a reply with and without reasoning. Some templates show reasoning only before a tool call."""
+    """Find a template's markup by rendering a reply with and without reasoning, and before a tool call if needed."""
     for reply in ({"content": "Yes."}, {"content": "", "tool_calls": [_CALL]}):
         with suppress(*RENDER_ERRORS):
             without, with_reasoning = (

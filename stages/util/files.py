@@ -70,7 +70,7 @@ def _new_hash(algorithm: str, start: bytes) -> Any:
 
 
 def check_is_no_lfs_pointer(path: Path) -> None:
-    """A clone without Git LFS has a few lines of text in place of each large file."""
+    """Refuse a Git LFS pointer, which a clone without Git LFS has in place of each large file."""
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in {path.parent}.")

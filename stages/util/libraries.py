@@ -46,7 +46,7 @@ def loads_deferred_weights() -> bool:
 
 
 def check_torch_is_enabled() -> None:
-    """transformers disables a torch that is too old for it, and then says that none is installed."""
+    """Explain that torch is too old, where transformers would disable it and say that none is installed."""
     import transformers
 
     if not transformers.is_torch_available():
@@ -78,7 +78,7 @@ def quantizer_packages(method: str) -> str:
 
 
 def without_autocast(device_type: str) -> AbstractContextManager[Any]:
-    """Older versions of torch refuse `autocast` on other devices, even to turn it off."""
+    """Turn autocast off. Older versions of torch refuse that on some devices, where this does nothing."""
     import torch
 
     return torch.autocast(device_type, enabled=False) if device_type in ("cpu", "cuda") else nullcontext()
@@ -120,7 +120,7 @@ def chat_renderer(template: str, special_tokens: dict[str, Any]) -> Callable[...
 
 
 def encode_batch(backend: Any, texts: list[str], add_special_tokens: bool) -> list[Any]:
-    """From tokenizers 0.20 on there is a quicker method, which leaves out the offsets."""
+    """Encode texts, without their offsets where `tokenizers` allows that (from 0.20 on), which is quicker."""
     encode = getattr(backend, "encode_batch_fast", backend.encode_batch)
     return encode(texts, add_special_tokens=add_special_tokens)
 
@@ -140,7 +140,7 @@ def http_get(url: str, timeout: float) -> Iterator[tuple[Any, Iterator[bytes]]]:
 
 
 def arrow_string_types() -> list[Any]:
-    """pyarrow 16 added a third."""
+    """Arrow's types for strings. pyarrow 16 added string views."""
     import pyarrow as pa
 
     return [getattr(pa, name)() for name in ("string", "large_string", "string_view") if hasattr(pa, name)]

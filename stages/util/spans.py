@@ -31,7 +31,7 @@ class Spans:
 
     @classmethod
     def of_rows(cls, starts: np.ndarray, names: list[str], labels: np.ndarray) -> "Spans":
-        """`labels` has the domain of each row. An empty row has no place to give it."""
+        """Make spans of rows, where `labels` has the domain of each. An empty row gets no span."""
         is_last_there = np.append(np.diff(starts) > 0, True)
         starts, labels = starts[is_last_there], labels[is_last_there]
         changes = np.append(True, np.diff(labels) != 0)

@@ -79,7 +79,7 @@ def _rows(path: Path, reading: Reading, layout: Layout, batches: Iterable[Any]) 
 
 
 def _record(columns: dict[str, Any]) -> dict[str, Any]:
-    """Ids hold no objects, and are too many to look through."""
+    """A row without Arrow's null fields. Lists of numbers are skipped, since they are long and hold no objects."""
     return {name: value if _are_numbers(value) else without_nulls(value) for name, value in columns.items()}
 
 

@@ -54,7 +54,7 @@ def _ids(get: Fields, field: str) -> Ids:
 
 
 def _scored_by_labels(ids: list[int], labels: list[int]) -> list[bool]:
-    """Labels may be the ids themselves, or be shifted already to the next id."""
+    """Whether each id is scored. Labels may be the ids themselves, or already shifted to the next id."""
     for aligned in (labels, [_IGNORED, *labels[:-1]]):
         if len(aligned) == len(ids) and all(label in (_IGNORED, one) for label, one in zip(aligned, ids, strict=True)):
             return [label != _IGNORED for label in aligned]
@@ -62,7 +62,7 @@ def _scored_by_labels(ids: list[int], labels: list[int]) -> list[bool]:
 
 
 def _numbers(value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
+    """Parse a list that a table's cell holds as JSON. Other values are returned unchanged."""
     return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
 
 
@@ -128,7 +128,7 @@ class Layout:
         return self.read not in (_text_or_list, _ids, questions.from_row)
 
     def row(self, where: str, record: Any) -> Row | None:
-        """A record that is no object is the first field's value."""
+        """Read one record, or return None if a required field is null. A bare value is read as the first field."""
         get = partial(self._value, record if isinstance(record, dict) else {self.field: record})
         if self.read is questions.from_row:
             try:

@@ -101,7 +101,7 @@ def read(value: Any) -> Any:
 
 
 def is_ordinary(weight: Any) -> bool:
-    """Whether it is a weight of no quantizer's class."""
+    """Whether the tensor is a plain weight, and not of a quantizer's own class."""
     return type(weight) in (nn.Parameter, Deferred)
 
 

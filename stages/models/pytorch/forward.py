@@ -71,7 +71,7 @@ def own_logits(model: nn.Module, ids: Tensor, **arguments: Any) -> Tensor:
 
 
 def _call(model: nn.Module, ids: Tensor, arguments: dict[str, Any]) -> Any:
-    """The KV cache is off, unless layers share their keys and values through it, as Gemma 3n's do."""
+    """Call the model without a KV cache, unless its layers share keys and values through one, as Gemma 3n's do."""
     if not hasattr(model, "prepare_inputs_for_generation"):
         return model(ids, **arguments)
     with ExitStack() as stack:

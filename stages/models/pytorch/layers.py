@@ -218,7 +218,11 @@ class LayeredSession(TorchSession):
                 yield from self._one_pass([all_batches[index].inputs for index in group])
 
     def _one_pass(self, inputs: list[np.ndarray]) -> Iterator[Tensor]:
-        """A few tokens go first and again last. If the two differ, the model keeps one batch's state in its modules."""
+        """Run these batches through the layers together, and yield their states.
+
+        A short trial input runs before and after them. If its two outputs differ, the model keeps state between batches
+        and is refused.
+        """
         sentinel = inputs[0][:1, :2]
         on_device = [upload(torch.from_numpy(ids), self.devices[0]) for ids in (sentinel, *inputs, sentinel)]
         outputs = self._layers.run_together([partial(self.network.states, ids) for ids in on_device])

@@ -77,7 +77,7 @@ class TorchSession(LogitsSession):
 
     @property
     def part_tokens(self) -> int:  # type: ignore[override]
-        """Shared tokens count once for each window, so such a part may have more."""
+        """The tokens in a part. Windows that share their starts take less work, so a part holds more of them."""
         if self.job.sampling:
             return CPU_SAMPLED_TOKENS if self.facts.device == "cpu" else GPU_SAMPLED_TOKENS
         return super().part_tokens * (3 if self._row_limit else 1)
@@ -163,7 +163,10 @@ class TorchSession(LogitsSession):
         return [batches.gather(self.ids, windows[span]) for span in spans]
 
     def _rope_groups(self, lengths: np.ndarray) -> np.ndarray:
-        """Some kinds of RoPE depend on the length of the batch. Windows share one only if that changes nothing."""
+        """A label for each length.
+
+        Some RoPE depends on a batch's length, so only windows with one label share a batch.
+        """
         config = getattr(self.network.model, "config", None)
         if has_dynamic_rope(config):
             return np.maximum(lengths, context_of(config).tokens or 0)

@@ -21,7 +21,10 @@ NORM_DEVICES = ("cuda",)  # on a CPU, torch's norm is the same operations as tra
 
 @contextmanager
 def fused_layers(model: nn.Module) -> Iterator[None]:
-    """The model must have run before, since some quantizers wrap each layer's `forward` in the first pass."""
+    """Replace some layers' `forward` with fused versions for the length of the block.
+
+    The model must have run before, since some quantizers wrap each layer's `forward` in the first pass.
+    """
     changed = []
     try:
         for layer in model.modules():
@@ -51,7 +54,7 @@ def _route(forward: Any) -> Callable[[nn.Module, Tensor], Tensor] | None:
 
 
 def _rms_norm(layer: Any, hidden_states: Tensor) -> Tensor:
-    """The weight is applied apart, so that the result is rounded where the layer itself rounds it."""
+    """RMS norm in torch's fused kernel. The weight is applied afterwards, so that rounding matches the layer's own."""
     x, width = hidden_states, hidden_states.shape[-1]
     if x.device.type not in NORM_DEVICES or torch.is_autocast_enabled():
         return type(layer).forward(layer, x)

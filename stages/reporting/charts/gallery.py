@@ -26,7 +26,7 @@ class Gallery:
 
 
 def file_stem(kind: str, column: Column, used: Counter[str]) -> str:
-    """Only plain characters of a user's text reach a file's name."""
+    """Make a file name of a user's text, keeping only its plain characters."""
     stem = "-".join(re.findall("[a-z0-9]+", f"{kind} {column.dataset}".lower()))[:80]
     used[stem] += 1
     return stem if used[stem] == 1 else f"{stem}_{used[stem]}"

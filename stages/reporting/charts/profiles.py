@@ -87,7 +87,10 @@ def by_position(name: str, where: str, rows: Rows) -> Chart:
 
 
 def by_seqlen(name: str, where: str, rows: dict[str, list[Scores]]) -> Chart:
-    """Each model has scores for each length, from the shortest up."""
+    """Chart KL divergence and extra loss against seqlen.
+
+    `rows` has each model's scores, from the shortest length up.
+    """
     kl, extra = {}, {}
     for label, line in list(rows.items())[:MAX_ROWS]:
         lengths = [scores.results[0].settings["seqlen"] for scores in line]

@@ -27,7 +27,7 @@ Box = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class Axis:
-    """What a model's place along the chart is, and which tag says what line it is on."""
+    """The value on a chart's horizontal axis, and the tag that groups models into lines."""
 
     metric: str | None = "size_bytes"
     tag: str | None = None
@@ -51,7 +51,10 @@ class Axis:
         return str(self.tag or self.metric).removesuffix("_bytes")
 
     def place(self, row: Row) -> Any:
-        """A number or, for a tag that is none, text. None if the row has no place."""
+        """The row's value on the axis: a number, or the text of a tag that is not numeric.
+
+        None if the row has no value.
+        """
         value = row.tags.get(self.tag) if self.tag else row.metric(str(self.metric))
         try:
             return (

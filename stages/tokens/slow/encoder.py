@@ -90,7 +90,7 @@ class SlowRules:
 
 @lru_cache(maxsize=4)
 def rules_of(backend_json: str) -> SlowRules:
-    """Loading a model is slow, so all encoders of one tokenizer in a process share it."""
+    """The process's one copy of this tokenizer's rules, since loading them is slow."""
     values = json.loads(backend_json)
     return SlowRules(SentencePieceModel(base64.b64decode(values.pop("sentencepiece"))), **values)
 

@@ -120,7 +120,7 @@ def _adds_space(processor: Any) -> bool:
 
 
 def _sentencepiece(parts: _Parts, content: bytes, size: int, adds_space: bool = True) -> Frozen:
-    """Without `adds_space`, transformers has turned the model's own off already, and protobuf need not be imported."""
+    """Freeze a SentencePiece tokenizer. Without `adds_space`, the model adds no space already and needs no editing."""
     if any(token["single_word"] for token in parts.added):
         raise CannotFreeze("An added token of the slow tokenizer matches whole words only.")
     legacy = parts.family != "Llama" or parts.options.get("legacy") in (None, True)
@@ -147,7 +147,7 @@ def _sentencepiece(parts: _Parts, content: bytes, size: int, adds_space: bool = 
 
 
 def _byte_level(parts: _Parts, vocabulary: dict[str, int], merges: list[Any]) -> Frozen:
-    """The slow classes run the same BPE as `tokenizers`, after one fixed pattern and nothing else."""
+    """Freeze a slow byte-level tokenizer, which is the same BPE as in `tokenizers` after one fixed pattern."""
     flagged = any(token["single_word"] or token["lstrip"] or token["rstrip"] for token in parts.added)
     if flagged or (parts.options.get("add_prefix_space") and parts.family != "Qwen2"):
         raise CannotFreeze("The slow tokenizer adds or strips spaces in a way that `tokenizers` does not.")
@@ -168,7 +168,7 @@ def _byte_level(parts: _Parts, vocabulary: dict[str, int], merges: list[Any]) ->
 
 
 def _vocabulary_and_merges(saved: SavedTokenizer) -> tuple[dict[str, int], list[list[str]]]:
-    """transformers 5 saves only tokenizer.json, which holds the same two tables."""
+    """Read the vocabulary and the merges, from tokenizer.json if transformers 5 saved nothing else."""
     if path := saved.path("merges.txt"):
         lines = path.read_text("utf-8").split("\n")
         if saved.family == "Qwen2":

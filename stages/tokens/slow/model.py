@@ -91,7 +91,7 @@ class SentencePieceModel:
         return safe
 
     def encode(self, texts: list[str], workers: int | None) -> Ragged:
-        """The reference: each text goes to the library whole."""
+        """Encode each text whole with SentencePiece. The faster ways are tested against this."""
         return _encode(self.processor, texts, workers)
 
     def encode_by_words(self, texts: list[str], workers: int | None) -> Ragged:
