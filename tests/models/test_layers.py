@@ -23,6 +23,7 @@ pytestmark = pytest.mark.newest
 SMALL_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
 OTHERS = {
     "qwen3_moe": SMALL_HEADS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "granitemoe": SMALL_HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": SMALL_HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     "gemma3_text": SMALL_HEADS | {"sliding_window": 8},
     "recurrent_gemma": SMALL_HEADS | {"lru_width": 32},

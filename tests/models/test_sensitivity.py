@@ -17,7 +17,7 @@ from stages import UserError
 from stages.util.gguf_file import Gguf
 from tests.models.damage import DAMAGES, damaged
 from tests.models.plain import own_kl
-from tests.projects import ran, run_here, write_tokenizer
+from tests.projects import ROOT, ran, run_here, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
 from tests.scoring.tiny import tiny
 
@@ -204,3 +204,13 @@ def test_a_difference_that_means_nothing_is_refused(model, settings, message):
 @pytest.mark.parametrize(("damage", "options"), [("rounding", {"bits": 2}), ("pruning", {"share": 0.9})])
 def test_heavy_damage_is_not_taken_for_a_rotation_or_a_rescaling(damage, options):
     assert (sensitivity(damaged(load(), damage, **options), limit=1)["kl"] > 0).all()
+
+
+@pytest.mark.slow
+def test_the_huge_activations_of_a_first_token_do_not_inflate_an_estimate():
+    name = "HuggingFaceTB/SmolLM2-135M"
+    reference, model = (AutoModelForCausalLM.from_pretrained(name).float() for _ in range(2))
+    damaged(model.model.layers[28].mlp.down_proj, "pruning")
+    text = {"path": ROOT / "tests/data/lighthouses.txt"}
+    first = stages.sensitivity(model, name, text, reference=reference, seqlen=16, limit=4).iloc[0]
+    assert 1 / 3 < first["kl"] / first["kl_measured"] < 3

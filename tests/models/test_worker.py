@@ -21,7 +21,7 @@ from stages.messages import DataWarning, say, warn
 from stages.util import worker
 from stages.util.worker import Process, run_in
 from tests.models.plain import evaluate, own_nll
-from tests.projects import command, edit_json, environment, ran
+from tests.projects import edit_json, environment, ran
 
 pytestmark = pytest.mark.usefixtures("real_worker")
 
@@ -90,8 +90,8 @@ def test_a_patch_in_a_checkpoint_s_own_code_reaches_no_later_model(model, capsys
     )
     edit_json("patching/config.json", auto_map={"AutoModelForCausalLM": "own.Own"})
     if is_command:
-        command("stages.score", "model=patching,llama", "dataset.path=corpus", "trust_remote_code=true")
-        capsys.readouterr()
+        words = ["score", "model=patching,llama", "dataset.path=corpus", "seqlen=32", "trust_remote_code=true"]
+        subprocess.run([sys.executable, "-m", "stages", *words], env=environment(), check=True)
     patched, clean = (evaluate(name, trust_remote_code=True).nll for name in ("patching", "llama"))
     assert ("score" in ran(capsys.readouterr().err)) != is_command
     assert abs(patched - clean).max() > 0.01
