@@ -25,9 +25,9 @@ def _run(arguments: Namespace) -> None:
     standing = [one for one in kept.all_results(kept.open_store(Home.find())) if not (one.removed or one.superseded)]
     standing = kept.matching(standing, conditions(arguments.where))
     firsts, seconds = (_by_text(standing, name) for name in arguments.names)
-    pairs = [(first, seconds[text]) for text, first in firsts.items() if text in seconds]
+    pairs = [(_only_one(firsts[text]), _only_one(seconds[text])) for text in firsts if text in seconds]
     if not pairs:
-        compare(next(iter(firsts.values())), next(iter(seconds.values())))  # its error says how the two differ
+        compare(*(next(iter(found.values()))[0] for found in (firsts, seconds)))  # its error says how the two differ
     print("\n\n".join(_table(*pair) for pair in pairs))
     a, b = map(printable, arguments.names)
     print(
@@ -37,16 +37,20 @@ def _run(arguments: Namespace) -> None:
     )
 
 
-def _by_text(results: list[Result], name: str) -> dict[str, Result]:
-    """The named result on each text. A result with a reference is preferred, since it has a KL divergence."""
+def _by_text(results: list[Result], name: str) -> dict[str, list[Result]]:
+    """The results with this name, grouped by the tokens that they scored."""
     groups = grouped([one for one in results if one.name == name], lambda result: result.scored_digest)
     if not groups:
         raise UserError(f"No result is named {name!r}. `lmstages results` lists them.")
-    chosen = [[one for one in group if "kl_divergence" in one.metrics] or group for group in groups]
-    for same_text, group in zip(chosen, groups, strict=True):
-        if len(same_text) > 1 or len({one.weights for one in group}) > 1:
-            raise UserError(f"Several results are named {name!r}. Choose with --where.\n{listing(group)}")
-    return {result.scored_digest: result for (result,) in chosen}
+    return {group[0].scored_digest: group for group in groups}
+
+
+def _only_one(group: list[Result]) -> Result:
+    """The result that a name stands for on one text. One with a reference is preferred, for its KL divergence."""
+    chosen = [one for one in group if "kl_divergence" in one.metrics] or group
+    if len(chosen) > 1 or len({one.weights for one in group}) > 1:
+        raise UserError(f"Several results are named {group[0].name!r}. Choose with --where.\n{listing(group)}")
+    return chosen[0]
 
 
 def _table(a: Result, b: Result) -> str:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from stages.config.overrides import typed_entry
+from stages.config.schema import KEYS
 from stages.messages import UserError, say, wrapped
+from stages.reporting.columns import grouped
 from stages.reporting.formatting import number, printable, setting
 from stages.reporting.rows import short_names
 from stages.result import kept
@@ -66,12 +68,14 @@ def listing(results: list[Result]) -> str:
     from tabulate import tabulate
 
     names = short_names({str(name) for one in results for name in (one.name, one.settings.get("reference")) if name})
+    differences = _differences(results)
     rows = [
         {
             "name": names[result.name],
             "tags": " ".join(setting(key, value) for key, value in result.tags.items()),
             "weights": str(result.weights)[:8],
             **{key: str(result.settings.get(key) or "") for key in ("dataset", *_OFTEN_SHARED)},
+            "settings": differences.get(result, ""),
             **{
                 title: number(key, result.metrics[key]) if key in result.metrics else ""
                 for key, title in _LISTED.items()
@@ -87,6 +91,23 @@ def listing(results: list[Result]) -> str:
     return (
         table + "\n" + wrapped(f"Each has {', '.join(setting(*item) for item in shared.items())}.") if shared else table
     )
+
+
+def _differences(results: list[Result]) -> dict[Result, str]:
+    """The settings that tell apart results whose rows would look alike, such as two types of KV cache."""
+
+    def shown(one: Result) -> str:
+        return repr([one.name, one.tags, *map(one.settings.get, ("weights", "dataset", *_OFTEN_SHARED))])
+
+    differences = {}
+    for alike in (group for group in grouped(results, shown) if len(group) > 1):
+        known = dict.fromkeys(key for one in alike for key in one.settings)
+        keys = [key for key in known if len({repr(one.settings.get(key)) for one in alike}) > 1]
+        keys = [key for key in keys if key in KEYS] or keys  # a digest or a version only if no key differs
+        for one in alike:
+            values = ((key, one.settings.get(key)) for key in keys)
+            differences[one] = " ".join(setting(key, value) for key, value in values if value is not None)
+    return differences
 
 
 def _show(store: ResultStore, arguments: Namespace) -> None:

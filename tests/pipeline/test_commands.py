@@ -11,7 +11,7 @@ import stages
 from stages import build
 from stages.cli.help import MAIN_COMMANDS, STAGE_COMMANDS
 from stages.config.schema import KEYS
-from tests.projects import command, folder_of, ran, shell
+from tests.projects import command, folder_of, ran, run_here, shell
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -133,6 +133,15 @@ def test_compare_and_results():
     command("results", "rename", "sibling", "Ours", "--tag", "bits=4")
     command("results", "--where", "tags.bits=4", "remove")
     assert "Ours" not in command("results").stdout and "Ours" in command("results", "--removed").stdout
+
+
+def test_results_that_look_alike_are_told_apart_and_hinder_no_comparison_on_another_text():
+    run_here("evaluate", "model", "sibling", "seqlen=16")
+    run_here("evaluate", "model", "dtype=float32,bfloat16", "seqlen=8")
+    assert "seqlen=16" in command("compare", "sibling", "model").stdout
+    run_here("evaluate", "sibling", "seqlen=8")
+    refusal = command("compare", "sibling", "model", succeeds=False).stderr
+    assert "Several results are named 'model'" in refusal and "dtype=bfloat16" in refusal and "dtype=float32" in refusal
 
 
 @pytest.mark.parametrize("module", ["sample", "export", "cache", "init"])
