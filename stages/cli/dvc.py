@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from stages.cli.summary import summary
 from stages.config.overrides import from_params
 from stages.messages import UserError, say, warn
-from stages.models.served import is_url
 from stages.result import kept
 from stages.result.result import Result
 from stages.run.graph import Declaration, declarations, read_declarations
@@ -70,6 +69,8 @@ def _check_graph() -> None:
 
 
 def _request() -> Request:
+    from stages.models.served import is_url
+
     home = Home(Path.cwd())
     params = from_params(home.params)
     if is_url(str(params.get("model"))):

@@ -4,7 +4,6 @@ from typing import Any
 
 from stages.messages import is_verbose, wrapped
 from stages.reporting.formatting import describe, heading, number, printable
-from stages.reporting.sensitivity import sensitivity_tables
 from stages.run.request import Output
 from stages.scoring.metrics import METRICS
 
@@ -27,6 +26,8 @@ def summary(output: Output) -> str:
     if output.step == "report":
         return counts["text"]
     if output.step == "sensitivity":
+        from stages.reporting.sensitivity import sensitivity_tables
+
         tables, trust = sensitivity_tables(output.folder)
         return f"\n{tables}\n\n{wrapped(trust)}\nEvery tensor is in tensors.csv, and heat_map.png shows them, in:"
     if isinstance(counts.get("skipped"), str):
