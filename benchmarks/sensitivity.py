@@ -67,9 +67,8 @@ def main():
     transformers.logging.disable_progress_bar()
     for name in sys.argv[1:] or ("experts", "pythia", "smollm2"):
         reference, ids, count, seqlen = subjects(name)
-        job = Job(
-            ids, Plan.of(np.arange(count) * (len(ids.values) // count), seqlen), seqlen, reference.config.vocab_size
-        )
+        starts = np.arange(count) * (len(ids.values) // count)
+        job = Job(ids, Plan.of(starts, seqlen), seqlen, reference.config.vocab_size)
         ranking(name, reference, job)
         if name == "smollm2":
             cost(reference, job)

@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+import signal
 import sys
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def isolated(tmp_path_factory):
         for name in ("LMSTAGES_DATA", "LMSTAGES_PULL", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and so would every program that the tests start and then interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -207,6 +207,7 @@ def test_heavy_damage_is_not_taken_for_a_rotation_or_a_rescaling(damage, options
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_the_huge_activations_of_a_first_token_do_not_inflate_an_estimate():
     name = "HuggingFaceTB/SmolLM2-135M"
     reference, model = (AutoModelForCausalLM.from_pretrained(name).float() for _ in range(2))
