@@ -45,7 +45,7 @@ class _Products(TorchFunctionMode):
         for matrix in matrices:  # a tied weight has two
             self._by_address[matrix.reference.data_ptr()].append(matrix)
         self._addresses = sorted(self._by_address)
-        self._values = lru_cache(1)(Matrix.values)
+        self._expert_values = lru_cache(3)(Matrix.values)  # a layer's experts take turns with its two or three stacks
 
     def logits(self, window: Tensor, scored: int) -> Tensor:
         with keeping_rope(self._reference), self:
@@ -65,7 +65,8 @@ class _Products(TorchFunctionMode):
         expert = offset // matrix.reference.stride(0) if matrix.reference.ndim == 3 else None
 
         def theirs() -> Tensor:
-            return self._values(matrix).as_strided(weight.shape, weight.stride(), offset)
+            values = matrix.values() if expert is None else self._expert_values(matrix)
+            return values.as_strided(weight.shape, weight.stride(), offset)
 
         def product(values: Tensor, with_bias: bool = True) -> Tensor:
             if with_bias or func is functional.embedding:
@@ -157,7 +158,7 @@ class Swap(_Products):
     def kl_total(self, window: Tensor, expected: Tensor) -> float:
         """`expected` has the reference's log-probabilities at the scored positions."""
         found = self.logits(window, len(expected)).log_softmax(1)
-        self._values.cache_clear()
+        self._expert_values.cache_clear()
         return max(torch.sub(expected, found, out=found).mul_(expected.exp()).nansum(1).double().sum().item(), 0)
 
     def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
