@@ -114,6 +114,7 @@ LINES = '{"text": "a"}\n{"text": "b"}\n'
         ("a.txt", gzip.compress(b"a", mtime=0), "NUL.*like a .gz file"),
         ("a.dat", LINES, "JSON Lines"),
     ],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,  # gzip's bytes hold the time
 )
 def test_what_is_no_text_is_refused_with_its_likely_format(save, name, content, message):
     with pytest.raises(UserError, match=message):

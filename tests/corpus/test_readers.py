@@ -171,7 +171,7 @@ GOOD = '{"text": "a"}\n' * 4
         ("a.csv", "", "no text"),
         ("a.txt", b"a\n" * 20 + b"caf\xe9\n", "line 21: .*not UTF-8"),
         ("a.txt", "a\n".encode("utf-16"), "line 1: .*not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"a" * 99)[:-9], "cut short"),
+        ("a.txt.gz", gzip.compress(b"a" * 99, mtime=0)[:-9], "cut short"),
         ("a.txt.zst", COMPRESSORS["zst"](GOOD.encode())[:-3], "cut short"),
         ("a.txt.gz", b"plain", "misnamed"),
         ("a.zip", zipped("a", "b"), "holds 2 files"),
