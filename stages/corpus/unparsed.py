@@ -1,9 +1,11 @@
 """A shard of JSON Lines that is stored as it is. A draw needs the count of its rows, and parses only a few thousand."""
 
 import hashlib
+import io
 import json
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from stages.util.executor import in_background
 
 FILES = ("rows.jsonl", "offsets.npy")
 _STARTS = (b'{"text":"', b'{"text": "')
+_QUEUED_BLOCKS = 16  # with a queue, inflating, hashing and writing seldom wait for each other
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class UnparsedRows:
     def open(cls, data: Path) -> "UnparsedRows | None":
         if not (data / FILES[0]).exists():
             return None
-        return cls(np.memmap(data / FILES[0], np.uint8, "r"), np.load(data / FILES[1]))
+        return cls(np.asarray(np.memmap(data / FILES[0], np.uint8, "r")), np.load(data / FILES[1]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -56,15 +59,16 @@ def write_unparsed(path: Path, data: Path) -> str | None:
     with (
         (data / FILES[0]).open("wb") as file,
         closing(opening.blocks(path)) as blocks,
-        in_background() as start,
+        in_background(_QUEUED_BLOCKS) as start_hashing,
+        in_background(_QUEUED_BLOCKS) as start_writing,
         progress("Reading", None, "B") as bar,
     ):
         for block in opening.whole_lines(path, blocks):
             if (line_ends := _line_ends(block)) is None:
                 size = 0
                 break
-            start(digest.update, block)
-            file.write(block)
+            start_hashing(digest.update, block)
+            start_writing(file.write, block)
             ends.append(line_ends + size)
             size += len(block)
             bar.update(len(block))
@@ -77,10 +81,7 @@ def write_unparsed(path: Path, data: Path) -> str | None:
 
 def _line_ends(block: bytes) -> np.ndarray | None:
     """Where each line ends, or None if one of them may be blank, null or a part of a longer record."""
-    ends, start = [], 0
-    while start < len(block):
-        end = block.find(b"\n", start) + 1
-        if not (end and block.startswith(_STARTS, start) and block.endswith(b"}\n", start, end)):
-            return None
-        ends.append(start := end)
-    return np.array(ends, np.int64)
+    lines = io.BytesIO(block).readlines()
+    if all(map(bytes.startswith, lines, repeat(_STARTS))) and all(map(bytes.endswith, lines, repeat(b"}\n"))):
+        return np.fromiter(map(len, lines), np.int64).cumsum()
+    return None

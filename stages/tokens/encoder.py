@@ -15,7 +15,7 @@ from stages.tokens.backend import Backend
 from stages.tokens.cuts import anchor_start
 from stages.tokens.engine import TokenizerEngine, engine_for
 from stages.tokens.fast_engine import Disagreement
-from stages.tokens.shards import Shard, shards
+from stages.tokens.shards import SHARD_BYTES, Shard, shards
 from stages.util.executor import Arrays, Executor
 from stages.util.libraries import encode_batch
 from stages.util.ragged import Ragged, RaggedWriter
@@ -139,10 +139,15 @@ class BackendEncoder(FrozenEncoder):
         return {token["id"]: token["content"] for token in self.engine.backend.added if token["special"]}
 
     def encode(self, text: str) -> np.ndarray:
-        if len(text) > _SHORT:
+        """One document's ids. A draw calls this thousands of times, so only a huge document is cut into shards."""
+        if len(text) <= _SHORT:
+            (encoding,) = encode_batch(self.engine.reference, [text], self._add_special_tokens)
+            return np.array(encoding.ids, self.dtype)
+        if len(data := text.encode()) > SHARD_BYTES:
             return super().encode(text)
-        (encoding,) = encode_batch(self.engine.reference, [text], self._add_special_tokens)
-        return np.array(encoding.ids, self.dtype)
+        ids, _ = self.with_fallback(lambda: self._encode_pieces(data, [0, len(data)], len(data)))
+        before, after = self.added_ids()
+        return np.concatenate([before, ids, after], dtype=self.dtype, casting="unsafe")
 
     def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
         offsets = np.array(documents.offsets[shard.first : shard.last + 1])
@@ -155,18 +160,21 @@ class BackendEncoder(FrozenEncoder):
         byte_edges = [shard.start, *offsets[1:].tolist()]
         if shard.stop > offsets[-1]:  # the last document goes on in the next shard
             byte_edges.append(shard.stop)
-        ids, edges = self.engine.encode(
-            data,
-            np.array(byte_edges) - origin,
-            use_fast=self.use_fast_engine,
-            workers=self._workers,
-            corpus_bytes=max(len(documents.values), self.expected_bytes),
-        )
+        ids, edges = self._encode_pieces(data, [edge - origin for edge in byte_edges], len(documents.values))
         ids = ids.astype(self.dtype)
         specials = self._specials_in_text(ids, data)
         first_started = int(starts_inside_document)
         ids, ends = self._insert_added_ids(ids, edges[first_started:-1], edges[1 : len(offsets)], first_started)
         return {"ids": ids, "ends": ends, "specials": specials}
+
+    def _encode_pieces(self, data: bytes, edges: list[int], corpus_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.engine.encode(
+            data,
+            np.array(edges),
+            use_fast=self.use_fast_engine,
+            workers=self._workers,
+            corpus_bytes=max(corpus_bytes, self.expected_bytes),
+        )
 
     def _insert_added_ids(
         self, ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, first_started: int

@@ -47,6 +47,11 @@ class TokenizerEngine:
         self._bytes_seen += len(data)
         fast = self.fast if use_fast and max(self._bytes_seen, corpus_bytes) >= WORTH_LOADING else None
         unsafe = fast.fallback.find(data) if fast else np.empty(0, np.int64)
+        # With byte fallback, gigatoken's batches take twice the processor time of single calls.
+        parallel = workers is None and corpus_bytes >= WORTH_THREADS and self.backend.byte_level
+        if fast and not len(unsafe) and len(edges) == 2 and edges[0] == 0:  # one whole document, as a draw gives
+            (ids,) = fast.encode([data[: edges[1]]], parallel)
+            return ids, np.array([0, len(ids)])
         cuts = self._cuts_around(unsafe, data, edges) if fast else self._regular_cuts(data, edges)
 
         places = np.searchsorted(edges, cuts)
@@ -64,8 +69,6 @@ class TokenizerEngine:
             slow = self._encode_slowly([pieces[index] for index in fallbacks], workers)
             for index in fallbacks:
                 pieces[index] = b""
-            # With byte fallback, gigatoken's batches take twice the processor time of single calls.
-            parallel = workers is None and corpus_bytes >= WORTH_THREADS and self.backend.byte_level
             encoded = fast.encode(pieces, parallel)
             for index, ids in zip(fallbacks, slow, strict=True):
                 encoded[index] = ids

@@ -83,22 +83,23 @@ def _is_intact(path: Path) -> bool:
 
 
 @contextmanager
-def in_background() -> Iterator[Callable[..., None]]:
-    """Gives `start(function, *arguments)`, which first waits for the call before it. So does the end of the block.
+def in_background(max_pending: int = 1) -> Iterator[Callable[..., None]]:
+    """Gives `start(function, *arguments)`, which runs its calls in order on one other thread.
 
-    A call's error is raised at that point, and no more than one call's data waits in memory.
+    `start` waits while `max_pending` calls are unfinished, which bounds the data in memory. The end of the block waits
+    for all calls. A call's error is raised by the wait for that call.
     """
-    pending: list[Future[Any]] = []
+    pending: deque[Future[Any]] = deque()
 
     def start(function: Callable[..., Any], *arguments: Any) -> None:
-        if pending:
-            pending.pop().result()
+        if len(pending) == max_pending:
+            pending.popleft().result()
         pending.append(pool.submit(function, *arguments))
 
     with ThreadPoolExecutor(1) as pool:
         yield start
-        if pending:
-            pending.pop().result()
+        for call in pending:
+            call.result()
 
 
 def on_ray(work: Callable[[Any], Any], tasks: list[Any], workers: int | None, gpu: bool) -> Iterator[Any]:

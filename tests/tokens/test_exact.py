@@ -34,7 +34,7 @@ def test_cut_parallel_and_fast_ids_equal_one_call(tokenizer, eager, monkeypatch)
     assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, documents(0))
     monkeypatch.setattr(engine, "WORTH_THREADS", 0)
     assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, documents(6, 20))
-    for text in ("", " a b ", toys.PROSE[:3000]):
+    for text in ("", " a b ", toys.PROSE[:3000], toys.PROSE[:1200] + "".join(documents(5, 10))):
         assert as_tokenizer(tokenizer).encoder().encode(text).tolist() == tokenizer(text, verbose=False).input_ids
     plain = as_tokenizer(tokenizer).encoder()
     plain.use_fast_engine = False
