@@ -5,6 +5,7 @@ python -m benchmarks.sensitivity [experts pythia smollm2]
 
 import copy
 import sys
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 import torch
 import transformers
 
-from benchmarks.measure import interleaved, row, timed
+from benchmarks.measure import CORPORA, command, interleaved, row, timed
 from benchmarks.scoring import Subject
 from stages.models.memory import MemoryModel
 from stages.scoring.session import Job
@@ -24,13 +25,22 @@ from stages.windows.plan import Plan
 from tests.models.damage import DAMAGES, damaged
 from tests.scoring.tiny import tiny
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+BACKWARD_PASSES = """
+import sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+for ids in torch.randint(1000, (4, 1, 512)):
+    embeddings = model.get_input_embeddings()(ids)
+    torch.autograd.grad(model(inputs_embeds=embeddings, labels=ids).loss, embeddings)
+"""
+
 
 def subjects(name):
     """The model, its text, and the count and length of the windows."""
     if name == "experts":
         model = tiny("mixtral", num_hidden_layers=4, num_local_experts=8, initializer_range=0.05)
         return model, Ragged.of([np.random.default_rng(0).integers(3, 300, 2048)]), 32, 64
-    subject = Subject("EleutherAI/pythia-70m" if name == "pythia" else "HuggingFaceTB/SmolLM2-135M")
+    subject = Subject("EleutherAI/pythia-70m" if name == "pythia" else SMOLLM2)
     return subject.model, subject.ids, 2 if name == "pythia" else 4, 256
 
 
@@ -62,6 +72,21 @@ def cost(reference, job):
     row("Estimating every tensor of SmolLM2-135M on 1,024 tokens", "one forward pass", *costs, round(1 / 6, 2))
 
 
+def memory(reference):
+    """The peer keeps a window's activations, and computes no weight's gradient."""
+    with tempfile.TemporaryDirectory() as folder:
+        damaged(copy.deepcopy(reference)).save_pretrained(f"{folder}/rounded")
+        keys = [f"reference={SMOLLM2}", f"tokenizer={SMOLLM2}", "dataset=wikitext2", "seqlen=512", "budget=2048"]
+        words = [sys.executable, "-m", "stages", "sensitivity", f"{folder}/rounded", *keys]
+        ours = command(words, LMSTAGES_HOME=f"{folder}/home", LMSTAGES_DATA=CORPORA).megabytes
+    peer = command([sys.executable, "-c", BACKWARD_PASSES, SMOLLM2]).megabytes
+    tensor = max(weight.nbytes for weight in reference.parameters()) / 2**20
+    print(
+        f"| The peak memory of `sensitivity`, SmolLM2-135M, windows of 512 | plain backward passes | {ours:.0f} MB | "
+        f"{peer:.0f} MB | | the peer and one tensor of {tensor:.0f} MB | |"
+    )
+
+
 @torch.no_grad()
 def main():
     transformers.logging.disable_progress_bar()
@@ -72,6 +97,7 @@ def main():
         ranking(name, reference, job)
         if name == "smollm2":
             cost(reference, job)
+            memory(reference)
 
 
 if __name__ == "__main__":

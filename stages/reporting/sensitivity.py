@@ -63,16 +63,15 @@ def _heat_map(tensors: Rows) -> dict[str, bytes]:
 
     kinds = [row["kind"] for row in _sums(tensors, "kind")]
     layers = 1 + max((row["layer"] for row in tensors if row["layer"] is not None), default=0)
-    grid = np.zeros((len(kinds), layers + 1))
+    grid = np.zeros((len(kinds), layers + 2))  # an empty column leaves room for the last layer's label
     for row in tensors:
-        grid[kinds.index(row["kind"]), layers if row["layer"] is None else row["layer"]] += row["kl"] or 0
+        grid[kinds.index(row["kind"]), -1 if row["layer"] is None else row["layer"]] += row["kl"] or 0
 
     def draw(canvas: Any) -> None:
         axes, top = canvas.subplots(), grid.max() or 1
         shades = LogNorm(max(grid[grid > 0].min(initial=top / 10), top / 1000), top)
         cells = axes.pcolormesh(np.ma.masked_equal(grid, 0), cmap="YlOrRd", norm=shades, edgecolors="white")
-        step = 1 + layers // 32
-        ticks = [*range(0, max(layers - step, 1), step), layers]
+        ticks = [*range(0, layers, 1 + layers // 33), layers + 1]
         axes.set_xticks(np.add(ticks, 0.5), [*ticks[:-1], "none"])
         axes.set_yticks(np.arange(len(kinds)) + 0.5, list(map(printable, kinds)))
         axes.set(ylim=(len(kinds), 0), xlabel="layer")

@@ -36,6 +36,19 @@ _WEIGHT_AT = {functional.linear: 1, functional.embedding: 1, torch.addmm: 2}
 _WEIGHT_AT |= dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), 1)
 
 
+def _same_view(view: Tensor, base: Tensor, values: Tensor) -> Tensor:
+    """The view of `values` that `view` is of `base`, such as a transpose or some rows, with the dtype of `base`."""
+    values = values.detach()
+    values = values.to(base) if values.stride() == base.stride() else torch.empty_like(base).copy_(values)
+    offset = view.storage_offset() - base.storage_offset()
+    return values.as_strided(view.shape, view.stride(), values.storage_offset() + offset)
+
+
+def _blocks(logits: Tensor) -> tuple[Tensor, ...]:
+    """A few positions at a time, since a window's logits are as large as the largest weight."""
+    return logits.split(16)
+
+
 class _Products(TorchFunctionMode):
     """Calls `on_product` in place of each product with one of the reference's matrices."""
 
@@ -45,12 +58,12 @@ class _Products(TorchFunctionMode):
         for matrix in matrices:  # a tied weight has two
             self._by_address[matrix.reference.data_ptr()].append(matrix)
         self._addresses = sorted(self._by_address)
-        self._expert_values = lru_cache(3)(Matrix.values)  # a layer's experts take turns with its two or three stacks
+        # A layer's experts take turns with its two or three stacks of matrices.
+        self._read_experts = lru_cache(3)(lambda matrix: matrix.read())
 
-    def logits(self, window: Tensor, scored: int) -> Tensor:
+    def logits(self, window: Tensor) -> Tensor:
         with keeping_rope(self._reference), self:
-            logits = own_logits(self._reference, window[None, :-1])
-        return logits[0, -scored:].float()
+            return own_logits(self._reference, window[None, :-1]).squeeze(0)
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
         call, place = partial(func, **kwargs or {}), _WEIGHT_AT.get(func)
@@ -62,11 +75,12 @@ class _Products(TorchFunctionMode):
         if not 0 <= offset < uses[0].reference.numel():
             return call(*args)
         matrix = uses[0] if func is functional.embedding else uses[-1]
-        expert = offset // matrix.reference.stride(0) if matrix.reference.ndim == 3 else None
+        expert = offset // matrix.reference.stride(0) if matrix.reference.ndim > weight.ndim else None
 
         def theirs() -> Tensor:
-            values = matrix.values() if expert is None else self._expert_values(matrix)
-            return values.as_strided(weight.shape, weight.stride(), offset)
+            if expert is None:
+                return _same_view(weight, matrix.reference, matrix.read())
+            return _same_view(weight, matrix.reference[expert], self._read_experts(matrix)[expert])
 
         def product(values: Tensor, with_bias: bool = True) -> Tensor:
             if with_bias or func is functional.embedding:
@@ -95,16 +109,23 @@ class Estimator(_Products):
         with torch.enable_grad(), ExitStack() as hooks:
             for router, block in self._routers.items():
                 hooks.enter_context(block.register_forward_hook(partial(self._on_routed, router)))
-            logits = self.logits(window, scored)
-            torch.autograd.grad(logits, self._start, self._random_gradient(logits.detach()))
+            torch.autograd.grad(self._with_random_gradient(self.logits(window), scored), self._start)
+        self._read_experts.cache_clear()
         self._window += 1
 
-    def _random_gradient(self, logits: Tensor) -> Tensor:
-        """Random noise with the covariance of the gradient of a sampled token's log-probability, and lighter tails."""
-        probabilities = logits.softmax(1)
-        signs = torch.empty_like(logits, dtype=torch.int8, device="cpu").random_(2, generator=self._generator)
-        noise = probabilities.sqrt().mul_(signs.to(logits.device).mul_(2).sub_(1))
-        return noise.addcmul_(probabilities, noise.sum(1, keepdim=True), value=-1)
+    def _with_random_gradient(self, logits: Tensor, scored: int) -> Tensor:
+        """A scalar whose backward pass sends noise into the scored logits. The scalar keeps no logits in memory.
+
+        The noise has the covariance of the gradient of a sampled token's log-probability, and lighter tails.
+        """
+        noise = [torch.zeros_like(logits)]
+        for rows, its_noise in zip(_blocks(logits.detach()[-scored:]), _blocks(noise[0][-scored:]), strict=True):
+            probabilities = rows.float().softmax(1)
+            signs = torch.empty(rows.shape, dtype=torch.int8).random_(2, generator=self._generator)
+            roots = probabilities.sqrt().mul_(signs.to(rows.device).mul_(2).sub_(1))
+            its_noise.copy_(roots.addcmul_(probabilities, roots.sum(1, keepdim=True), value=-1))
+        logits.register_hook(lambda _: noise.pop())
+        return logits.sum()
 
     def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
         output, names = product(weight), matrix.names(expert)
@@ -155,11 +176,14 @@ class Swap(_Products):
         super().__init__(reference, matrices)
         self._names = set(names)
 
-    def kl_total(self, window: Tensor, expected: Tensor) -> float:
-        """`expected` has the reference's log-probabilities at the scored positions."""
-        found = self.logits(window, len(expected)).log_softmax(1)
-        self._expert_values.cache_clear()
-        return max(torch.sub(expected, found, out=found).mul_(expected.exp()).nansum(1).double().sum().item(), 0)
+    def kl_total(self, window: Tensor, reference_logits: Tensor) -> float:
+        """The sum over the window's last positions, for which the reference's own logits are given."""
+        logits, total = self.logits(window)[-len(reference_logits) :], 0.0
+        self._read_experts.cache_clear()
+        for blocks in zip(_blocks(reference_logits), _blocks(logits), strict=True):
+            expected, found = (block.float().log_softmax(1) for block in blocks)
+            total += ((expected - found) * expected.exp()).nansum(1).double().sum().item()
+        return max(total, 0)
 
     def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
         is_swapped = [matrix.is_changed and name in self._names for name in matrix.names(expert)]

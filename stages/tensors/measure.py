@@ -87,8 +87,8 @@ def _measure(module: nn.Module, matrices: list[Matrix], job: Job, checked: slice
     with progress("Swapping the tensors in", len(plan), "window", at_once=True) as bar:
         for index in indices:
             window = torch.from_numpy(plan.window(job.ids.values, index)).to(device)
-            expected = Swap(module, matrices, []).logits(window, int(plan.scored[index])).log_softmax(1)
-            totals += [swap.kl_total(window, expected) for swap in swaps]
+            logits = Swap(module, matrices, []).logits(window)[-plan.scored[index] :]
+            totals += [swap.kl_total(window, logits) for swap in swaps]
             bar.update()
     for row, total in zip(top, totals[1:], strict=True):
         row["kl_measured"] = total / tokens

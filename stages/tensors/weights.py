@@ -26,6 +26,7 @@ from stages.util.gguf_file import Gguf
 
 MIN_COSINE = 0.3  # a rotation leaves about 0, and pruning nine weights in ten leaves over 0.5
 MAX_SLOPE, MAX_RESCALED = 1.25, 0.05  # rounding and pruning enlarge no row or column by so much, in such a share
+_BLOCK = 1 << 18  # values that are compared at once, which fit in the processor's cache
 _PLAIN_LAYERS = ("torch.nn.modules.", "transformers.models.", "transformers.pytorch_utils", "transformers_modules.")
 _NO_MEANING = "so a difference of weights means nothing. `lmstages evaluate` still measures the whole model."
 
@@ -51,9 +52,6 @@ class Matrix:
     def names(self, expert: int | None) -> list[str]:
         """The stored tensors that make the outputs of this matrix, or of one of its experts, in order."""
         return [one.name for one in self.stored if expert is None or expert_in(one.name) in (None, expert)]
-
-    def values(self) -> Tensor:
-        return torch.empty_like(self.reference, requires_grad=False).copy_(self.read())
 
 
 def expert_in(name: str) -> int | None:
@@ -153,14 +151,17 @@ def _in_gguf(file: Gguf, weights: dict[str, Tensor], reference: Any) -> Iterator
         if not set(names) <= entries.keys():
             raise UserError(f"{file.paths[0].name} has no tensor for the reference's {path}, {_NO_MEANING}")
 
-        def values(names: list[str] = names, layout: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
-            return layout(torch.cat([torch.from_numpy(file.values(name)) for name in names], -2))
-
-        found = values()
-        layouts = [one for one in _layouts(found, reference.config) if one(found).shape == weight.shape]
-        layout = max(layouts, key=lambda one: _cosine(one(found), weight), default=Tensor.detach)
+        read_values = partial(_from_gguf, file, names)
+        found = read_values(Tensor.detach)
+        layouts = [one for one in _layouts(found, reference.config) if one(found.to("meta")).shape == weight.shape]
+        layout = max(layouts, key=lambda one: _dot_products(one(found), weight)[0].sum().item(), default=Tensor.detach)
         stored = [Stored(name, entries[name].elements, entries[name].size) for name in names]
-        yield Matrix(path, weight, partial(values, names, layout), stored)
+        yield Matrix(path, weight, partial(read_values, layout), stored)
+
+
+def _from_gguf(file: Gguf, names: list[str], layout: Callable[[Tensor], Tensor]) -> Tensor:
+    parts = [torch.from_numpy(file.values(name)) for name in names]
+    return layout(torch.cat(parts, -2) if len(parts) > 1 else parts[0])
 
 
 def _layouts(values: Tensor, config: Any) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -174,10 +175,15 @@ def _layouts(values: Tensor, config: Any) -> Iterator[Callable[[Tensor], Tensor]
                 yield lambda matrix, shape=shape, axes=axes: matrix.unflatten(0, shape).transpose(*axes).flatten(0, 2)  # type: ignore[misc]
 
 
-def _cosine(values: Tensor, reference: Tensor) -> float:
-    return torch.cosine_similarity(
-        values.to(reference).float().flatten(), reference.detach().float().flatten(), 0
-    ).item()
+def _dot_products(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """The dot products of matching rows, and those of matching columns, without a copy of either matrix."""
+    step = max(1, _BLOCK * left.shape[-2] // left.numel())
+    rows, columns = [], right.new_zeros((), dtype=torch.float32)
+    for ours, theirs in zip(left.detach().split(step, -2), right.detach().split(step, -2), strict=True):
+        products = ours.to(theirs.device, torch.float32) * theirs
+        rows.append(products.sum(-1))
+        columns = columns + products.sum(-2)
+    return torch.cat(rows, -1), columns
 
 
 def _checked_difference(matrix: Matrix) -> bool:
@@ -190,15 +196,15 @@ def _checked_difference(matrix: Matrix) -> bool:
     values = values.to(reference)
     if torch.equal(values, reference):
         return False
-    if not values.isfinite().all():
+    products, squares = _dot_products(values, reference), _dot_products(reference, reference)
+    if not products[0].isfinite().all():
         raise UserError(f"{name} has values that are not finite. Check the model's weights.")
-    if values.any() and _cosine(values, reference) < MIN_COSINE:
+    lengths = torch.linalg.vector_norm(values, dim=-1).float()
+    if products[0].sum() < MIN_COSINE * lengths.norm() * squares[0].sum().sqrt():
         raise UserError(
             f"{name} is unlike the reference's: it is rotated, as by QuaRot, or from another model, {_NO_MEANING}"
         )
-    for axis in (-1, -2):
-        squares = reference.float().square().sum(axis)
-        is_enlarged = (values.float() * reference).sum(axis) > MAX_SLOPE * squares
-        if squares[is_enlarged].sum() > MAX_RESCALED * squares.sum():
+    for product, square in zip(products, squares, strict=True):
+        if square[product > MAX_SLOPE * square].sum() > MAX_RESCALED * square.sum():
             raise UserError(f"{name} has rescaled rows or columns, as AWQ and SmoothQuant leave them, {_NO_MEANING}")
     return True

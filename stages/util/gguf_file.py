@@ -22,6 +22,7 @@ PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _NORMAL_TOKEN = 1
+_UNPACKED_ROWS = 256  # at a time, since `dequantize` holds two copies of its output
 _ROPE_TABLES = ("rope_freqs", "rope_factors")  # a checkpoint has these in its config, so they are no weights
 
 
@@ -133,9 +134,14 @@ class Gguf:
 
         for path, header in zip(self.paths, self.headers, strict=True):
             for tensor in (tensor for tensor in header.tensors if tensor.name == name):
+                rows = np.empty((tensor.elements // tensor.shape[0], tensor.shape[0]), np.float32)
                 packed = np.fromfile(path, np.uint8, tensor.size, offset=header.data_start + tensor.offset)
                 try:
-                    return dequantize(packed.reshape(*tensor.shape[:0:-1], -1), GGMLQuantizationType(tensor.kind))
+                    packed = packed.reshape(len(rows), -1)
+                    for first in range(0, len(rows), _UNPACKED_ROWS):
+                        block = slice(first, first + _UNPACKED_ROWS)
+                        rows[block] = dequantize(packed[block], GGMLQuantizationType(tensor.kind))
+                    return rows.reshape(tensor.shape[::-1])
                 except (ValueError, NotImplementedError):
                     raise UserError(f"The `gguf` package cannot unpack {name} of {path}. Upgrade it.") from None
         return None

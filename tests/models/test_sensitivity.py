@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import stages
 from stages import UserError
-from stages.tensors.weights import Matrix
+from stages.tensors import weights
 from stages.util.gguf_file import Gguf
 from tests.models.damage import DAMAGES, damaged
 from tests.models.plain import own_kl
@@ -131,12 +131,11 @@ def test_experts_have_rows_as_their_file_has_them_and_counts_of_their_tokens():
 
 @pytest.mark.newest
 def test_a_stack_of_experts_is_read_once_in_a_pass_and_not_once_for_each_expert(monkeypatch):
-    reads, values = Counter(), Matrix.values
-    monkeypatch.setattr(Matrix, "values", lambda matrix: reads.update([matrix.path]) or values(matrix))
+    reads = Counter()
+    monkeypatch.setattr(weights, "read", lambda weight: reads.update([id(weight)] * (weight.ndim == 3)) or weight)
     reference = tiny("mixtral", vocab_size=320, intermediate_size=64, num_local_experts=8)
     sensitivity(damaged(copy.deepcopy(reference)), reference, limit=1)
-    counts = [count for path, count in reads.items() if ".experts." in path]
-    assert counts and max(counts) <= 3  # for the estimate, the whole model, and perhaps its own swap
+    assert reads and max(reads.values()) <= 4  # for the check, the estimate, the whole model, and perhaps its own swap
 
 
 def test_the_command_is_cached_and_writes_the_sums_and_the_heat_map(capsys):
