@@ -7,7 +7,7 @@ from typing import Any
 from stages.config.overrides import typed_entry
 from stages.config.schema import KEYS
 from stages.messages import UserError, say, wrapped
-from stages.reporting.columns import grouped
+from stages.reporting.columns import differing_settings, grouped
 from stages.reporting.formatting import number, printable, setting
 from stages.reporting.rows import short_names
 from stages.result import kept
@@ -101,8 +101,7 @@ def _differences(results: list[Result]) -> dict[Result, str]:
 
     differences = {}
     for alike in (group for group in grouped(results, shown) if len(group) > 1):
-        known = dict.fromkeys(key for one in alike for key in one.settings)
-        keys = [key for key in known if len({repr(one.settings.get(key)) for one in alike}) > 1]
+        keys = differing_settings([one.settings for one in alike])
         keys = [key for key in keys if key in KEYS] or keys  # a digest or a version only if no key differs
         for one in alike:
             values = ((key, one.settings.get(key)) for key in keys)

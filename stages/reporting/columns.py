@@ -86,7 +86,7 @@ def columns_of(results: list[Result]) -> list[Column]:
             settings = {key: value for one in members for key, value in one.definition.settings.items()}
             columns.append(Column(members, settings | _labels(members) | (tokens if is_split else {})))
     for neighbours in grouped(columns, lambda column: column.dataset):
-        keys = _differing([column.settings for column in neighbours])
+        keys = differing_settings([column.settings for column in neighbours])
         shortest = _fewest_that_tell_apart(neighbours, keys)
         for column in neighbours:
             column.distinguishing = tuple(keys)
@@ -94,8 +94,8 @@ def columns_of(results: list[Result]) -> list[Column]:
     return columns
 
 
-def _differing(settings: list[dict[str, Any]]) -> list[str]:
-    """The settings that differ between columns. A setting that some lack is named only if nothing else differs."""
+def differing_settings(settings: list[dict[str, Any]]) -> list[str]:
+    """The keys whose values differ. A key that some lack is named only if the others do not tell all apart."""
     keys = sorted({key for one in settings for key in one})
     differing = [
         key for key in keys if len({repr(one.get(key)) if is_on(one.get(key)) else "" for one in settings}) > 1

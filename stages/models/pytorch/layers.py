@@ -211,11 +211,11 @@ class LayeredSession(TorchSession):
 
     def _forward(self, all_batches: Sequence[batches.Batch]) -> Iterator[Tensor]:
         sizes = np.array([batch.inputs.size for batch in all_batches])
-        passes = (np.cumsum(sizes) - 1) // max(self._pass_tokens, 1)
         ropes = self._rope_groups(np.array([batch.inputs.shape[1] for batch in all_batches]))
-        for _, group in groupby(range(len(all_batches)), lambda index: (passes[index], ropes[index])):
-            with keeping_rope(self.network.model):
-                yield from self._one_pass([all_batches[index].inputs for index in group])
+        for span in batches.unpadded_spans(sizes, self._pass_tokens):
+            for _, group in groupby(range(span.start, span.stop), ropes.__getitem__):
+                with keeping_rope(self.network.model):
+                    yield from self._one_pass([all_batches[index].inputs for index in group])
 
     def _one_pass(self, inputs: list[np.ndarray]) -> Iterator[Tensor]:
         """Run these batches through the layers together, and yield their states.
