@@ -25,6 +25,7 @@ PROGRAM = "llama-server"
 _LIBRARY = re.compile(r"(lib)?(llama|ggml)[\w-]*\.(so|dylib|dll)")
 _DEVICE = re.compile(r"^\s+(\w+): .*MiB", re.MULTILINE)
 _ERROR_LINES = 6
+_RESTARTS = 3  # llama.cpp logs on another thread, so on a busy machine it may exit before it has written its error
 # Runs the server until its own stdin closes, which happens however its parent ends.
 _KEEPER = """
 import os, subprocess, sys, threading
@@ -105,6 +106,19 @@ class Server:
         # A build refuses a flag that it does not know, but not a variable.
         variables = {"LLAMA_API_KEY": key, "LLAMA_ARG_FLASH_ATTN": "1", "LLAMA_ARG_CACHE_RAM": "0"}
         words = [find_program(), "--embeddings", *(word for pair in flags.items() for word in pair)]
+        self._client = Client(f"http://127.0.0.1:{port}", key, timeout=None)
+        for is_last in [False] * _RESTARTS + [True]:
+            self._start(words, variables)
+            try:
+                self._wait_until_loaded()
+                return
+            except BaseException as error:
+                has_lost_its_error = isinstance(error, UserError) and self._keeper.poll() == 1 and not self._errors()
+                self.stop()
+                if is_last or not has_lost_its_error:
+                    raise
+
+    def _start(self, words: list[Any], variables: dict[str, str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _KEEPER, *map(str, words)],
@@ -114,12 +128,6 @@ class Server:
             stderr=subprocess.STDOUT,
         )
         self.stop = weakref.finalize(self, _stop, self._keeper, self._log)
-        self._client = Client(f"http://127.0.0.1:{port}", key, timeout=None)
-        try:
-            self._wait_until_loaded()
-        except BaseException:
-            self.stop()
-            raise
 
     def ask(self, path: str, body: dict[str, Any]) -> Any:
         try:
@@ -139,11 +147,15 @@ class Server:
         status = self._keeper.returncode  # the keeper passes on a signal as 256 less its number
         raise self._failure(f"it ended with {f'signal {256 - status}' if status > 192 else f'status {status}'}")
 
-    def _failure(self, cause: str) -> UserError:
+    def _log_lines(self) -> list[str]:
         self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        errors = [line for line in lines if re.search(r"^\S+ E |error|failed|ASSERT", line)]
-        shown = "\n".join(errors[:_ERROR_LINES] or lines[-_ERROR_LINES:])
+        return self._log.read().decode(errors="replace").strip().splitlines()
+
+    def _errors(self) -> list[str]:
+        return [line for line in self._log_lines() if re.search(r"^\S+ E |error|failed|ASSERT", line)]
+
+    def _failure(self, cause: str) -> UserError:
+        shown = "\n".join(self._errors()[:_ERROR_LINES] or self._log_lines()[-_ERROR_LINES:])
         return UserError(f"{PROGRAM} failed on {self._path}: {cause}. Its log says:\n{shown}")
 
 

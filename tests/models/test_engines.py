@@ -123,6 +123,15 @@ def test_the_server_s_own_error_is_shown_and_its_variables_do_not_reach_it(fake_
         evaluate("a.gguf", engine="llama_server")
 
 
+def test_a_server_that_exits_before_it_logs_its_error_is_started_again(fake_server):
+    fake_server("sys.exit('error: unknown architecture' if os.path.exists('ran') else os.mkdir('ran') or 'loading')")
+    with pytest.raises(UserError, match="Its log says:\nerror: unknown architecture"):
+        evaluate("a.gguf", engine="llama_server")
+    fake_server("sys.exit('loading')")
+    with pytest.raises(UserError, match="status 1. Its log says:\nloading"):
+        evaluate("a.gguf", engine="llama_server")
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_the_server_ends_with_the_command(fake_server, ending):
     fake_server("time.sleep(300)")
