@@ -22,7 +22,7 @@ _FOLDERS = re.compile(r"""(?<=['"=])(?:(?<=['"])/[^'"]*/|/[^\s'"]*/)|(?<==)/[^'"
 def model_card(study: Study, metrics: list[str] | None, charts: list[Chart]) -> str:
     usual = [name for column in study.columns for name in usual_metrics(column)]
     table = main_table(study, list(dict.fromkeys([*_SIZES, *(metrics or usual), *_AGAINST_A_REFERENCE])))
-    facts = [_about_reference(row) for row in study.references]
+    facts = list(dict.fromkeys(map(_about_reference, study.references)))
     for rows in grouped(study.rows, how_it_ran):
         subject = "Every model" if len(rows) == len(study.rows) else in_words([row.label for row in rows], 12)
         facts.append(f"{subject} {how_it_ran(rows[0])}.")

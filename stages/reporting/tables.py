@@ -225,6 +225,8 @@ def _caption(study: Study, headings: list[Heading], intervals: bool) -> str:
         caption += f" The mean is over {in_words(tasks, 12)}."
     if references := [row.label for row in study.references]:
         caption += f" The reference{'s are' if len(references) > 1 else ' is'} {in_words(references)}."
+    if len(references) > 1 and any(METRICS[name].needs_reference for name in metrics):
+        caption += " A metric that needs a reference is ranked for each reference apart."
     if study.over:
         caption += f" ± is the standard deviation over {printable(study.over)}."
     return caption + " Intervals are 95%." * intervals

@@ -115,6 +115,6 @@ def fit_scale(axes: Any, which: str, values: Any, span: float = 10, base: int = 
 
 
 def short(label: str) -> str:
-    """Shorten a label to two lines. The end is kept, since that is where the paths of checkpoints differ."""
+    """Shorten a label and wrap it. The end is kept, since that is where the paths of checkpoints differ."""
     label = label if len(label) <= 2 * _LABEL_WIDTH else "..." + label[3 - 2 * _LABEL_WIDTH :]
-    return f"{label[:_LABEL_WIDTH]}\n{label[_LABEL_WIDTH:]}".strip()
+    return textwrap.fill(label, _LABEL_WIDTH, break_on_hyphens=False)

@@ -102,7 +102,9 @@ def draw(name: str, column: Column, rows: list[Row], metric: str, axis: Axis) ->
         if unnamed := [index for index, row in enumerate(rows) if axis.series not in row.tags]:
             canvas.draw_without_rendering()
             canvas.set_layout_engine("none")  # labels are placed for this layout
-            _label_points(axes, np.stack([x, points[:, 0]], 1), {i: rows[i].label for i in unnamed}, best)
+            in_title = f" against {reference.label}" if reference else ""
+            labels = {index: rows[index].label.removesuffix(in_title) for index in unnamed}
+            _label_points(axes, np.stack([x, points[:, 0]], 1), labels, best)
 
     return render(name, title, (6.4, 4.4) if len(rows) <= 12 or axis.series else (10, 6.5), on_canvas, png=True)
 
