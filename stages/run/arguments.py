@@ -77,7 +77,7 @@ def _check_is_tokenizer(tokenizer: Any) -> None:
     if not callable(tokenizer) or hasattr(tokenizer, "state_dict"):
         raise UserError(
             f"Expected a hub id, a folder or a transformers tokenizer, not a {type(tokenizer).__name__}. "
-            "A model in memory is scored with stages.perplexity(model, tokenizer)."
+            "A model in memory is the first argument, as in stages.perplexity(model, tokenizer, reference=original)."
         )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stages.corpus.download import NAMED_FILES
 from stages.corpus.sources import Located
@@ -21,6 +21,14 @@ from stages.tokens.tokenizer import from_frozen
 from stages.util.libraries import library_version
 
 
+class _Names(NamedTuple):
+    """What a message says of a model and of the tokenizer that does not match it."""
+
+    model: str
+    is_reference: bool
+    tokenizer: str | None  # None for one in memory
+
+
 def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
     """Refuse a model whose own tokenizer gives its ids other meanings than the tokenizer in use does.
 
@@ -32,23 +40,26 @@ def check_tokenizers(resolver: Resolver, runner: Runner, step: Step) -> None:
         if "model" not in scoring.externals:
             continue
         model, in_use = scoring.externals["model"].value, resolver.step("tokenizer")
-        is_reference = model is resolver.models.reference
+        source = in_use.externals["source"].value
+        names = _Names(
+            model.name, model is resolver.models.reference, source.name if isinstance(source, NamedTokenizer) else None
+        )
         if isinstance(model, GgufModel):
-            _compare_with_gguf(model, runner.folder(in_use), is_reference=is_reference)
+            _compare_with_gguf(model, runner.folder(in_use), names)
             continue
         if isinstance(model, ServedModel):
-            _compare_with_server(model, runner.folder(in_use))
+            _compare_with_server(model, runner.folder(in_use), names)
             continue
         own = resolver.own_tokenizer(model)
         if own is None:
-            _compare_special_ids(model, runner.folder(in_use), "reference" if is_reference else "model")
+            _compare_special_ids(model, runner.folder(in_use), "reference" if names.is_reference else "model")
         if own is None or own.externals["source"].key == in_use.externals["source"].key:
             continue
         try:
             own_folder = runner.folder(own)
         except UserError:  # it cannot be loaded
             continue
-        _compare_frozen(own_folder, runner.folder(in_use), model.name, is_reference=is_reference)
+        _compare_frozen(own_folder, runner.folder(in_use), names)
 
 
 def try_model_before_its_reference(runner: Runner, step: Step, needed: set[str]) -> None:
@@ -117,7 +128,7 @@ def _check_files_stand_for_the_object(resolver: Resolver, runner: Runner, step: 
             )
 
 
-def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) -> None:
+def _compare_with_gguf(model: GgufModel, in_use: Path, names: _Names) -> None:
     """Refuse a tokenizer whose ids differ from the GGUF file's. SentencePiece's mark for a space counts as a space."""
     frozen = Frozen.open(in_use)
     if frozen.specials.get("vocab_digest") is not None:
@@ -125,10 +136,10 @@ def _compare_with_gguf(model: GgufModel, in_use: Path, *, is_reference: bool) ->
             {index: token.replace("▁", " ") for index, token in vocabulary.items()}
             for vocabulary in (model.file.vocabulary(), from_frozen(frozen).vocabulary())
         )
-        _compare_vocabularies(theirs, ours, model.name, is_reference=is_reference)
+        _compare_vocabularies(theirs, ours, names)
 
 
-def _compare_with_server(model: ServedModel, in_use: Path) -> None:
+def _compare_with_server(model: ServedModel, in_use: Path, names: _Names) -> None:
     """Refuse a tokenizer that decodes a sample of its vocabulary differently from the server."""
     frozen = Frozen.open(in_use)
     if frozen.specials.get("vocab_digest") is None:
@@ -139,7 +150,7 @@ def _compare_with_server(model: ServedModel, in_use: Path) -> None:
     if len(ids) > 1:
         texts = zip(ids[1:], model.score(ids).texts, strict=True)
         theirs = {index: text.lstrip("Ġ▁ ") for index, text in texts if text}
-        _compare_vocabularies(theirs, stripped, model.name, is_reference=False)
+        _compare_vocabularies(theirs, stripped, names)
 
 
 def _compare_special_ids(model: Model, in_use: Path, role: str) -> None:
@@ -174,26 +185,26 @@ def _kept_default_ids(config: dict[str, Any]) -> bool:
     return _special_ids(default) == _special_ids(config) and default["vocab_size"] != config["vocab_size"]
 
 
-def _compare_frozen(own: Path, in_use: Path, name: str, *, is_reference: bool) -> None:
+def _compare_frozen(own: Path, in_use: Path, names: _Names) -> None:
     digests = {Frozen.open(folder).specials.get("vocab_digest") for folder in (own, in_use)}
     if None in digests or len(digests) == 1:  # a tokenizer written in Python has no vocabulary that can be read
         return
     theirs, ours = (from_frozen(Frozen.open(folder)).vocabulary() for folder in (own, in_use))
-    _compare_vocabularies(theirs, ours, name, is_reference=is_reference)
+    _compare_vocabularies(theirs, ours, names)
 
 
-def _compare_vocabularies(theirs: dict[int, str], ours: dict[int, str], name: str, *, is_reference: bool) -> None:
+def _compare_vocabularies(theirs: dict[int, str], ours: dict[int, str], names: _Names) -> None:
     different = [index for index in sorted(theirs.keys() & ours.keys()) if theirs[index] != ours[index]]
     if not different:
         return
-    if is_reference:
+    if names.is_reference:
         model, advice = "reference", "Losses can be compared token by token only under one tokenizer."
     else:
         model, advice = "model", "Use the tokenizer that the model was trained with."
-    first = different[0]
+    first, here = different[0], f"in that of {names.tokenizer}" if names.tokenizer else "here"
     raise UserError(
-        f"The tokenizer does not match the {model} {name}: {len(different):,} ids stand for other tokens in its own, "
-        f"such as {first}, which is {theirs[first]!r} there and {ours[first]!r} here. {advice}"
+        f"The tokenizer does not match the {model} {names.model}: {len(different):,} ids stand for other tokens in its "
+        f"own, such as {first}, which is {theirs[first]!r} there and {ours[first]!r} {here}. {advice}"
     )
 
 

@@ -117,7 +117,7 @@ def why_unread(key: str, config: Config, stage: str) -> str | None:
         instead = f"; you may mean {key.removesuffix(name)}{_INSTEAD[name]}" if name in _INSTEAD else ""
         return f"it is for {_PURPOSES[rules.role or 'eval']}{instead}"
     if STAGE_ORDER.index(rules.stage) > STAGE_ORDER.index(stage):
-        return f"it is first read by {rules.stage}, a later stage"
+        return f"it is first read by {rules.stage}, which this request does not run"
     if stage == "sample" and (key in ("pad_id", "pad_to") or (key == "stride" and config.dataset.sampler != "chunks")):
         return "it is for the chunks that a model is trained on"
     if name in _NEEDS and not any(_NEEDS[name][0](config, role) for role in roles):

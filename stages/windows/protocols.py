@@ -78,9 +78,10 @@ def plan(
 
     document, begin, first, end = (column[spans.first < spans.end] for column in spans)
     if len(document) == 0:
+        longest = int(lengths.max(initial=0))
         raise UserError(
-            f"The evaluation text gives no window to score: its longest document has {lengths.max(initial=0):,} tokens "
-            f"and seqlen is {seqlen:,}. Use a longer text or a smaller seqlen."
+            f"The evaluation text gives no window to score: its longest document has {longest:,} "
+            f"token{'s' * (longest != 1)} and seqlen is {seqlen:,}. Use a longer text or a smaller seqlen."
         )
     shift = head[document]
     prefixed = (begin < shift) | in_every_window
