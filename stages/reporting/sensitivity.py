@@ -12,6 +12,19 @@ from stages.reporting.formatting import in_words, printable
 from stages.util.files import json_bytes, read_json
 
 SHOWN = 10  # tensors, and layers, in the summary
+TENSOR_COLUMNS = [
+    "tensor",
+    "layer",
+    "kind",
+    "parameters",
+    "bits",
+    "kl",
+    "kl_low",
+    "kl_high",
+    "kl_per_byte",
+    "kl_measured",
+]
+FAR_OFF = 3  # the factor between an estimate and its measurement from which a note says so
 Rows = list[dict[str, Any]]
 
 
@@ -53,8 +66,20 @@ def _notes(found: dict[str, Any]) -> list[str]:
     if unused := [row["tensor"] for row in found["tensors"] if row["kl"] is None and "experts" not in row["tensor"]]:
         notes.append(f"These tensors took no part in scoring the text, and have no estimate: {in_words(unused, 3)}.")
     if found["dtype"] != "float32":
-        notes.append(f"The reference ran in {found['dtype']}, whose rounding adds to each measured KL divergence.")
+        notes.append(
+            f"The reference ran in {found['dtype']}, whose rounding adds to each measured KL divergence. A reference "
+            "in float32 avoids this."
+        )
+    elif far_off := [row["tensor"] for row in found["tensors"] if _is_far_off(row)]:
+        notes.append(
+            f"The estimate is off by more than a factor of {FAR_OFF} for {in_words(far_off, 3)}. Go by the measured "
+            "values, and expect other estimates to be as far off."
+        )
     return notes
+
+
+def _is_far_off(row: dict[str, Any]) -> bool:
+    return row["kl_measured"] is not None and not row["kl"] / FAR_OFF <= row["kl_measured"] <= row["kl"] * FAR_OFF
 
 
 def _heat_map(tensors: Rows) -> dict[str, bytes]:
@@ -72,7 +97,7 @@ def _heat_map(tensors: Rows) -> dict[str, bytes]:
         shades = LogNorm(max(grid[grid > 0].min(initial=top / 10), top / 1000), top)
         cells = axes.pcolormesh(np.ma.masked_equal(grid, 0), cmap="YlOrRd", norm=shades, edgecolors="white")
         ticks = [*range(0, layers, 1 + layers // 33), layers + 1]
-        axes.set_xticks(np.add(ticks, 0.5), [*ticks[:-1], "none"])
+        axes.set_xticks(np.add(ticks, 0.5), [*ticks[:-1], "no layer"])
         axes.set_yticks(np.arange(len(kinds)) + 0.5, list(map(printable, kinds)))
         axes.set(ylim=(len(kinds), 0), xlabel="layer")
         canvas.colorbar(cells, label="estimated KL (nats)", format="{x:g}").ax.yaxis.set_minor_formatter("")
@@ -95,7 +120,7 @@ def sensitivity_tables(folder: Path) -> tuple[str, str]:
         [
             printable(row["tensor"]).removeprefix("model.").removesuffix(".weight"),
             f"{row['bits']:.3g}",
-            f"{short(row['kl'])} [{short(row['kl_low'])}, {short(row['kl_high'])}]",
+            short(row["kl"]) + f" [{short(row['kl_low'])}, {short(row['kl_high'])}]" * (row["kl_low"] is not None),
             short(row["kl_measured"]),
         ]
         for row in found["tensors"][:SHOWN]

@@ -87,12 +87,14 @@ class Models:
 
     def for_sensitivity(self) -> tuple[Model, Model, ResolvedOptions]:
         """The model, its reference, and the options with which torch runs the reference."""
-        if self.reference is None or self.reference_options is None:
+        # The model never runs, so the reference does not take the dtype of a model in memory.
+        options = replace(self, objects=replace(self.objects, model=None)).reference_options
+        if self.reference is None or options is None:
             raise UserError("sensitivity compares a model with its original. Name that with reference=.")
         for model in (self.model, self.reference):
             if isinstance(model, ServedModel | MlxCheckpoint) or getattr(model, "is_function", False):
                 raise UserError(f"The weights of {model.label} cannot be read. Take a checkpoint or a GGUF file.")
-        dtype = self.reference_options.dtype or "float32"
+        dtype = options.dtype or "float32"
         return self.model, self.reference, ResolvedOptions(dtype=dtype, trust_remote_code=self.config.trust_remote_code)
 
     @property

@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from stages.models.pytorch.forward import evaluating, keeping_rope, logits_in, own_logits, set_until_exit
 from stages.tensors.weights import Matrix, expert_in
+from stages.util.libraries import without_autocast
 
 # Positions whose terms are added before squaring, in a sliding window. Attention makes neighbours' errors add up, which
 # single positions would miss. Longer runs miss less still, but are noisier.
@@ -44,6 +45,14 @@ def _same_view(view: Tensor, base: Tensor, values: Tensor) -> Tensor:
     return values.as_strided(view.shape, view.stride(), values.storage_offset() + offset)
 
 
+def _in_float32(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def widened(value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    with without_autocast(args[0].device.type):
+        return function(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+
+
 def _blocks(logits: Tensor) -> tuple[Tensor, ...]:
     """A few positions at a time, since a window's logits are as large as the largest weight."""
     return logits.split(16)
@@ -58,6 +67,7 @@ class _Products(TorchFunctionMode):
         for matrix in matrices:  # a tied weight has two
             self._by_address[matrix.reference.data_ptr()].append(matrix)
         self._addresses = sorted(self._by_address)
+        self._head = getattr(getattr(reference, "get_output_embeddings", lambda: None)(), "weight", None)
         # A layer's experts take turns with its two or three stacks of matrices.
         self._read_experts = lru_cache(3)(lambda matrix: matrix.read())
 
@@ -66,6 +76,8 @@ class _Products(TorchFunctionMode):
             return own_logits(self._reference, window[None, :-1]).squeeze(0)
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
+        if func is functional.scaled_dot_product_attention:  # whose gradient in half precision can be all rounding
+            return _in_float32(func, *args, **kwargs or {}).to(args[0].dtype)
         call, place = partial(func, **kwargs or {}), _WEIGHT_AT.get(func)
         if place is None or len(args) <= place:
             return call(*args)
@@ -83,6 +95,8 @@ class _Products(TorchFunctionMode):
             return _same_view(weight, matrix.reference[expert], self._read_experts(matrix)[expert])
 
         def product(values: Tensor, with_bias: bool = True) -> Tensor:
+            if func is functional.linear and matrix.reference is self._head:
+                return _in_float32(func, args[0], values, *args[2:] if with_bias else ())  # as `evaluate` takes logits
             if with_bias or func is functional.embedding:
                 return call(*args[:place], values, *args[place + 1 :])
             return args[place - 1] @ (values.mT if func is functional.linear else values)

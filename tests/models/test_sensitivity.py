@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import stages
 from stages import UserError
+from stages.reporting.sensitivity import TENSOR_COLUMNS, sensitivity_tables, write_sensitivity
 from stages.tensors import weights
 from stages.util.gguf_file import Gguf
 from tests.models.damage import DAMAGES, damaged
@@ -226,3 +227,53 @@ def test_the_huge_activations_of_a_first_token_do_not_inflate_an_estimate():
     text = {"path": ROOT / "tests/data/lighthouses.txt"}
     first = stages.sensitivity(model, name, text, reference=reference, seqlen=16, limit=4).iloc[0]
     assert 1 / 3 < first["kl"] / first["kl_measured"] < 3
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+@pytest.mark.filterwarnings("ignore:The reference ran in bfloat16")
+def test_the_rounding_of_saturated_attention_does_not_inflate_an_estimate():
+    name, text = "EleutherAI/pythia-70m", {"path": ROOT / "tests/data/lighthouses.txt"}
+    reference = AutoModelForCausalLM.from_pretrained(name).bfloat16()
+    model = copy.deepcopy(reference)
+    damaged(model.gpt_neox.layers[2].mlp.dense_4h_to_h)
+    half, full = (
+        stages.sensitivity(model.to(dtype), name, text, reference=reference.to(dtype), seqlen=64, limit=2).kl[0]
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    assert 1 / 5 < half / full < 5  # attention in bfloat16 makes it over 1,000
+
+
+@pytest.mark.filterwarnings("ignore:The reference ran in bfloat16")
+def test_large_logits_are_not_rounded_in_half_precision():
+    reference = tiny("phi", vocab_size=320, initializer_range=0.1).bfloat16()
+    reference.lm_head.bias.data.fill_(256)  # which changes no probability, but leaves bfloat16 steps of 2
+    model = copy.deepcopy(reference)
+    damaged(model.model.layers[0].mlp.fc1, bits=3)
+    found = sensitivity(model, reference)
+    expected = sensitivity(model.float(), reference.float())
+    assert found.attrs["kl_divergence"] == pytest.approx(expected.attrs["kl_divergence"], rel=0.1)
+    assert found.kl[0] == pytest.approx(expected.kl[0], rel=0.1)
+
+
+def test_a_model_in_half_precision_does_not_set_its_reference_s_dtype():
+    frame = sensitivity(damaged(load()).bfloat16())
+    assert frame.attrs["dtype"] == "float32"
+    assert list(frame) == list(pd.read_csv(frame.attrs["folder"] / "tensors.csv"))
+
+
+def test_a_model_that_was_left_out_is_named_in_the_refusal():
+    with pytest.raises(SystemExit, match="does not match the reference .* in that of openai-community/gpt2"):
+        run_here("sensitivity", "reference=llama", "dataset.path=corpus", "seqlen=32")
+
+
+def test_an_estimate_that_is_far_off_is_named_and_a_missing_interval_is_left_out(tmp_path):
+    def row(name, measured):
+        values = [name, 0, "mlp", 8, 4.0, 0.5, None, None, 0.1, measured]
+        return dict(zip(TENSOR_COLUMNS, values, strict=True))
+
+    tensors = [row("near", 0.4), row("large", 0.05), row("small", 2.0), row("unchecked", None)]
+    found = {"tensors": tensors, "experts": [], "dtype": "float32", "kl_divergence": 1.0, "tokens_scored": 3}
+    (note,) = write_sensitivity(found, tmp_path)["notes"]
+    assert "a factor of 3 for large and small." in note
+    assert "[, ]" not in sensitivity_tables(tmp_path)[0]
