@@ -76,9 +76,10 @@ class _Products(TorchFunctionMode):
             return own_logits(self._reference, window[None, :-1]).squeeze(0)
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
-        if func is functional.scaled_dot_product_attention:  # whose gradient in half precision can be all rounding
-            return _in_float32(func, *args, **kwargs or {}).to(args[0].dtype)
-        call, place = partial(func, **kwargs or {}), _WEIGHT_AT.get(func)
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:  # in half precision, rounding can swamp its gradient
+            return _in_float32(func, *args, **kwargs).to(args[0].dtype)
+        call, place = partial(func, **kwargs), _WEIGHT_AT.get(func)
         if place is None or len(args) <= place:
             return call(*args)
         weight = args[place]
@@ -95,8 +96,9 @@ class _Products(TorchFunctionMode):
             return _same_view(weight, matrix.reference[expert], self._read_experts(matrix)[expert])
 
         def product(values: Tensor, with_bias: bool = True) -> Tensor:
-            if func is functional.linear and matrix.reference is self._head:
-                return _in_float32(func, args[0], values, *args[2:] if with_bias else ())  # as `evaluate` takes logits
+            if func is functional.linear and matrix.reference is self._head:  # `evaluate` does not round logits either
+                bias = args[2] if len(args) > 2 else kwargs.get("bias")
+                return _in_float32(func, args[0], values, bias if with_bias else None)
             if with_bias or func is functional.embedding:
                 return call(*args[:place], values, *args[place + 1 :])
             return args[place - 1] @ (values.mT if func is functional.linear else values)
