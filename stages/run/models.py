@@ -68,9 +68,13 @@ class Models:
 
     @cached_property
     def reference_options(self) -> ResolvedOptions | None:
+        return self._resolve_reference(dtype_from=self.objects.model)
+
+    def _resolve_reference(self, dtype_from: Any) -> ResolvedOptions | None:
         """Each option is the model's, unless the reference has a key of its own for it and that key is set.
 
-        A reference always has the usual KV cache.
+        A reference always has the usual KV cache. Under `dtype=auto` it takes the dtype of `dtype_from`, a model in
+        memory, if there is one.
         """
         own = {name: value for name in OPTION_KEYS if (value := getattr(self.config, f"reference_{name}", None))}
         if self.reference is None:
@@ -79,7 +83,7 @@ class Models:
             return None
         asked = replace(self._asked, **own, kv_cache=RunOptions.kv_cache)
         if asked.dtype == "auto" and "dtype" not in own:
-            asked = replace(asked, dtype=_dtype_of(self.objects.model) or "auto")
+            asked = replace(asked, dtype=_dtype_of(dtype_from) or "auto")
         options = self.reference.resolve(asked, self._hardware, self.pins)
         fixed = _dtype_of(self.objects.reference) if self.reference.in_memory else options.dtype
         _check_dtype("reference_dtype", own.get("dtype"), "reference", fixed)
@@ -87,8 +91,7 @@ class Models:
 
     def for_sensitivity(self) -> tuple[Model, Model, ResolvedOptions]:
         """The model, its reference, and the options with which torch runs the reference."""
-        # The model never runs, so the reference does not take the dtype of a model in memory.
-        options = replace(self, objects=replace(self.objects, model=None)).reference_options
+        options = self._resolve_reference(dtype_from=None)  # the model never runs, so its dtype does not matter
         if self.reference is None or options is None:
             raise UserError("sensitivity compares a model with its original. Name that with reference=.")
         for model in (self.model, self.reference):

@@ -145,7 +145,7 @@ class BackendEncoder(FrozenEncoder):
             return np.array(encoding.ids, self.dtype)
         if len(data := text.encode()) > SHARD_BYTES:
             return super().encode(text)
-        ids, _ = self.with_fallback(lambda: self._encode_pieces(data, [0, len(data)], len(data)))
+        ids, _ = self.with_fallback(lambda: self._encode_pieces(data, np.array([0, len(data)]), len(data)))
         before, after = self.added_ids()
         return np.concatenate([before, ids, after], dtype=self.dtype, casting="unsafe")
 
@@ -160,17 +160,17 @@ class BackendEncoder(FrozenEncoder):
         byte_edges = [shard.start, *offsets[1:].tolist()]
         if shard.stop > offsets[-1]:  # the last document goes on in the next shard
             byte_edges.append(shard.stop)
-        ids, edges = self._encode_pieces(data, [edge - origin for edge in byte_edges], len(documents.values))
+        ids, edges = self._encode_pieces(data, np.array(byte_edges) - origin, len(documents.values))
         ids = ids.astype(self.dtype)
         specials = self._specials_in_text(ids, data)
         first_started = int(starts_inside_document)
         ids, ends = self._insert_added_ids(ids, edges[first_started:-1], edges[1 : len(offsets)], first_started)
         return {"ids": ids, "ends": ends, "specials": specials}
 
-    def _encode_pieces(self, data: bytes, edges: list[int], corpus_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    def _encode_pieces(self, data: bytes, edges: np.ndarray, corpus_bytes: int) -> tuple[np.ndarray, np.ndarray]:
         return self.engine.encode(
             data,
-            np.array(edges),
+            edges,
             use_fast=self.use_fast_engine,
             workers=self._workers,
             corpus_bytes=max(corpus_bytes, self.expected_bytes),
