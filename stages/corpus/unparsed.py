@@ -3,10 +3,13 @@
 import hashlib
 import io
 import json
+import os
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -24,14 +27,14 @@ _QUEUED_BLOCKS = 16  # with a queue, inflating, hashing and writing seldom wait 
 class UnparsedRows:
     """Rows of JSON Lines that are parsed on demand. It has the methods of a `Ragged` of text that a sampler uses."""
 
-    content: np.ndarray
+    path: Path
     offsets: np.ndarray
 
     @classmethod
     def open(cls, data: Path) -> "UnparsedRows | None":
         if not (data / FILES[0]).exists():
             return None
-        return cls(np.asarray(np.memmap(data / FILES[0], np.uint8, "r")), np.load(data / FILES[1]))
+        return cls(data / FILES[0], np.load(data / FILES[1]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -42,8 +45,12 @@ class UnparsedRows:
         return np.diff(self.offsets)
 
     def text(self, index: int) -> str:
+        start, stop = self.offsets[index : index + 2].tolist()
+        with self.path.open("rb", buffering=0) as file:  # a memory map would read far ahead of each row
+            file.seek(start)
+            line = file.read(stop - start)
         try:
-            text = json.loads(self.content[self.offsets[index] : self.offsets[index + 1]].tobytes().decode())["text"]
+            text = json.loads(line.decode())["text"]
             return text.encode().decode()  # which refuses half of a surrogate pair
         except (ValueError, AttributeError) as error:
             raise UserError(
@@ -68,7 +75,7 @@ def write_unparsed(path: Path, data: Path) -> str | None:
                 size = 0
                 break
             start_hashing(digest.update, block)
-            start_writing(file.write, block)
+            start_writing(_write_without_caching, file, block)
             ends.append(line_ends + size)
             size += len(block)
             bar.update(len(block))
@@ -77,6 +84,13 @@ def write_unparsed(path: Path, data: Path) -> str | None:
         return None
     np.save(data / FILES[1], np.concatenate(ends))
     return digest.hexdigest()
+
+
+def _write_without_caching(file: BinaryIO, block: bytes) -> None:
+    """Write the block, and drop earlier blocks from the page cache. Filling it is slow, and a draw reads few rows."""
+    file.write(block)
+    if sys.platform == "linux":
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _line_ends(block: bytes) -> np.ndarray | None:
