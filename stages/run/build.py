@@ -207,11 +207,12 @@ class Build:
                 run_in(Process.WITH_TORCH, _import_torch)
 
     def _start_the_tokenizer_s_worker(self, stage: str) -> None:
-        """Start the worker early, so that it imports transformers while the corpus is hashed."""
+        """Start the worker early, so that it does its imports while the corpus is hashed."""
         if STAGE_ORDER.index(stage) >= STAGE_ORDER.index("tokenize"):
             step = self.resolver.tokenizer_step(roles_of(stage, self.resolver.config.role)[-1])
-            if process_for(step.externals["source"].value) is Process.WITHOUT_TORCH and not self.runner.find(step, ()):
-                start_worker(Process.WITHOUT_TORCH)
+            source = step.externals["source"].value
+            if process_for(source) is Process.WITHOUT_TORCH and not self.runner.find(step, ()):
+                start_worker(Process.WITHOUT_TORCH, *source.imports)
 
     def _overlap_first_steps(self, step: Step) -> None:
         """Read the corpus while a worker process loads the tokenizer."""

@@ -39,6 +39,11 @@ class NamedTokenizer:
     def process(self) -> Process:
         return Process.WITH_TORCH if self.trust_remote_code else Process.WITHOUT_TORCH
 
+    @property
+    def imports(self) -> list[str]:
+        """The slow imports that `freeze` is likely to need. A recipe's tokenizer is built without transformers."""
+        return [] if self.slow_tokenizer or self.tokenizer_json else ["transformers.models.auto.tokenization_auto"]
+
     def freeze(self) -> Frozen:
         if self.slow_tokenizer or self.tokenizer_json:
             saved = SavedTokenizer(self.name, self.commit, self._options)

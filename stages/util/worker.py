@@ -39,7 +39,7 @@ sys.path = [sys.argv[1], *filter(None, sys.path)]
 import stages
 del sys.path[0]
 from stages.util.worker import serve
-serve(sys.argv[2] == "WITH_TORCH")
+serve(sys.argv[2] == "WITH_TORCH", sys.argv[3:])
 """
 
 
@@ -100,11 +100,11 @@ def run_in(process: Process, function: Callable[..., Any], *arguments: Any) -> A
     return _call_worker(Process.WITH_TORCH, function, arguments)
 
 
-def start_worker(process: Process) -> None:
-    """Start a worker ahead of its first call, unless one is idle."""
+def start_worker(process: Process, *modules: str) -> None:
+    """Start a worker that imports these modules ahead of its first call, unless one is idle."""
     with _lock:
         if not any(worker.is_idle and worker.process is process for worker in _workers):
-            _Worker(process)
+            _Worker(process, *modules)
 
 
 def _call_worker(process: Process, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -139,9 +139,9 @@ def _share_gpu() -> int | None:
 
 
 class _Worker:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, *modules: str) -> None:
         self.process, self.is_idle, self._variables = process, True, _variables_read_at_import()
-        words = [sys.executable, "-c", _START, str(PACKAGE.parent), process.name]
+        words = [sys.executable, "-c", _START, str(PACKAGE.parent), process.name, *modules]
         self._child: Any = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         _workers.append(self)
 
@@ -240,7 +240,7 @@ class _ToCaller(io.TextIOBase):
         return 2  # progress bars ask it for the terminal's width
 
 
-def serve(with_torch: bool) -> None:
+def serve(with_torch: bool, modules: list[str]) -> None:
     requests, caller = os.fdopen(os.dup(0), "rb"), _ToCaller(os.fdopen(os.dup(1), "wb"))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what C code prints must not enter the pipe
@@ -252,12 +252,12 @@ def serve(with_torch: bool) -> None:
         gc.set_threshold(200_000)  # most of its time goes on imports, which leave little garbage
         hidden = ["torch", "torchvision", "trio", *([] if find_spec("mistral_common") else ["PIL"])]
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
     threading.Thread(target=_read_calls, args=(requests, calls), daemon=True).start()
-    with suppress(Exception):  # a call that needs this reports the error
-        if not with_torch:
-            os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-            import_module("transformers.models.auto.tokenization_auto")
+    with suppress(Exception):  # a call that needs the module reports the error
+        for module in modules:
+            import_module(module)
     while True:
         call = calls.get()
         caller.is_terminal = call.is_terminal

@@ -154,6 +154,17 @@ def test_a_worker_follows_the_caller_s_folder_and_variables_but_not_its_precisio
     assert run_in(Process.WITHOUT_TORCH, os.getpid) != first
 
 
+def test_a_tokenizer_that_is_built_from_its_files_waits_for_no_import_of_transformers():
+    def has_transformers():
+        return run_in(Process.WITHOUT_TORCH, eval, "'transformers' in __import__('sys').modules")
+
+    worker.stop_workers()
+    stages.build("tokenize", model="llama", dataset={"path": "corpus"}, tokenizer_json=True)
+    assert not has_transformers()
+    stages.build("tokenize", model="llama", dataset={"path": "corpus"})
+    assert has_transformers()
+
+
 def test_a_worker_that_is_killed_gives_a_message_and_the_next_call_a_new_one():
     first = run_in(Process.WITHOUT_TORCH, os.getpid)
     with pytest.raises(stages.UserError, match="status -9.*out of memory"):
