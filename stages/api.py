@@ -111,12 +111,10 @@ def sensitivity(
     """
     import pandas as pd
 
-    from stages.reporting.sensitivity import TENSOR_COLUMNS
-
     request = _request_for_models("sensitivity", model, tokenizer, dataset, seqlen, reference, settings)
     (output,) = replace(request, force=force).make("sensitivity")
     found = read_json(output.folder / "sensitivity.json")
-    frame = pd.DataFrame(found.pop("tensors"), columns=TENSOR_COLUMNS).astype({"layer": "Int64", "kl_measured": float})
+    frame = pd.DataFrame(found.pop("tensors")).astype({"layer": "Int64", "kl_measured": float})
     frame.attrs = found | {"folder": output.folder}
     return frame
 

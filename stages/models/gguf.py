@@ -125,6 +125,8 @@ def _check_cache_fits_heads(file: Gguf, kv_cache: str) -> None:
 
 
 def load_unpacked(name: str, file: Gguf, job: Job) -> Loaded:
+    from unittest.mock import patch
+
     from transformers import AutoModelForCausalLM
 
     check_reads_gguf(_ADVICE)
@@ -135,7 +137,9 @@ def load_unpacked(name: str, file: Gguf, job: Job) -> Loaded:
             path = Path(folder, "joined.gguf")
             file.join(path)
         try:
-            loaded = load_pretrained(name, AutoModelForCausalLM, folder, {"gguf_file": str(path)}, job)
+            # transformers' switch for its progress bars does not hide this one.
+            with patch("transformers.modeling_gguf_pytorch_utils.tqdm", lambda tensors, **_: tensors):
+                loaded = load_pretrained(name, AutoModelForCausalLM, folder, {"gguf_file": str(path)}, job)
         except LoadError as error:
             cause = str(error).partition("\n")[0]
             raise LoadError(f"{cause}\nIts architecture is {file.architecture!r}. {_ADVICE}") from error

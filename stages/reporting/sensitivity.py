@@ -1,5 +1,6 @@
 """The files and the summary that say which tensors lose the quality."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,9 @@ from stages.reporting.charts.canvas import render
 from stages.reporting.columns import grouped
 from stages.reporting.formats import to_csv
 from stages.reporting.formatting import in_words, printable
-from stages.util.files import json_bytes, read_json
+from stages.util.files import read_json
 
 SHOWN = 10  # tensors, and layers, in the summary
-TENSOR_COLUMNS = [
-    "tensor",
-    "layer",
-    "kind",
-    "parameters",
-    "bits",
-    "kl",
-    "kl_low",
-    "kl_high",
-    "kl_per_byte",
-    "kl_measured",
-]
 FAR_OFF = 3  # the factor between an estimate and its measurement from which a note says so
 Rows = list[dict[str, Any]]
 
@@ -44,7 +33,7 @@ def write_sensitivity(found: dict[str, Any], out: Path) -> dict[str, Any]:
         (out / f"heat_map.{suffix}").write_bytes(content)
     counts = {name: value for name, value in found.items() if name not in tables}
     counts |= {"kl_sum": sum(row["kl"] or 0 for row in tensors), "notes": _notes(found)}
-    (out / "sensitivity.json").write_bytes(json_bytes(counts | tables))
+    (out / "sensitivity.json").write_text(json.dumps(counts | tables, indent=1))  # keys keep the columns' order
     return counts
 
 

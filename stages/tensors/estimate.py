@@ -34,7 +34,8 @@ RUN = 8
 MAX_KL = 10
 # Each kind of product, and the place of the weight among its arguments. Any bias is left out of a change.
 _WEIGHT_AT = {functional.linear: 1, functional.embedding: 1, torch.addmm: 2}
-_WEIGHT_AT |= dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), 1)
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_WEIGHT_AT |= dict.fromkeys(_MATMULS, 1)
 
 
 def _same_view(view: Tensor, base: Tensor, values: Tensor) -> Tensor:
@@ -51,6 +52,12 @@ def _in_float32(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> T
 
     with without_autocast(args[0].device.type):
         return function(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+
+
+def _eager_attention_product(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply queries by transposed keys in float32, or attention weights by values in the values' dtype."""
+    is_transposed = right.stride(-2) == 1
+    return _in_float32(torch.matmul, left, right) if is_transposed else left.to(right.dtype) @ right
 
 
 def _blocks(logits: Tensor) -> tuple[Tensor, ...]:
@@ -77,8 +84,11 @@ class _Products(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention:  # in half precision, rounding can swamp its gradient
+        # Attention scores are kept in float32, since rounding them to half precision can swamp their gradient.
+        if func is functional.scaled_dot_product_attention:
             return _in_float32(func, *args, **kwargs).to(args[0].dtype)
+        if func in _MATMULS and [one.ndim for one in args] == [4, 4]:  # batch, head and a matrix
+            return _eager_attention_product(*args)
         call, place = partial(func, **kwargs), _WEIGHT_AT.get(func)
         if place is None or len(args) <= place:
             return call(*args)

@@ -26,6 +26,7 @@ from stages.util.gguf_file import Gguf
 
 MIN_COSINE = 0.3  # a rotation leaves about 0, and pruning nine weights in ten leaves over 0.5
 MAX_SLOPE, MAX_RESCALED = 1.25, 0.05  # rounding and pruning enlarge no row or column by so much, in such a share
+MIN_LENGTH = 16  # of a row or column that is judged so; rounding alone can stretch a shorter one, such as a router's
 _BLOCK = 1 << 18  # values that are compared at once, which fit in the processor's cache
 _PLAIN_LAYERS = ("torch.nn.modules.", "transformers.models.", "transformers.pytorch_utils", "transformers_modules.")
 _NO_MEANING = "so a difference of weights means nothing. `lmstages evaluate` still measures the whole model."
@@ -204,7 +205,7 @@ def _checked_difference(matrix: Matrix) -> bool:
         raise UserError(
             f"{name} is unlike the reference's: it is rotated, as by QuaRot, or from another model, {_NO_MEANING}"
         )
-    for product, square in zip(products, squares, strict=True):
-        if square[product > MAX_SLOPE * square].sum() > MAX_RESCALED * square.sum():
+    for product, square, length in zip(products, squares, (values.shape[-1], values.shape[-2]), strict=True):
+        if length >= MIN_LENGTH and square[product > MAX_SLOPE * square].sum() > MAX_RESCALED * square.sum():
             raise UserError(f"{name} has rescaled rows or columns, as AWQ and SmoothQuant leave them, {_NO_MEANING}")
     return True

@@ -63,6 +63,14 @@ def test_every_protocol_scores_the_same_tokens_as_for_the_original(engine, proto
     assert_losses(evaluate("a.gguf", "llama", engine=engine, **settings), evaluate("llama", **settings).nll)
 
 
+def test_unpacking_a_file_shows_no_bar_of_transformers(capfd):
+    convert("llama", "a.gguf", "Q4_0")
+    capfd.readouterr()
+    run_here("evaluate", "a.gguf", "tokenizer=llama", "engine=transformers", "dataset.path=corpus", "seqlen=32")
+    said = capfd.readouterr().err
+    assert "Scoring a.gguf" in said and "de-quantizing" not in said
+
+
 def test_a_file_as_the_reference_says_what_it_will_take(engine, capsys):
     unpacked = convert("llama", "a.gguf", "Q4_0")
     result = evaluate("llama", reference="a.gguf", engine=engine)

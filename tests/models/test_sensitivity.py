@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import stages
 from stages import UserError
-from stages.reporting.sensitivity import TENSOR_COLUMNS, sensitivity_tables, write_sensitivity
+from stages.reporting.sensitivity import sensitivity_tables, write_sensitivity
 from stages.tensors import weights
 from stages.util.gguf_file import Gguf
 from tests.models.damage import DAMAGES, damaged
@@ -218,6 +218,15 @@ def test_heavy_damage_is_not_taken_for_a_rotation_or_a_rescaling(damage, options
     assert (sensitivity(damaged(load(), damage, **options), limit=1)["kl"] > 0).all()
 
 
+@pytest.mark.newest
+def test_a_rounded_gate_of_one_row_is_not_taken_for_a_rescaling():
+    sizes = {"intermediate_size": 32, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    counts = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts": 4, "num_experts_per_tok": 2}
+    reference = tiny("qwen2_moe", vocab_size=320, eos_token_id=0, **sizes, **counts)
+    found = sensitivity(damaged(copy.deepcopy(reference), bits=3), reference, limit=2)
+    assert by_name(found)["model.layers.0.mlp.shared_expert_gate.weight"] > 0
+
+
 @pytest.mark.slow
 @pytest.mark.newest
 def test_the_huge_activations_of_a_first_token_do_not_inflate_an_estimate():
@@ -231,10 +240,11 @@ def test_the_huge_activations_of_a_first_token_do_not_inflate_an_estimate():
 
 @pytest.mark.slow
 @pytest.mark.newest
-@pytest.mark.filterwarnings("ignore:The reference ran in bfloat16")
-def test_the_rounding_of_saturated_attention_does_not_inflate_an_estimate():
+@pytest.mark.filterwarnings("ignore:The reference ran in bfloat16", "ignore:The estimate is off")
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_rounding_of_saturated_attention_does_not_inflate_an_estimate(attention):
     name, text = "EleutherAI/pythia-70m", {"path": ROOT / "tests/data/lighthouses.txt"}
-    reference = AutoModelForCausalLM.from_pretrained(name).bfloat16()
+    reference = AutoModelForCausalLM.from_pretrained(name, attn_implementation=attention).bfloat16()
     model = copy.deepcopy(reference)
     damaged(model.gpt_neox.layers[2].mlp.dense_4h_to_h)
     half, full = (
@@ -242,6 +252,16 @@ def test_the_rounding_of_saturated_attention_does_not_inflate_an_estimate():
         for dtype in (torch.bfloat16, torch.float32)
     )
     assert 1 / 5 < half / full < 5  # attention in bfloat16 makes it over 1,000
+
+
+@pytest.mark.filterwarnings("ignore:The reference ran in bfloat16")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "opt"])
+def test_eager_attention_in_half_precision_gives_about_the_estimate_of_float32(family):
+    reference = tiny(family, vocab_size=320, eos_token_id=0).bfloat16()
+    reference.config._attn_implementation = "eager"
+    model = damaged(copy.deepcopy(reference), bits=3)
+    half = sensitivity(model, reference, limit=4).attrs["kl_sum"]
+    assert half == pytest.approx(sensitivity(model.float(), reference.float(), limit=4).attrs["kl_sum"], rel=0.1)
 
 
 @pytest.mark.filterwarnings("ignore:The reference ran in bfloat16")
@@ -269,8 +289,8 @@ def test_a_model_that_was_left_out_is_named_in_the_refusal():
 
 def test_an_estimate_that_is_far_off_is_named_and_a_missing_interval_is_left_out(tmp_path):
     def row(name, measured):
-        values = [name, 0, "mlp", 8, 4.0, 0.5, None, None, 0.1, measured]
-        return dict(zip(TENSOR_COLUMNS, values, strict=True))
+        estimate = {"kl": 0.5, "kl_low": None, "kl_high": None, "kl_measured": measured}
+        return {"tensor": name, "layer": 0, "kind": "mlp", "parameters": 8, "bits": 4.0} | estimate
 
     tensors = [row("near", 0.4), row("large", 0.05), row("small", 2.0), row("unchecked", None)]
     found = {"tensors": tensors, "experts": [], "dtype": "float32", "kl_divergence": 1.0, "tokens_scored": 3}
