@@ -103,10 +103,10 @@ def download(repository: str, name: str, commit: str) -> Path:
 
 def commit_of(repository: str, revision: str) -> str:
     """The commit that the revision points to now. Requests for a file have the higher rate limit, so one goes first."""
-    from huggingface_hub import model_info
-
     commit = file_commit(repository, "config.json", revision)
     if commit is None:
+        from huggingface_hub import model_info  # which imports the hub's whole API
+
         with as_hub_error():
             commit = str(with_retries(lambda: model_info(repository, revision=revision, timeout=model_timeout())).sha)
     return commit
