@@ -23,21 +23,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  #
 import stages
 from benchmarks.texts import write_jsonl
 from stages.run import build  # noqa: F401
+from stages.run.arguments import request_from
 from stages.run.graph import declarations
 from tests.projects import contents, ran, write_model
 
 
 def pipeline(root: Path, home: Path) -> None:
     """In a fork: make everything, then copy each step's folder to where it can be compared."""
-    os.environ["LMSTAGES_HOME"] = str(home)
+    os.environ.update(LMSTAGES_HOME=str(home), LMSTAGES_VERBOSE="1")  # the log then names each step
     os.dup2(os.open(root / "log", os.O_WRONLY), 2)
     settings = {"model": root / "model", "reference": root / "reference", "limit": 600}
     settings |= {"dataset": {"name": "files", "path": root / "corpus"}}
     stages.build("report", **settings)
     (home / "built").touch()
     for name in declarations():
-        stage, _, role = name.partition("@")
-        shutil.copytree(stages.build(stage, **settings, role=role or None), home / "outputs" / name)
+        (output,) = request_from(settings).make(name)  # `build` would refuse the keys of later stages
+        shutil.copytree(output.folder, home / "outputs" / name)
 
 
 def start(work, *arguments) -> multiprocessing.Process:
