@@ -44,6 +44,13 @@ class UnparsedRows:
         """The length of each line, which is an upper bound on the length of the line's text."""
         return np.diff(self.offsets)
 
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Let the system read these rows in the background, so that `text` does not wait for the disk on each."""
+        if sys.platform == "linux":
+            with self.path.open("rb") as file:
+                for start, stop in zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True):
+                    os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_WILLNEED)
+
     def text(self, index: int) -> str:
         start, stop = self.offsets[index : index + 2].tolist()
         with self.path.open("rb", buffering=0) as file:  # a memory map would read far ahead of each row

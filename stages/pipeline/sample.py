@@ -140,6 +140,8 @@ def _from_documents(settings: Settings, rows: Rows, rng: samplers.Rng) -> Sample
             (rows.in_order(train), settings.nsamples),
             (rows.in_order(validation), settings.validation_samples or 0),
         ]
+    elif rows.prefetch:
+        rows.prefetch(samplers.likely_documents(rows.max_tokens, settings.nsamples, settings.seqlen, rng))
     distinct = settings.sampler == "distinct_documents"
     options = {"distinct": distinct, "longer": not distinct and settings.sampler != "documents"}
     drawn = [

@@ -69,7 +69,9 @@ class LazyTokens(TokenSource):
                 bar.update()
                 return self.encode(self.texts.text(index))
 
-            yield Rows(encode, self._encoder.max_tokens(self.texts.lengths) + (self._facts.bos == "document"))
+            max_tokens = self._encoder.max_tokens(self.texts.lengths) + (self._facts.bos == "document")
+            prefetch = self.texts.prefetch if isinstance(self.texts, UnparsedRows) else None
+            yield Rows(encode, max_tokens, prefetch=prefetch)
 
 
 def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer]) -> TokenSource:

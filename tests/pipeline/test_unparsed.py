@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import random
 
 import numpy as np
 import pytest
 
 import stages
+from stages.windows.samplers import from_documents, likely_documents
 from tests.projects import prose, run_here
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
@@ -35,6 +37,19 @@ def test_the_ids_are_those_of_the_parsed_rows(shard, odd, sampler):
     assert np.load(quick / "input_ids.npy").tolist() == np.load(plain / "input_ids.npy").tolist()
     assert (stages.build("download", dataset="c4", role="train") / "data/rows.jsonl").exists() == (odd is None)
     run_here("cache", "verify")
+
+
+def test_the_guess_for_prefetching_has_most_rows_of_the_draw_and_leaves_the_generator_alone():
+    sizes, rng, read = np.random.default_rng(0).exponential(200, 5000).astype(int), random.Random(0), set()
+
+    def tokens_of(index):
+        read.add(index)
+        return np.zeros(sizes[index] // 4, np.int64)
+
+    guess = set(likely_documents(sizes, 200, 100, rng).tolist())
+    assert rng.getstate() == random.Random(0).getstate()
+    from_documents(len(sizes), tokens_of, sizes, 200, 100, rng)
+    assert len(guess & read) > 0.8 * len(guess | read)
 
 
 def test_a_broken_line_is_named_when_it_is_drawn(shard):
