@@ -143,8 +143,9 @@ class BackendEncoder(FrozenEncoder):
         if len(text) <= _SHORT:
             (encoding,) = encode_batch(self.engine.reference, [text], self._add_special_tokens)
             return np.array(encoding.ids, self.dtype)
-        if len(data := text.encode()) > SHARD_BYTES:
+        if len(text) > SHARD_BYTES:
             return super().encode(text)
+        data = text.encode()
         ids, _ = self.with_fallback(lambda: self._encode_pieces(data, np.array([0, len(data)]), len(data)))
         before, after = self.added_ids()
         return np.concatenate([before, ids, after], dtype=self.dtype, casting="unsafe")
