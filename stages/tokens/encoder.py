@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, TypeVar
@@ -111,16 +111,16 @@ class FrozenEncoder(Encoder):
         self._specials_as_text = specials_as_text
         self._workers = workers
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what was loaded from the backend. Another process loads its own."""
+        return {name: value for name, value in vars(self).items() if name not in ("engine", "rules")}
+
 
 class BackendEncoder(FrozenEncoder):
     """Runs a `tokenizers` backend, cutting long documents wherever that leaves their ids unchanged."""
 
-    @property
+    @cached_property
     def engine(self) -> TokenizerEngine:
-        """The engine for this backend.
-
-        The process caches it, and not the encoder, so that the encoder can be pickled.
-        """
         return engine_for(self._backend_json, self._specials_as_text)
 
     def shards(self, documents: Ragged) -> list[Shard]:

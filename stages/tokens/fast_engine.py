@@ -24,6 +24,8 @@ _FIRST_EXCERPTS = 32
 _BYTES_PER_EXCERPT = 1 << 20  # later on, which keeps the checks to a few per cent of the time
 _UNSEEN, _SAFE, _UNSAFE = 0, 1, 2
 _BLOCK = 1 << 18  # bytes scanned at once, to stay in the processor's cache
+_SHORT = 1 << 15  # bytes that are scanned sooner without NumPy, as most drawn documents are
+_PRINTABLE = bytes(range(32, 127))
 
 
 class Disagreement(Exception):
@@ -55,6 +57,8 @@ class FallbackFinder:
     def find(self, data: bytes) -> np.ndarray:
         """The sorted byte positions of the characters and added tokens that need the fallback."""
         token_positions = [match.start() for match in self._tokens.finditer(data)] if self._tokens else []
+        if len(data) <= _SHORT and all(map(self._is_known_safe, set(data.translate(None, _PRINTABLE).decode()))):
+            return np.array(token_positions, np.int64)
         found = [np.array(token_positions, np.int64)]
         array = np.frombuffer(data, np.uint8)
         start = 0
@@ -65,6 +69,9 @@ class FallbackFinder:
             found.append(start + self._characters(array[start:stop]))
             start = stop
         return np.sort(np.concatenate(found))
+
+    def _is_known_safe(self, character: str) -> bool:
+        return self._verdicts[ord(character)] == _SAFE
 
     def _characters(self, block: np.ndarray) -> np.ndarray:
         positions = np.flatnonzero(block - np.uint8(32) > 94)  # all but printable ASCII
@@ -87,19 +94,22 @@ class FastEngine:
 
     def encode(self, pieces: list[bytes], parallel: bool) -> list[np.ndarray]:
         """The ids of each piece, which must need no fallback. Excerpts of them are checked against `tokenizers`."""
-        ends = np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)))
-        size = int(ends[-1]) if pieces else 0
+        size = sum(map(len, pieces))
         self._excerpts_due += size / _BYTES_PER_EXCERPT
-        count = min(int(self._excerpts_due), -(-size // _EXCERPT))
-        self._excerpts_due -= count
+        if count := min(int(self._excerpts_due), -(-size // _EXCERPT)):
+            self._excerpts_due -= count
+            self._check_excerpts(pieces, count, parallel)
+        return self._encode(pieces, parallel)
+
+    def _check_excerpts(self, pieces: list[bytes], count: int, parallel: bool) -> None:
+        ends = np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)))
         excerpts = []
-        for position in (size * step // count for step in range(count)):
+        for position in (int(ends[-1]) * step // count for step in range(count)):
             index = int(np.searchsorted(ends, position, "right"))
             start = max(position - (int(ends[index]) - len(pieces[index])) - _EXCERPT // 2, 0)
             excerpts.append(pieces[index][start : start + _EXCERPT].decode(errors="ignore"))
         if (text := self.first_difference(excerpts, parallel)) is not None:
             raise Disagreement(f"gigatoken and tokenizers give different ids for {text[:60]!r}…")
-        return self._encode(pieces, parallel)
 
     def first_difference(self, texts: list[str], parallel: bool = False) -> str | None:
         for text, ids in zip(texts, self._encode([text.encode() for text in texts], parallel), strict=True):

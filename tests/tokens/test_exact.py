@@ -1,5 +1,6 @@
 """Every way of encoding gives the ids of one call to the tokenizer."""
 
+import pickle
 import random
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from stages.messages import DataWarning
-from stages.tokens import engine
+from stages.tokens import engine, fast_engine
+from stages.tokens.backend import Backend
 from stages.tokens.tokenizer import as_tokenizer
 from stages.util.ragged import Ragged
 from tests.tokens import toys
@@ -112,6 +114,27 @@ def test_a_tokenizer_without_a_backend_is_called():
     assert_exact(as_tokenizer(tokenizer).encoder(), tokenizer, documents(5, 5))
     assert as_tokenizer(tokenizer).encoder(add_special_tokens=False).encode("ab").tolist() == [100, 101]
     assert as_tokenizer(tokenizer).encoder().max_tokens(np.array([1]))[0] > 1 << 40
+
+
+@pytest.mark.parametrize("tokenizer", list(toys.TOYS), indirect=True)
+def test_short_and_long_texts_are_scanned_alike_for_the_fallback(tokenizer, monkeypatch):
+    backend = Backend(as_tokenizer(tokenizer).frozen.backend)
+    texts = [text.encode() for text in documents(7)] * 2  # the second time, every character has its verdict
+    found = []
+    for short in (1 << 20, -1):
+        monkeypatch.setattr(fast_engine, "_SHORT", short)
+        finder = fast_engine.FallbackFinder(backend, False, set())
+        found.append([finder.find(text).tolist() for text in texts])
+    assert found[0] == found[1] and any(found[0]) and not all(found[0])
+
+
+@pytest.mark.parametrize("tokenizer", list(toys.TOYS)[:1], indirect=True)
+def test_an_encoder_looks_its_engine_up_once_and_is_pickled_without_it(tokenizer):
+    """A lookup compares megabytes of JSON, and a draw encodes thousands of documents."""
+    encoder = as_tokenizer(tokenizer).encoder()
+    unused, ids, lookups = pickle.dumps(encoder), encoder.encode("a b").tolist(), engine.engine_for.cache_info()
+    assert encoder.encode("a b").tolist() == ids and engine.engine_for.cache_info() == lookups
+    assert pickle.dumps(encoder) == unused
 
 
 def test_no_documents_give_no_ids():

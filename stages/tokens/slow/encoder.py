@@ -96,9 +96,8 @@ def rules_of(backend_json: str) -> SlowRules:
 
 
 class SlowEncoder(FrozenEncoder):
-    @property
+    @cached_property
     def rules(self) -> SlowRules:
-        """Rules are cached by the process and not kept here, so that an encoder can be pickled."""
         return rules_of(self._backend_json)
 
     @property
