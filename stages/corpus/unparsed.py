@@ -1,13 +1,12 @@
 """A shard of JSON Lines that is stored as it is. A draw needs the count of its rows, and parses only a few thousand."""
 
 import hashlib
-import io
 import json
 import os
 import sys
+from array import array
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,8 +18,10 @@ from stages.messages import UserError, progress
 from stages.util.executor import in_background
 
 FILES = ("rows.jsonl", "offsets.npy")
-_STARTS = (b'{"text":"', b'{"text": "')
-_QUEUED_BLOCKS = 16  # with a queue, inflating, hashing and writing seldom wait for each other
+BLOCK_BYTES = 4 << 20
+_PLAIN_BREAKS = (b'}\n{"text":"', b'}\n{"text": "')  # the end of one line and the start of the next
+_OVERLAP = max(map(len, _PLAIN_BREAKS)) - 1
+_QUEUED_CALLS = 8  # with a queue, inflating seldom waits for hashing and writing
 
 
 @dataclass(frozen=True)
@@ -69,27 +70,24 @@ def write_unparsed(path: Path, data: Path) -> str | None:
     """Store the file and return the MD5 of its lines, if each of them opens with its text. Otherwise store nothing."""
     if filenames.kind(path.name)[0] != "json":
         return None
-    digest, ends, size = hashlib.md5(usedforsecurity=False), [np.zeros(1, np.int64)], 0
+    digest, lines = hashlib.md5(usedforsecurity=False), _LineFinder()
     with (
         (data / FILES[0]).open("wb") as file,
-        closing(opening.blocks(path)) as blocks,
-        in_background(_QUEUED_BLOCKS) as start_hashing,
-        in_background(_QUEUED_BLOCKS) as start_writing,
+        closing(opening.blocks(path, BLOCK_BYTES)) as blocks,
+        in_background(_QUEUED_CALLS) as start,
         progress("Reading", None, "B") as bar,
     ):
-        for block in opening.whole_lines(path, blocks):
-            if (line_ends := _line_ends(block)) is None:
-                size = 0
+        for block in blocks:
+            start(digest.update, block)
+            start(_write_without_caching, file, block)
+            lines.add(block)
+            if not lines.are_plain:
                 break
-            start_hashing(digest.update, block)
-            start_writing(_write_without_caching, file, block)
-            ends.append(line_ends + size)
-            size += len(block)
             bar.update(len(block))
-    if not size:
+    if (offsets := lines.offsets()) is None:
         (data / FILES[0]).unlink()
         return None
-    np.save(data / FILES[1], np.concatenate(ends))
+    np.save(data / FILES[1], offsets)
     return digest.hexdigest()
 
 
@@ -100,9 +98,33 @@ def _write_without_caching(file: BinaryIO, block: bytes) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _line_ends(block: bytes) -> np.ndarray | None:
-    """Where each line ends, or None if one of them may be blank, null or a part of a longer record."""
-    lines = io.BytesIO(block).readlines()
-    if all(map(bytes.startswith, lines, repeat(_STARTS))) and all(map(bytes.endswith, lines, repeat(b"}\n"))):
-        return np.fromiter(map(len, lines), np.int64).cumsum()
-    return None
+class _LineFinder:
+    """Finds where lines start, in blocks that may end anywhere, and checks the bytes around each line feed."""
+
+    def __init__(self) -> None:
+        self.are_plain = True  # whether no line so far may be blank, null, too long or a part of a longer record
+        self._starts = array("q")
+        self._size = 0
+        self._tail = b"}\n"  # the last bytes that were seen; at first, as if a line came before the file
+
+    def add(self, block: bytes) -> None:
+        self._find_starts(self._tail + block[:_OVERLAP], self._size - len(self._tail))  # breaks that span two blocks
+        self._find_starts(block, self._size)
+        self._tail = (self._tail + block[-_OVERLAP:])[-_OVERLAP:]
+        self._size += len(block)
+        if self._starts and self._size - self._starts[-1] > opening.MAX_ROW_BYTES + _OVERLAP:
+            self.are_plain = False
+
+    def offsets(self) -> np.ndarray | None:
+        """The start of each line and then the size of the file, or None unless all lines are plain."""
+        if not (self.are_plain and self._starts and self._tail.endswith(b"}\n") and self._tail.count(b"\n") == 1):
+            return None
+        offsets = np.append(self._starts, self._size)
+        return offsets if np.diff(offsets).max() <= opening.MAX_ROW_BYTES else None
+
+    def _find_starts(self, block: bytes, position: int) -> None:
+        """Look at each line feed that has enough bytes around it in this block, which starts at `position`."""
+        place, stop = 0, max(len(block) + 1 - _OVERLAP, 0)
+        while (place := block.find(b"\n", place + 1, stop)) > 0:
+            self.are_plain &= block.startswith(_PLAIN_BREAKS, place - 1)
+            self._starts.append(position + place + 1)

@@ -1,13 +1,17 @@
 """A draw from a shard that is stored unparsed equals one from its parsed rows."""
 
 import gzip
+import hashlib
+import io
 import json
 import random
+import re
 
 import numpy as np
 import pytest
 
 import stages
+from stages.corpus.unparsed import UnparsedRows, write_unparsed
 from stages.windows.samplers import from_documents, likely_documents
 from tests.projects import prose, run_here
 
@@ -20,7 +24,7 @@ LINES = [json.dumps({"text": text, "url": "u"}, ensure_ascii=bool(len(text) % 2)
 def shard(project, monkeypatch):
     (project / "c4").mkdir()
     monkeypatch.setenv("LMSTAGES_DATA", str(project))
-    monkeypatch.setattr("stages.corpus.readers.opening.BLOCK_BYTES", 500)
+    monkeypatch.setattr("stages.corpus.unparsed.BLOCK_BYTES", 500)
     path = project / "c4/c4-train.00000-of-01024.json.gz"
     return lambda lines: path.write_bytes(gzip.compress("".join(lines).encode()))
 
@@ -37,6 +41,30 @@ def test_the_ids_are_those_of_the_parsed_rows(shard, odd, sampler):
     assert np.load(quick / "input_ids.npy").tolist() == np.load(plain / "input_ids.npy").tolist()
     assert (stages.build("download", dataset="c4", role="train") / "data/rows.jsonl").exists() == (odd is None)
     run_here("cache", "verify")
+
+
+PLAIN = [b'{"text":""}\n', b'{"text": "a"}\n', b'{"text":"}\\n{", "url": "u"}\n', b'{"text":"%b"}\n' % (b"a" * 28)]
+ODD = [b"\n", b"}\n", b"{}\n", b'{"text":null}\n', b'{"text":"a"}', b'{"text":"a",\n', b' {"text":"a"}\n']
+ODD += [b'{"text":"a"}\r\n', b'\xef\xbb\xbf{"text":"a"}\n', b'{"text":"%b"}\n' % (b"a" * 29)]
+
+
+@pytest.mark.parametrize("block_bytes", [1, 2, 5, 10, 11, 12, 13, 31, 1000])
+def test_lines_are_found_and_checked_wherever_a_block_ends(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr("stages.corpus.unparsed.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("stages.corpus.readers.opening.MAX_ROW_BYTES", 40)
+    path = tmp_path / "shard.jsonl"
+    files = [[], PLAIN, *([line] for line in PLAIN + ODD)]
+    files += [[*PLAIN[:place], line, *PLAIN[place:]] for line in ODD for place in range(len(PLAIN) + 1)]
+    for content in map(b"".join, files):
+        path.write_bytes(content)
+        lines = io.BytesIO(content).readlines()
+        are_plain = [re.fullmatch(rb'{"text": ?".*}\n', line) and len(line) <= 40 for line in lines]
+        md5, rows = write_unparsed(path, tmp_path), UnparsedRows.open(tmp_path)
+        if lines and all(are_plain):
+            assert rows.lengths.tolist() == list(map(len, lines)) and rows.offsets[0] == 0
+            assert (md5, rows.path.read_bytes()) == (hashlib.md5(content).hexdigest(), content)
+        else:
+            assert (md5, rows) == (None, None), content
 
 
 def test_the_guess_for_prefetching_has_most_rows_of_the_draw_and_leaves_the_generator_alone():

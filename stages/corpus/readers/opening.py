@@ -26,11 +26,11 @@ _MARKS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", 
 _MARKS |= {b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ": "xz", b"BZh": "bz2"}
 
 
-def blocks(path: Path) -> Generator[bytes, None, None]:
+def blocks(path: Path, block_bytes: int | None = None) -> Generator[bytes, None, None]:
     compression, size = filenames.kind(path.name)[1], 0
     try:
         with _open(path, compression) as file:
-            while block := file.read(BLOCK_BYTES):
+            while block := file.read(block_bytes or BLOCK_BYTES):
                 size += len(block)
                 if compression:
                     check_unpacked(path, size)
