@@ -74,7 +74,8 @@ def no_worker():
     """What a worker process would run is run in this one, which has done the imports and has a test's patches."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(worker, "_call_worker", lambda _, function, values: function(*pickle.loads(pickle.dumps(values))))
-        patch.setattr("stages.run.build.start_worker", lambda *_: None)
+        for module in ("build", "request"):
+            patch.setattr(f"stages.run.{module}.prepare_worker", lambda *_: None)
         yield
 
 
@@ -88,7 +89,8 @@ def no_checkpoint_code():
 @pytest.fixture
 def real_worker(monkeypatch):
     monkeypatch.setattr(worker, "_call_worker", CALL_WORKER)
-    monkeypatch.setattr("stages.run.build.start_worker", worker.start_worker)
+    for module in ("build", "request"):
+        monkeypatch.setattr(f"stages.run.{module}.prepare_worker", worker.prepare_worker)
 
 
 @pytest.fixture

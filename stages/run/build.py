@@ -29,7 +29,7 @@ from stages.store.remote import Remote
 from stages.util.executor import in_background
 from stages.util.files import TemporaryFolder, digest_of
 from stages.util.keys import STAGE_ORDER
-from stages.util.worker import Process, process_for, run_in, start_worker
+from stages.util.worker import Process, prepare_worker, process_for, run_in
 
 LARGE_WEIGHTS = 1 << 28  # bytes; fewer are hashed in a moment
 STAGES_WITH_MODELS = ("reference", "sensitivity", "score", "evaluate", "report")
@@ -212,7 +212,7 @@ class Build:
             step = self.resolver.tokenizer_step(roles_of(stage, self.resolver.config.role)[-1])
             source = step.externals["source"].value
             if process_for(source) is Process.WITHOUT_TORCH and not self.runner.find(step, ()):
-                start_worker(Process.WITHOUT_TORCH, *source.imports)
+                prepare_worker(Process.WITHOUT_TORCH, source.do_imports)
 
     def _overlap_first_steps(self, step: Step) -> None:
         """Read the corpus while a worker process loads the tokenizer."""

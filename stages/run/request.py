@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,6 +20,7 @@ from stages.store.digests import Digests
 from stages.store.dvc_cache import Store
 from stages.store.home import Home
 from stages.util.files import TemporaryFolder, folder_until_exit
+from stages.util.worker import Process, prepare_worker
 
 if TYPE_CHECKING:
     from stages.run.build import Build
@@ -90,6 +92,7 @@ class Request:
 
         if self.force is True:
             forget_all(self._state)
+        self._start_the_first_worker(stage)
         name = ["make", stage, self.wants_files, self.ahead_of]
         outputs = [Output(**fields) for fields in self.ask(name, make_outputs, self._are_intact)]
         outputs = [self.finish(output, temporary) for output in outputs]
@@ -145,6 +148,12 @@ class Request:
     def _state(self) -> Path:
         return self.private_cache if self.private_cache else self.home.state
 
+    def _start_the_first_worker(self, stage: str) -> None:
+        """A new home has no tokenizer yet. Start the worker that loads one now, while this process imports Hydra."""
+        needs_tokenizer = self.objects.tokenizer is None and not stage.startswith(("download", "detokenize"))
+        if needs_tokenizer and not (self._state / "results").exists():
+            prepare_worker(Process.WITHOUT_TORCH, _import_for_any_tokenizer)
+
     def _memo(self, name: Any) -> Memo | None:
         objects = self.objects
         if objects.model is not None or objects.reference is not None:  # these can change without any file changing
@@ -162,3 +171,8 @@ class Request:
         are_cached = all(os.path.exists(output["record"]) for output in outputs)
         are_cached &= all(os.path.exists(one["evaluation"]["folder"]) for one in outputs if one["evaluation"])
         return are_cached and all(digests.matches(path, md5) for path, md5 in files)
+
+
+def _import_for_any_tokenizer() -> None:
+    import_module("stages.pipeline.tokenizer")
+    import_module("huggingface_hub.file_download")

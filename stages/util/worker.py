@@ -21,7 +21,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, BinaryIO, NamedTuple
 
@@ -39,7 +38,7 @@ sys.path = [sys.argv[1], *filter(None, sys.path)]
 import stages
 del sys.path[0]
 from stages.util.worker import serve
-serve(sys.argv[2] == "WITH_TORCH", sys.argv[3:])
+serve(sys.argv[2] == "WITH_TORCH")
 """
 
 
@@ -57,6 +56,10 @@ class _Call(NamedTuple):
     environment: dict[str, str]
     is_terminal: bool
     gpu: int | None  # the caller's current CUDA device
+
+
+class _Preparation(NamedTuple):
+    work: bytes  # a pickled function that only imports; the worker sends no outcome for it
 
 
 _is_clean = False
@@ -100,11 +103,17 @@ def run_in(process: Process, function: Callable[..., Any], *arguments: Any) -> A
     return _call_worker(Process.WITH_TORCH, function, arguments)
 
 
-def start_worker(process: Process, *modules: str) -> None:
-    """Start a worker that imports these modules ahead of its first call, unless one is idle."""
+def prepare_worker(process: Process, do_imports: Callable[[], object]) -> None:
+    """Let a worker do its imports ahead of its first call. This does not wait for the worker."""
     with _lock:
-        if not any(worker.is_idle and worker.process is process for worker in _workers):
-            _Worker(process, *modules)
+        _idle_worker(process).send(_Preparation(pickle.dumps(do_imports)))
+
+
+def _idle_worker(process: Process) -> "_Worker":
+    """An idle worker, which is started if there is none. The caller holds `_lock`."""
+    for stale in [worker for worker in _workers if worker.is_idle and not worker.is_usable]:
+        stale.stop()
+    return next((one for one in _workers if one.is_idle and one.process is process), None) or _Worker(process)
 
 
 def _call_worker(process: Process, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -114,9 +123,7 @@ def _call_worker(process: Process, function: Callable[..., Any], arguments: tupl
     gpu = _share_gpu() if process is Process.WITH_TORCH else None
     call = _Call(pickle.dumps((function, arguments)), os.getcwd(), dict(os.environ), sys.stderr.isatty(), gpu)
     with _lock:
-        for stale in [worker for worker in _workers if worker.is_idle and not worker.is_usable]:
-            stale.stop()
-        worker = next((one for one in _workers if one.is_idle and one.process is process), None) or _Worker(process)
+        worker = _idle_worker(process)
         worker.is_idle = False
     try:
         outcome = worker.call(call)
@@ -139,9 +146,9 @@ def _share_gpu() -> int | None:
 
 
 class _Worker:
-    def __init__(self, process: Process, *modules: str) -> None:
+    def __init__(self, process: Process) -> None:
         self.process, self.is_idle, self._variables = process, True, _variables_read_at_import()
-        words = [sys.executable, "-c", _START, str(PACKAGE.parent), process.name, *modules]
+        words = [sys.executable, "-c", _START, str(PACKAGE.parent), process.name]
         self._child: Any = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         _workers.append(self)
 
@@ -149,11 +156,14 @@ class _Worker:
     def is_usable(self) -> bool:
         return self._child.poll() is None and self._variables == _variables_read_at_import()
 
+    def send(self, message: _Call | _Preparation) -> None:
+        with suppress(BrokenPipeError):  # the worker has died, which the first read reports
+            pickle.dump(message, self._child.stdin)
+            self._child.stdin.flush()
+
     def call(self, call: _Call) -> Any:
         """The function's result, or the exception that it raised."""
-        with suppress(BrokenPipeError):  # the worker has died, which the first read reports
-            pickle.dump(call, self._child.stdin)
-            self._child.stdin.flush()
+        self.send(call)
         while True:
             try:
                 kind, content = pickle.load(self._child.stdout)
@@ -240,7 +250,7 @@ class _ToCaller(io.TextIOBase):
         return 2  # progress bars ask it for the terminal's width
 
 
-def serve(with_torch: bool, modules: list[str]) -> None:
+def serve(with_torch: bool) -> None:
     requests, caller = os.fdopen(os.dup(0), "rb"), _ToCaller(os.fdopen(os.dup(1), "wb"))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what C code prints must not enter the pipe
@@ -253,13 +263,15 @@ def serve(with_torch: bool, modules: list[str]) -> None:
         hidden = ["torch", "torchvision", "trio", *([] if find_spec("mistral_common") else ["PIL"])]
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's idle threads would spin on the caller's cores
+    calls: queue.SimpleQueue[_Call | _Preparation] = queue.SimpleQueue()
     threading.Thread(target=_read_calls, args=(requests, calls), daemon=True).start()
-    with suppress(Exception):  # a call that needs the module reports the error
-        for module in modules:
-            import_module(module)
     while True:
         call = calls.get()
+        if isinstance(call, _Preparation):
+            with suppress(Exception):  # a call that needs the module reports the error
+                pickle.loads(call.work)()
+            continue
         caller.is_terminal = call.is_terminal
         outcome = _outcome_of(call, with_torch)
         if with_torch:
@@ -268,7 +280,7 @@ def serve(with_torch: bool, modules: list[str]) -> None:
         caller.send("last outcome" if has_checkpoint_code() else "outcome", outcome)
 
 
-def _read_calls(requests: BinaryIO, calls: "queue.SimpleQueue[_Call]") -> None:
+def _read_calls(requests: BinaryIO, calls: "queue.SimpleQueue[_Call | _Preparation]") -> None:
     """Queue the caller's calls. Exit as soon as the caller has gone, since the caller's cache lock has gone too."""
     try:
         while True:

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,7 @@ from transformers.models.llama import modeling_llama
 import stages
 from stages.messages import DataWarning, say, warn
 from stages.util import worker
+from stages.util.libraries import import_auto_tokenizer
 from stages.util.worker import Process, run_in
 from tests.models.plain import evaluate, own_nll
 from tests.projects import edit_json, environment, ran
@@ -163,6 +166,36 @@ def test_a_tokenizer_that_is_built_from_its_files_waits_for_no_import_of_transfo
     assert not has_transformers()
     stages.build("tokenize", model="llama", dataset={"path": "corpus"})
     assert has_transformers()
+
+
+def test_the_worker_of_a_new_home_starts_before_the_config_is_composed_and_then_loads_the_tokenizer(monkeypatch):
+    monkeypatch.setenv("LMSTAGES_HOME", "new")
+    worker.stop_workers()
+    stages.build("download", dataset={"path": "corpus"}, role="train")
+    assert worker._workers == []
+    monkeypatch.setenv("LMSTAGES_HOME", "newer")
+    with pytest.raises(stages.UserError, match="no dataset named"):
+        stages.build("tokenize", model="llama", dataset="nothing")
+    (first,) = worker._workers
+    stages.build("tokenize", model="llama", dataset={"path": "corpus"})
+    assert worker._workers == [first]
+
+
+def test_imports_that_fail_ahead_of_a_call_leave_the_worker_usable():
+    first = run_in(Process.WITHOUT_TORCH, os.getpid)
+    worker.prepare_worker(Process.WITHOUT_TORCH, partial(import_module, "no_such_module"))
+    assert run_in(Process.WITHOUT_TORCH, os.getpid) == first
+
+
+def test_the_quick_import_leaves_transformers_as_the_plain_import_does():
+    def state_after(function, *arguments):
+        worker.stop_workers()
+        run_in(Process.WITHOUT_TORCH, function, *arguments)
+        names = "sorted(dir(top)), sorted(dir(top.models)), top.utils.import_utils.create_import_structure_from_path"
+        return run_in(Process.WITHOUT_TORCH, eval, f"(lambda top: ({names}.__name__))(__import__('transformers'))")
+
+    pytest.importorskip("transformers", "5", reason="only transformers 5 is imported in another way")
+    assert state_after(import_auto_tokenizer) == state_after(exec, "import transformers.models.auto.tokenization_auto")
 
 
 def test_a_worker_that_is_killed_gives_a_message_and_the_next_call_a_new_one():
