@@ -63,7 +63,7 @@ class Build:
             self.pins.remote = Remote(home, self.stores[-1])
         self._temporary = TemporaryFolder()
         self.runner = Runner(self.stores, Store.private(self._temporary.path), self.pins.remote, config, quiet)
-        self.resolver = Resolver(conf, overrides, objects, self.pins, self.runner)
+        self.resolver = Resolver(conf, overrides, config, objects, self.pins, self.runner)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -49,10 +49,12 @@ from stages.windows.samplers import check_size
 class Resolver:
     """Steps are resolved on demand, so that evaluating never looks at the train split, nor sampling at weights."""
 
-    def __init__(self, conf: Conf, overrides: Overrides, objects: Objects, pins: Pins, runner: Runner) -> None:
+    def __init__(
+        self, conf: Conf, overrides: Overrides, config: Config, objects: Objects, pins: Pins, runner: Runner
+    ) -> None:
         """`runner` is for the few decisions that depend on what the tokenizer does, or on the kind of the rows."""
         self.conf, self.overrides, self.objects, self.pins, self._runner = conf, overrides, objects, pins, runner
-        self.config = compose(conf, overrides)
+        self.config = config
         self.warnings: list[str] = []  # these qualify a result, and are kept with it
         self.hints: list[str] = []  # these are only for the one who asked
         self.models = Models(self.config, objects, pins, "model" in overrides, self.warnings)
@@ -354,7 +356,8 @@ class Resolver:
         return self.config.eval_dataset.source == "mixture" and self.config.eval_dataset.eval_split is not None
 
     def _of_source(self, overrides: Overrides) -> "Resolver":
-        source = Resolver(self.conf, combine(self.conf, {}, overrides), self.objects, self.pins, self._runner)
+        overrides = combine(self.conf, {}, overrides)
+        source = Resolver(self.conf, overrides, compose(self.conf, overrides), self.objects, self.pins, self._runner)
         source.warnings = source.models.warnings = self.warnings
         return source
 
