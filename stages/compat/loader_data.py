@@ -1,6 +1,9 @@
 """The text, tokens and draws that the drop-in loaders take from the pipeline."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,7 +57,7 @@ def draw_samples(
     request = request_for_role(dataset, tokenizer, "train", _ORIGINALS | {"seqlen": seqlen, "nsamples": 1} | settings)
     (output,) = replace(request, quiet=("chunk@train",)).make("chunk")
     drawing = sample.Settings(**_settings_of(request, "sample") | varying)
-    ids, counts = sample.draw(drawing, output.folder, lambda: _tokenizer_of(request, "sample"), rng)
+    ids, counts = sample.draw(drawing, output.folder, *_readers_of(request, "sample"), rng)
     for message in sample.shortfall(counts, drawing.nsamples):
         warn(message)
     return ids, counts
@@ -67,7 +70,7 @@ def evaluation_ids(dataset: Any, tokenizer: Any, seqlen: int, rng: Any = None, *
     )
     (output,) = request.make("tokenize")
     chunking = chunk.EvalSettings(**_settings_of(request, "chunk@eval"))
-    ids = chunk.evaluation_ids(chunking, open_tokens(output.folder, lambda: _tokenizer_of(request, "chunk@eval")), rng)
+    ids = chunk.evaluation_ids(chunking, open_tokens(output.folder, *_readers_of(request, "chunk@eval")), rng)
     return np.array(ids.values[: ids.offsets[-1]], np.int64)
 
 
@@ -81,9 +84,13 @@ def _settings_of(request: Request, name: str) -> dict[str, Any]:
     return request.ask(["settings", name], resolve)
 
 
-def _tokenizer_of(request: Request, name: str) -> Tokenizer:
-    """The tokenizer that the step of this name is given."""
-    build = request.build()
-    with build.running():
-        *_, source = (source for source in build.resolver.step(name).inputs if source.name == "tokenizer")
-        return build.runner.open_input(source)
+def _readers_of(request: Request, name: str) -> tuple[Callable[[], Tokenizer], Callable[[Path], Path]]:
+    """What the step of this name reads deferred tokens with: functions that give its tokenizer and unpack a shard."""
+    build = cache(request.build)
+
+    def tokenizer() -> Tokenizer:
+        with build().running():
+            *_, source = (source for source in build().resolver.step(name).inputs if source.name == "tokenizer")
+            return build().runner.open_input(source)
+
+    return tokenizer, lambda shard: build().stores[-1].unpacked.of(shard)

@@ -63,13 +63,13 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
     }
 
 
-def write_lines(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[str, Any] | None:
+def write_lines(key: dict[str, Any], local: dict[str, Any], out: Path, unpacked: Path) -> dict[str, Any] | None:
     """Store a published shard unparsed, if it is one file of plain JSON Lines, and count its rows."""
     paths = [Path(path) for path in local["paths"]]
     if len(paths or key["files"]) != 1 or "hold_out" in key or not (paths or "repo" in key["origin"]):
         return None
     out.mkdir(parents=True, exist_ok=True)
-    md5 = write_unparsed((paths or _fetch(key, local["copy"], out))[0], out)
+    md5 = write_unparsed((paths or _fetch(key, local["copy"], out))[0], out, unpacked)
     if (rows := UnparsedRows.open(out)) is None:
         return None
     caveat = _why_not_canonical(key, rows)

@@ -5,8 +5,10 @@ import json
 import os
 import sys
 from array import array
-from contextlib import closing
+from collections.abc import Callable, Generator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,25 +19,24 @@ from stages.corpus.readers import opening
 from stages.messages import UserError, progress
 from stages.util.executor import in_background
 
-FILES = ("rows.jsonl", "offsets.npy")
 BLOCK_BYTES = 4 << 20
+_ROWS, _OFFSETS = "rows.jsonl", "offsets.npy"
 _PLAIN_BREAKS = (b'}\n{"text":"', b'}\n{"text": "')  # the end of one line and the start of the next
 _OVERLAP = max(map(len, _PLAIN_BREAKS)) - 1
-_QUEUED_CALLS = 8  # with a queue, inflating seldom waits for hashing and writing
+_QUEUED_CALLS = 24  # with a queue, inflating seldom waits for the other thread
 
 
 @dataclass(frozen=True)
 class UnparsedRows:
     """Rows of JSON Lines that are parsed on demand. It has the methods of a `Ragged` of text that a sampler uses."""
 
-    path: Path
+    path: Path  # `text` needs the unpacked copy of a compressed file here
     offsets: np.ndarray
 
     @classmethod
     def open(cls, data: Path) -> "UnparsedRows | None":
-        if not (data / FILES[0]).exists():
-            return None
-        return cls(data / FILES[0], np.load(data / FILES[1]))
+        path = next(data.glob(f"{_ROWS}*"), None)
+        return cls(path, np.load(data / _OFFSETS)) if path else None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -66,29 +67,46 @@ class UnparsedRows:
             ) from None
 
 
-def write_unparsed(path: Path, data: Path) -> str | None:
-    """Store the file and return the MD5 of its lines, if each of them opens with its text. Otherwise store nothing."""
-    if filenames.kind(path.name)[0] != "json":
+def write_unparsed(path: Path, data: Path, unpacked: Path) -> str | None:
+    """Store the file and return its MD5, if each of its lines opens with its text. Otherwise store nothing.
+
+    If the file is compressed, its lines are written to `unpacked` too.
+    """
+    file_format, compression = filenames.kind(path.name)
+    if file_format != "json":
         return None
+    stored = data / (f"{_ROWS}.{compression}" if compression else _ROWS)
     digest, lines = hashlib.md5(usedforsecurity=False), _LineFinder()
     with (
-        (data / FILES[0]).open("wb") as file,
+        unpacked.open("wb") if compression else nullcontext() as unpacked_file,
+        closing(_copy_in_steps(path, stored, digest.update)) as copying,
         closing(opening.blocks(path, BLOCK_BYTES)) as blocks,
         in_background(_QUEUED_CALLS) as start,
         progress("Reading", None, "B") as bar,
     ):
-        for block in blocks:
-            start(digest.update, block)
-            start(_write_without_caching, file, block)
-            lines.add(block)
-            if not lines.are_plain:
-                break
+        for block in takewhile(lambda _: lines.are_plain, blocks):
+            start(lines.add, block)
+            if unpacked_file:
+                start(_write_without_caching, unpacked_file, block)
+            start(next, copying, None)  # on two cores, a thread of its own would slow the inflating
             bar.update(len(block))
+        if lines.are_plain:
+            start(list, copying)
     if (offsets := lines.offsets()) is None:
-        (data / FILES[0]).unlink()
+        stored.unlink(missing_ok=True)
+        unpacked.unlink(missing_ok=True)
         return None
-    np.save(data / FILES[1], offsets)
+    np.save(data / _OFFSETS, offsets)
     return digest.hexdigest()
+
+
+def _copy_in_steps(source: Path, target: Path, add_to_hash: Callable[[bytes], None]) -> Generator[None, None, None]:
+    """Each step copies half a block, which is about what a block of text compresses to."""
+    with source.open("rb") as original, target.open("wb") as file:
+        while block := original.read(BLOCK_BYTES // 2):
+            add_to_hash(block)
+            _write_without_caching(file, block)
+            yield
 
 
 def _write_without_caching(file: BinaryIO, block: bytes) -> None:

@@ -150,7 +150,7 @@ def _copy_with(edit: specials.Edit, source: Path, data: Path, runtime: Runtime) 
 
 def _plan_evaluation(settings: EvalSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     source, data, tokenizer = inputs.tokenize / "data", out / "data", inputs.tokenizer
-    selected = evaluation_ids(settings, open_tokens(inputs.tokenize, lambda: tokenizer))
+    selected = evaluation_ids(settings, open_tokens(inputs.tokenize, lambda: tokenizer, runtime.unpacked.of))
     if settings.eval_draws and Spans.open(source):
         raise UserError("dataset.eval_draws takes random spans, which have no domains or replies. Use budget instead.")
     if settings.eval_draws:

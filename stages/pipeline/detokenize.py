@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stages.corpus.documents import Layout, row_starts, write_documents
-from stages.corpus.unparsed import FILES, UnparsedRows
+from stages.corpus.unparsed import UnparsedRows
 from stages.messages import UserError
 from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts
 from stages.tokens.chat import ChatTemplate
@@ -52,7 +52,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     facts, rows = TextFacts.load(inputs.download), inputs.download / "data"
     if unparsed := UnparsedRows.open(rows):
         runtime.link_all(rows, out / "data")
-        text = digest_of(runtime.md5(rows / FILES[0]))[:12]
+        text = digest_of(runtime.md5(unparsed.path))[:12]
         return facts.save(out) | replace(Provenance.load(inputs.download), text=text, documents=len(unparsed)).save(out)
     row_count = len(Ragged.open(rows))
     layout = Layout(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stages.corpus.download import write_lines, write_rows
 from stages.corpus.sources import Located
-from stages.corpus.unparsed import FILES
+from stages.corpus.unparsed import UnparsedRows
 from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts
 
 LIBRARIES = ("pyarrow",)
@@ -30,10 +30,12 @@ class Inputs:
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    source = (inputs.rows.key, inputs.rows.local, out / "data")
-    counts = (write_lines(*source) if settings.may_stay_unparsed else None) or write_rows(*source)
-    if md5 := counts.pop("md5", None):
-        runtime.remember_md5(out / "data" / FILES[0], md5)
+    source, unpacked = (inputs.rows.key, inputs.rows.local, out / "data"), out / "unpacked"
+    counts = (write_lines(*source, unpacked) if settings.may_stay_unparsed else None) or write_rows(*source)
+    if rows := UnparsedRows.open(out / "data"):
+        runtime.remember_md5(rows.path, md5 := counts.pop("md5"))
+        if unpacked.exists():
+            runtime.unpacked.add(unpacked, md5)
     TextFacts(counts["chat"], counts["ids"], counts["masked"], counts.get("choices", False)).save(out)
     known = (counts[name] for name in ("canonical", "notes", "empty_rows", "null_rows", "chat"))
     replace(Provenance(*known), shots=counts.get("shots")).save(out)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
+from stages.store.unpacked import UnpackedCopies
 from stages.util.executor import Executor
 from stages.util.files import digest_of, json_bytes, read_json
 
@@ -14,7 +15,7 @@ Counts = dict[str, Any]  # what a manifest says that its stage handled
 
 # Marks a field of a stage's settings that only follows from others, so that a definition need not repeat it.
 DERIVED = {"derived": True}
-DOCUMENT_FILES = ("values.npy", "offsets.npy", "rows.jsonl")
+DOCUMENT_FILES = ("values.npy", "offsets.npy", "rows.jsonl*")
 
 
 @dataclass(frozen=True)
@@ -116,10 +117,11 @@ class Runtime:
     link: Callable[[Path, Path], None]  # a hard link where possible, and otherwise a copy
     md5: Callable[[Path], str]  # of a finished file; the cache reuses it
     remember_md5: Callable[[Path, str], None]  # of a file that was hashed as it was written
+    unpacked: UnpackedCopies
     title: str = ""  # for the progress bar
 
     def link_all(self, source: Path, target: Path) -> None:
         """Put an input's documents into the output unchanged. The cache then stores them once."""
-        for name in DOCUMENT_FILES:
-            if (source / name).exists():
-                self.link(source / name, target / name)
+        for pattern in DOCUMENT_FILES:
+            for path in source.glob(pattern):
+                self.link(path, target / path.name)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stages.messages import UserError, in_units
 from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TokenFacts
-from stages.pipeline.token_source import LazyTokens, open_tokens
+from stages.pipeline.token_source import LazyTokens, TokenSource, open_tokens
 from stages.tokens import given_ids
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.libraries import available_memory
@@ -19,7 +19,7 @@ from stages.windows import samplers
 from stages.windows.grams import degeneracy
 from stages.windows.plan import NO_PREFIX, Plan
 from stages.windows.rows import DOCUMENT_SAMPLERS, ROW_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS, Rows
-from stages.windows.samplers import Samples, from_characters, interleave, unpadded, with_first_token
+from stages.windows.samplers import Rng, Samples, from_characters, interleave, unpadded, with_first_token
 from stages.windows.torch_file import write_torch_file
 
 LIBRARIES = ("tokenizers",)
@@ -55,18 +55,19 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     if needed > available_memory():
         raise too_large
     try:
-        return _write_samples(settings, inputs, out)
+        return _write_samples(settings, inputs, out, runtime)
     except MemoryError:
         raise too_large from None
 
 
-def _write_samples(settings: Settings, inputs: Inputs, out: Path) -> Counts:
+def _write_samples(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     if inputs.sources:
         ids = interleave([np.load(source / "input_ids.npy") for source in inputs.sources], settings.seed)
         provenance = Provenance.combined([Provenance.load(source) for source in inputs.sources])
         counts: Counts = {"sources": settings.sources, "skipped": provenance.skipped}
     else:
-        ids, counts = draw(settings, inputs.chunk, lambda: inputs.tokenizer, random.Random(settings.seed))
+        rng = random.Random(settings.seed)
+        ids, counts = draw(settings, inputs.chunk, lambda: inputs.tokenizer, runtime.unpacked.of, rng)
         provenance = Provenance.load(inputs.chunk)
         notes = provenance.notes + shortfall(counts, settings.nsamples)
         provenance = replace(provenance, skipped=counts["skipped"], notes=notes)
@@ -89,14 +90,19 @@ def _write_samples(settings: Settings, inputs: Inputs, out: Path) -> Counts:
     return provenance.save(out) | counts | {"definition": settings.definition | measured}
 
 
-def draw(settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], rng: samplers.Rng) -> Samples:
+def draw(
+    settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], unpack: Callable[[Path], Path], rng: Rng
+) -> Samples:
     """The samples of a chunk folder, then any for validation. The drop-in loaders call this with their own `rng`."""
-    facts, (ids, counts) = TokenFacts.load(chunk), _draw(settings, chunk, tokenizer, rng)
+    facts = TokenFacts.load(chunk)
+    ids, counts = _draw(settings, chunk, open_tokens(chunk, tokenizer, unpack), tokenizer, rng)
     return with_first_token(ids, facts.bos_id) if facts.bos == "window" and facts.bos_id is not None else ids, counts
 
 
-def _draw(settings: Settings, chunk: Path, tokenizer: Callable[[], Tokenizer], rng: samplers.Rng) -> Samples:
-    tokens, nsamples, seqlen = open_tokens(chunk, tokenizer), settings.nsamples, settings.seqlen
+def _draw(
+    settings: Settings, chunk: Path, tokens: TokenSource, tokenizer: Callable[[], Tokenizer], rng: Rng
+) -> Samples:
+    nsamples, seqlen = settings.nsamples, settings.seqlen
     if settings.sampler == "characters":
         if not isinstance(tokens, LazyTokens) or not isinstance(tokens.texts, Ragged):
             raise UserError("dataset.sampler=characters draws from text, but these rows are ids.")
@@ -131,7 +137,7 @@ def shortfall(counts: Counts, nsamples: int) -> list[str]:
     return [f"The sampler found only {nsamples - counts['missing']} usable rows or draws for nsamples={nsamples}."]
 
 
-def _from_documents(settings: Settings, rows: Rows, rng: samplers.Rng) -> Samples:
+def _from_documents(settings: Settings, rows: Rows, rng: Rng) -> Samples:
     parts = [(rows, settings.nsamples)]
     if settings.sampler in SPLIT_SAMPLERS:
         rows = rows.shuffled(settings.seed) if settings.sampler == "split_shuffled_documents" else rows

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -74,9 +75,11 @@ class LazyTokens(TokenSource):
             yield Rows(encode, max_tokens, prefetch=prefetch)
 
 
-def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer]) -> TokenSource:
-    """The tokens of a tokenize or chunk folder. `tokenizer` is called only if they are deferred."""
+def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer], unpack: Callable[[Path], Path]) -> TokenSource:
+    """The tokens of a tokenize or chunk folder. `tokenizer` and `unpack` are called only if the tokens are deferred."""
     facts, data = TokenFacts.load(folder), folder / "data"
     if facts.encoder is None:
         return EagerTokens(Ragged.open(data))
-    return LazyTokens(UnparsedRows.open(data) or Ragged.open(data), tokenizer().encoder(**facts.encoder), facts)
+    rows = UnparsedRows.open(data)
+    texts = replace(rows, path=unpack(rows.path)) if rows else Ragged.open(data)
+    return LazyTokens(texts, tokenizer().encoder(**facts.encoder), facts)

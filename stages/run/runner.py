@@ -159,7 +159,8 @@ class Runner:
         config, files = self.config, store.digests
         executor = Executor(config.executor, config.workers, checkpoints)
         how = (config.device, config.batch_size, bytes_in(config.max_memory))
-        return Runtime(executor, *how, files.link, partial(files.of, finished=True), files.remember, title)
+        hashing = (files.link, partial(files.of, finished=True), files.remember)
+        return Runtime(executor, *how, *hashing, self.stores[-1].unpacked, title)
 
     def _check_files_are_unchanged(self, step: Step, work: Path) -> None:
         """Fail if an input file changed during the run, and delete the checkpoints, which may hold either content."""

@@ -24,6 +24,7 @@ from typing_extensions import Self
 from stages.messages import warn
 from stages.store.digests import Digests
 from stages.store.home import Home, is_writable
+from stages.store.unpacked import UnpackedCopies
 from stages.util.files import atomic_path, digest_of, folder_until_exit, md5_of, read_cached_json
 
 Listing = dict[str, str]  # a folder's files: relative path -> MD5
@@ -85,6 +86,7 @@ class Store:
     def __init__(self, root: Path, state: Path, shared: bool = False) -> None:
         self.root, self.state, self.shared = root, state, shared
         self.digests = Digests(state / "digests")
+        self.unpacked = UnpackedCopies(state / "unpacked", self.digests)
 
     @classmethod
     def of(cls, home: Home) -> Self:

@@ -58,6 +58,7 @@ def verify(store: Store) -> tuple[int, list[Path]]:
             bar.update()
     for path in damaged:
         path.unlink(missing_ok=True)
+    store.unpacked.distrust_all()
     if damaged:
         shutil.rmtree(store.digests.folder, ignore_errors=True)  # a result folder may hold a link to a damaged file
     return len(hashes) + len(trees), damaged
@@ -108,6 +109,7 @@ def find_garbage(store: Store, dvc_lock: Path, days: float, *, scores: bool) -> 
     unused = {md5 for record in old for md5 in _hashes(store, record)} - needed
     paths = [record.path for record in old]
     paths += sorted(store.path(md5) for md5 in unused if store.path(md5).exists())
+    paths += (copy for copy in store.unpacked.folder.glob("[!.]*") if copy.name not in needed)
     paths += _stale_state(store, [result for record in kept if (result := open_output(store, record))], cutoff)
     if oldest_run is None:  # otherwise a run may be about to resume from these checkpoints
         paths += store.state.glob("work/*")
@@ -119,6 +121,7 @@ def _stale_state(store: Store, kept: list[StoredOutput], cutoff: float) -> list[
     folders = [path for path in store.state.glob("results/[!.]*") if path.name not in kept_folders]
     entries = [*folders, *store.state.glob("memo/[!.]*"), *store.state.glob("digests/[!.]*")]
     temporary = [*store.root.glob("*/*/*/.*.tmp"), *store.state.glob("results/.*.tmp")]
+    temporary += store.unpacked.folder.glob(".*.tmp")
     yesterday = time.time() - DAY  # a younger temporary file may still be in use
     return [
         *(path for path in entries if path.stat().st_mtime < cutoff),

@@ -1,17 +1,26 @@
 """A draw from a shard that is stored unparsed equals one from its parsed rows."""
 
+import bz2
 import gzip
 import hashlib
 import io
 import json
+import lzma
 import random
 import re
+import shutil
+import zipfile
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 
 import stages
 from stages.corpus.unparsed import UnparsedRows, write_unparsed
+from stages.store.digests import stamp
+from stages.store.dvc_cache import Store
 from stages.windows.samplers import from_documents, likely_documents
 from tests.projects import prose, run_here
 
@@ -39,8 +48,72 @@ def test_the_ids_are_those_of_the_parsed_rows(shard, odd, sampler):
         for defer in (True, False)
     )
     assert np.load(quick / "input_ids.npy").tolist() == np.load(plain / "input_ids.npy").tolist()
-    assert (stages.build("download", dataset="c4", role="train") / "data/rows.jsonl").exists() == (odd is None)
+    assert (stages.build("download", dataset="c4", role="train") / "data/rows.jsonl.gz").exists() == (odd is None)
+    assert len(unpacked_copies()) == (odd is None)
     run_here("cache", "verify")
+
+
+def drawn(seed, defer=True):
+    return stages.calibration({"name": "c4", "defer": defer}, "model", 20, 30, seed=seed).tolist()
+
+
+def unpacked_copies():
+    return list(Path(".stages/unpacked").glob("*"))
+
+
+@pytest.mark.parametrize("remote", ["directory"], indirect=True)
+def test_the_cache_holds_the_compressed_shard_and_a_teammate_unpacks_it(shard, remote, monkeypatch):
+    shard(LINES)
+    drawn(0)
+    run_here("cache", "push")
+    shutil.rmtree(".dvc/cache")
+    shutil.rmtree(".stages")
+    run_here("cache", "pull")
+    cached = [path.read_bytes() for path in Path(".dvc/cache/files").rglob("*") if path.is_file()]
+    assert next(Path("c4").iterdir()).read_bytes() in cached and "".join(LINES).encode() not in cached
+    monkeypatch.setattr("stages.pipeline.download.write_lines", None)
+    assert drawn(1) == drawn(1, defer=False)
+
+
+def test_an_unpacked_copy_is_reused_until_it_changes_or_the_cache_is_verified(shard, monkeypatch):
+    monkeypatch.setattr("stages.store.digests.SMALL_BYTES", 0)
+    shard(LINES)
+    drawn(0)
+    (copy,) = unpacked_copies()
+    first = stamp(copy)
+    drawn(1)
+    assert stamp(copy) == first
+    copy.write_bytes(copy.read_bytes().replace(b"a", b"b"))
+    assert drawn(2) == drawn(2, defer=False)
+    second = stamp(copy)
+    run_here("cache", "verify")
+    assert drawn(3) == drawn(3, defer=False) and stamp(copy) != second
+
+
+def test_clean_removes_an_unpacked_copy_with_its_shard(shard):
+    shard(LINES)
+    drawn(0)
+    run_here("cache", "clean")
+    assert len(unpacked_copies()) == 1
+    run_here("cache", "clean", "--older-than", "0")
+    assert unpacked_copies() == []
+
+
+@pytest.mark.parametrize("compression", ["gz", "bz2", "xz", "zst", "lz4", "zip"])
+def test_every_compression_is_stored_as_it_is_and_unpacks_again(tmp_path, monkeypatch, compression):
+    monkeypatch.setattr("stages.corpus.unparsed.BLOCK_BYTES", 500)
+    path, content = tmp_path / f"val.jsonl.{compression}", "".join(LINES).encode()
+    if compression == "zip":
+        with zipfile.ZipFile(path, "w") as archive:  # not compressed, so the copy lags behind the reading
+            archive.writestr("val.jsonl", content)
+    else:
+        packers = {"gz": gzip, "bz2": bz2, "xz": lzma, "zst": pyarrow.Codec("zstd"), "lz4": pyarrow.Codec("lz4")}
+        path.write_bytes(packers[compression].compress(content))
+    md5, rows = write_unparsed(path, tmp_path, tmp_path / "lines"), UnparsedRows.open(tmp_path)
+    assert (rows.path.read_bytes(), md5) == (path.read_bytes(), hashlib.md5(path.read_bytes()).hexdigest())
+    copy = Store.private(tmp_path).unpacked.of(rows.path)
+    assert copy.read_bytes() == (tmp_path / "lines").read_bytes() == content
+    assert [replace(rows, path=copy).text(index) for index in range(len(rows))] == TEXTS
 
 
 PLAIN = [b'{"text":""}\n', b'{"text": "a"}\n', b'{"text":"}\\n{", "url": "u"}\n', b'{"text":"%b"}\n' % (b"a" * 28)]
@@ -48,7 +121,7 @@ ODD = [b"\n", b"}\n", b"{}\n", b'{"text":null}\n', b'{"text":"a"}', b'{"text":"a
 ODD += [b'{"text":"a"}\r\n', b'\xef\xbb\xbf{"text":"a"}\n', b'{"text":"%b"}\n' % (b"a" * 29)]
 
 
-@pytest.mark.parametrize("block_bytes", [1, 2, 5, 10, 11, 12, 13, 31, 1000])
+@pytest.mark.parametrize("block_bytes", [2, 3, 5, 10, 11, 12, 13, 31, 1000])
 def test_lines_are_found_and_checked_wherever_a_block_ends(tmp_path, monkeypatch, block_bytes):
     monkeypatch.setattr("stages.corpus.unparsed.BLOCK_BYTES", block_bytes)
     monkeypatch.setattr("stages.corpus.readers.opening.MAX_ROW_BYTES", 40)
@@ -59,7 +132,7 @@ def test_lines_are_found_and_checked_wherever_a_block_ends(tmp_path, monkeypatch
         path.write_bytes(content)
         lines = io.BytesIO(content).readlines()
         are_plain = [re.fullmatch(rb'{"text": ?".*}\n', line) and len(line) <= 40 for line in lines]
-        md5, rows = write_unparsed(path, tmp_path), UnparsedRows.open(tmp_path)
+        md5, rows = write_unparsed(path, tmp_path, tmp_path / "unpacked"), UnparsedRows.open(tmp_path)
         if lines and all(are_plain):
             assert rows.lengths.tolist() == list(map(len, lines)) and rows.offsets[0] == 0
             assert (md5, rows.path.read_bytes()) == (hashlib.md5(content).hexdigest(), content)
