@@ -88,6 +88,7 @@ def _readers_of(request: Request, name: str) -> tuple[Callable[[], Tokenizer], C
     """What the step of this name reads deferred tokens with: functions that give its tokenizer and unpack a shard."""
     build = cache(request.build)
 
+    @cache
     def tokenizer() -> Tokenizer:
         with build().running():
             *_, source = (source for source in build().resolver.step(name).inputs if source.name == "tokenizer")
