@@ -5,14 +5,19 @@ export PATH := $(BIN):$(PATH)
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-oldest test-quick lint versions test-whole test-consumers test-runtimes bench pins
+.PHONY: run test test-gpu test-oldest test-quick lint versions test-whole test-consumers test-runtimes bench pins
 
 run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	"$(BIN)/dvc" repro
 	@LMSTAGES_HOME=. "$(BIN)/lmstages" evaluate
 
-test: .venv/installed
+test: .venv/installed test-gpu
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 --dist worksteal
+
+# A process cannot take the simulated GPU out again, so these tests have a run of their own.
+test-gpu: .venv/installed  ## on the real GPU or, with a CPU build of torch, on the simulated one
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/tests/gpu/simulator" \
+		"$(BIN)/python" -m pytest --numprocesses 2 --dist worksteal -m gpu tests/gpu
 
 QUICK := tests/corpus tests/windows tests/reporting tests/versions tests/scoring/test_metrics.py \
 	tests/pipeline/test_caching.py

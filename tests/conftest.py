@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"shared", "browser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
 
 
 def pytest_collection_finish():
@@ -103,3 +105,11 @@ def no_charts(monkeypatch):
 
     for module in ("tradeoff", "profiles"):
         monkeypatch.setattr(f"stages.reporting.charts.{module}.render", render)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Several blocks, runs of positions and parts, even for a tiny model."""
+    monkeypatch.setattr("stages.scoring.head.CPU_BLOCK", (24, 24 * 64))
+    monkeypatch.setattr("stages.scoring.head.GPU_BLOCK", (24, 24 * 64))
+    monkeypatch.setattr("stages.scoring.logits_session.MAX_PART_TOKENS", 64)

@@ -93,7 +93,8 @@ def environment(**variables):
     """The tests' own, with this Python first on PATH, as in an activated virtual environment."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     identity = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
-    merged = os.environ | identity | {"PATH": path, "PYTHONPATH": ROOT} | variables
+    packages = os.pathsep.join(filter(None, [str(ROOT), _AT_START.get("PYTHONPATH")]))  # which has the simulated GPU
+    merged = os.environ | identity | {"PATH": path, "PYTHONPATH": packages} | variables
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

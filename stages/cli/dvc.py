@@ -12,6 +12,7 @@ from stages.result import kept
 from stages.result.result import Result
 from stages.run.graph import Declaration, declarations, read_declarations
 from stages.run.request import Request
+from stages.scoring.last_model import keeping_last_model
 from stages.store.dvc_cache import Store, hash_of, run_key
 from stages.store.home import Home
 from stages.store.outputs import StoredOutput, check_out, open_output
@@ -46,7 +47,8 @@ def run_step(name: str) -> None:
     if not written.exists() or written.read_bytes() != json_bytes(settings):
         raise UserError(f"{written} is out of date. Run `dvc repro` without -s, so that `configure` runs first.")
     later = "score" if name == "reference" else None
-    (output,) = replace(request, force="step", warns=False, into=Path(declared.output), ahead_of=later).make(name)
+    with keeping_last_model():  # which unloads the model that was tried before the reference is loaded
+        (output,) = replace(request, force="step", warns=False, into=Path(declared.output), ahead_of=later).make(name)
     configuration = _configuration(request)
     _prepare_restores(request.home, configuration["labels"])
     if name.startswith(("download", "tokenize@")):  # later stages would repeat their warnings

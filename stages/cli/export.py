@@ -10,6 +10,7 @@ from stages.export import megatron, samples
 from stages.messages import UserError, say
 from stages.run.request import Request
 from stages.util.files import read_json
+from stages.util.ray_cluster import disconnect_ray
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
@@ -41,6 +42,7 @@ def _export(requests: list[Request], arguments: Namespace) -> None:
         megatron.write_megatron(
             make("tokenize", replace(request, given={"role": "train"} | request.given))[-1].folder, destination, eod
         )
+    disconnect_ray()
     print(destination)
 
 

@@ -3,17 +3,17 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import AbstractContextManager, redirect_stdout, suppress
 from dataclasses import replace
 from typing import Any
 
 from stages.cli.summary import summary
 from stages.config.overrides import to_word
 from stages.messages import UserError, say, say_if_verbose, wrapped
-from stages.models.model import keeping_last_model
 from stages.run.request import Output, Request
+from stages.scoring.last_model import keeping_last_model
 from stages.scoring.run_options import OPTION_KEYS
-from stages.util import executor
+from stages.util.ray_cluster import disconnect_ray, keeping_gpus
 
 _SCORING_STAGES = ("score", "evaluate", "report")
 _HOW_IT_LOADS = (*(key for key in OPTION_KEYS if key != "kv_cache"), "device", "max_memory")
@@ -61,7 +61,7 @@ def _outcomes(
     requests = [replace(request, **shared) for request in requests]
     order = list(range(len(requests)))
     errors: dict[int, UserError | None] = {}
-    with keeping_last_model():
+    with keeping_last_model(), keeping_gpus():
         if stage == "reference":
             order = _grouped(requests, _REFERENCE_KEYS)
         elif stage in _SCORING_STAGES and len(requests) > 1:
@@ -78,7 +78,11 @@ def _outcomes(
             request = requests[index]
             if len(requests) > 1:
                 say_if_verbose(f"[{number}/{len(requests)}] {_what_varies(request, requests)}")
-            yield index, errors.get(index) or _or_error(make, stage, request)
+            outcome = errors.get(index) or _or_error(make, stage, request)
+            if number == len(order):
+                with _running():
+                    disconnect_ray()
+            yield index, outcome
 
 
 def make(stage: str, request: Request) -> list[Output]:
@@ -125,11 +129,8 @@ def _with_keys_that_apply(requests: list[Request]) -> list[Request]:
     return list(distinct.values())
 
 
-@contextmanager
-def _running() -> Iterator[None]:
-    with redirect_stdout(sys.stderr):  # stdout is for folders alone, but Ray and models' own code print there
-        yield
-        executor.disconnect_ray()
+def _running() -> AbstractContextManager[Any]:
+    return redirect_stdout(sys.stderr)  # stdout is for folders alone, but Ray and models' own code print there
 
 
 def _has_reference(request: Request) -> bool:

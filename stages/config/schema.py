@@ -250,7 +250,11 @@ class Config(RunOptions):
         None, "The branch of a stage before sample; null is both", choices=("train", "eval"), kind=Kind.RUNNING
     )
     device: str | None = key(
-        None, "cpu, cuda, cuda:1 or auto; null is CUDA if present", kind=Kind.RUNNING, role="eval", stage="reference"
+        None,
+        "cpu, cuda, cuda:1, mps or auto; null is CUDA if present",
+        kind=Kind.RUNNING,
+        role="eval",
+        stage="reference",
     )
     batch_size: int | None = key(
         None, "Windows in a batch; null has one chosen", at_least=1, kind=Kind.RUNNING, role="eval", stage="reference"

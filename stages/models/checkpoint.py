@@ -10,9 +10,9 @@ from stages.messages import LoadError, UserError
 from stages.models import folder, hub
 from stages.models.context import Context, context_of
 from stages.models.folder import StoredTensor, stored_tensors
-from stages.models.large import load_by_layer, memory_if_too_little, unreadable_weights
-from stages.models.loading import Loaded, check_peft_is_installed, explained, load_pretrained, refuse_unused
+from stages.models.loading import Loaded, check_peft_is_installed, explained, refuse_unused
 from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
+from stages.models.placement import load_by_layer, load_where_it_fits, unreadable_weights
 from stages.scoring.run_options import DTYPES, ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
 from stages.util.external import External, Pins
@@ -90,11 +90,9 @@ class Checkpoint(Model):
         if self.commit:
             with suppress(HubError):  # loading explains it
                 hub.fetch_weights(self.name, self.commit)
-        stored, loader = self.stored_tensors(), _loader(config, job)
-        if max_memory := memory_if_too_little(self.name, stored, job, quantizer):
-            loaded = load_by_layer(self.name, loader, config, stored, job, max_memory)
-        else:
-            loaded = load_pretrained(self.name, loader, self.name, arguments, job, quantizer)
+        loaded = load_where_it_fits(
+            self.name, _loader(config, job), config, self.stored_tensors(), arguments, job, quantizer
+        )
         return loaded.measured(self.stored_tensors(), is_quantized=quantizer is not None)
 
     def load_lazily(self, job: Job) -> Loaded:

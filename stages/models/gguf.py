@@ -13,6 +13,7 @@ from stages.models import llama_library, llama_program
 from stages.models.context import context_of, rope_type
 from stages.models.loading import Loaded, load_pretrained, refuse_unused
 from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
+from stages.scoring.last_model import unload_last_model
 from stages.scoring.run_options import ResolvedOptions, RunOptions, cache_types
 from stages.scoring.session import Job, Session
 from stages.util.external import External, Pins
@@ -77,6 +78,7 @@ class GgufModel(Model):
         if job.options.engine == "llama_server":
             from stages.models.llama_server import LlamaServerSession
 
+            unload_last_model()
             return LlamaServerSession(self.file, job)
         with LOADING:
             if job.options.engine == "transformers":

@@ -14,10 +14,20 @@ from stages.models.folder import NOT_A_WEIGHT, StoredTensor, float_width
 from stages.scoring.session import Job, Session, is_out_of_memory
 from stages.util.files import TemporaryFolder
 from stages.util.hub import show_download_bars
-from stages.util.libraries import check_torch_is_enabled, dtype_option, mismatched_names, quantizer_packages
+from stages.util.libraries import (
+    check_torch_is_enabled,
+    dtype_option,
+    mismatched_names,
+    quantizer_packages,
+    without_hub_kernels,
+)
 
 _OF_A_QUANTIZER = re.compile(r"scale|zero|quant|amax|packed|lora_")
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
+
+
+class DoesNotFit(UserError):
+    """Loading ran out of memory."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,14 @@ def load_pretrained(
     device = chosen_device(job)
     arguments = arguments | dtype_option(str(job.options.dtype))
     if device != "cpu" or quantizer:
-        arguments["device_map"] = device  # each weight goes straight there, so the model need not fit in RAM
+        arguments.setdefault("device_map", device)  # each weight goes straight there, so the model need not fit in RAM
     if device == "auto":
         offload = TemporaryFolder()
         arguments["offload_folder"] = str(offload.path)
-    with explained(name, quantizer), _without_loading_bar():
+    with explained(name, quantizer), _without_loading_bar(), without_hub_kernels(bool(quantizer)) as no_kernels:
         # Weights of other shapes are refused below, by name.
         model, report = loader.from_pretrained(
-            place, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
+            place, output_loading_info=True, ignore_mismatched_sizes=True, **no_kernels, **arguments
         )
     if device == "auto":
         weakref.finalize(model, lambda: offload.remove())  # this keeps the folder for as long as the model
@@ -101,7 +111,7 @@ def explained(name: str, quantizer: str | None = None) -> Iterator[None]:
         raise
     except Exception as error:  # transformers, safetensors and each quantizer raise kinds of their own
         if is_out_of_memory(error):
-            raise UserError(f"{name} does not fit in memory. Set max_memory, or dtype=bfloat16.") from None
+            raise DoesNotFit(f"{name} does not fit in memory. Set max_memory, or dtype=bfloat16.") from None
         cause = str(error).strip().partition("\nModel type should be")[0][:600]
         advice = (
             "Set `model` to a hub id, a GGUF file, or a folder written by save_pretrained with its config and weights."
@@ -117,14 +127,19 @@ def check_peft_is_installed(name: str) -> None:
 
 
 def chosen_device(job: Job) -> str:
+    """The job's device, or `auto`. CUDA's has its number, since transformers and other threads would take GPU 0."""
     import torch
 
     device = job.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "auto":
         return device
     try:
+        if device == "cuda":
+            device = f"cuda:{torch.cuda.current_device()}"
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
+        if is_out_of_memory(error):  # the other GPUs may have room
+            return device
         cause = str(error).partition("\n")[0][:200]
         raise LoadError(f"device={device} cannot be used here ({cause}). Leave it unset, or use cpu or auto.") from None
     return device

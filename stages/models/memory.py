@@ -17,6 +17,7 @@ from stages.models.folder import float_width, stored_tensors
 from stages.models.model import Hardware, Model
 from stages.models.pytorch.fingerprint import checksum, fingerprint, function_checksum
 from stages.models.pytorch.forward import dtype_of, logits_in, running_dtype, virtual_tokens
+from stages.models.pytorch.hub_kernels import kernels_in
 from stages.models.pytorch.session import TorchSession
 from stages.models.pytorch.size import weight_bytes
 from stages.scoring.run_options import ResolvedOptions, RunOptions
@@ -71,7 +72,8 @@ class MemoryModel(Model):
         return (function_checksum if self.is_function else checksum)(self.module)[:12]
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
-        return ResolvedOptions(dtype=running_dtype(self.module), logits=asked.logits)
+        kernels = "+".join(kernels_in(self.module)) or None
+        return ResolvedOptions(dtype=running_dtype(self.module), logits=asked.logits, engine_build=kernels)
 
     def start(self, job: Job) -> Session:
         self._limits.check(job.seqlen)
@@ -117,7 +119,7 @@ class _Function(nn.Module):
         """Call the function and copy the logits, since a runtime may reuse their memory."""
         logits = logits_in(self.function(ids.numpy().copy()))
         if isinstance(logits, Tensor):
-            return logits.to("cpu", copy=True)
+            return logits.clone()
         array = np.array(logits)
         return torch.from_numpy(array) if array.dtype.kind == "f" else None
 

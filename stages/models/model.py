@@ -2,28 +2,24 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from stages.scoring.last_model import Weights, load_unless_kept
 from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
 from stages.util.external import External, Pins
 from stages.util.files import digest_of
-from stages.util.worker import Process, free_memory, has_checkpoint_code
+from stages.util.worker import Process
 
 WEIGHTS_HASH = "blake3"
 _FILES_AT_ONCE = 4  # each is read by one thread, and hashed by all
-Weights = TypeVar("Weights")
 
 # Loading changes state that all threads share, such as torch's default dtype, so one model loads at a time.
 LOADING = threading.RLock()
-
-_kept: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("kept", default=None)
 
 
 @dataclass(frozen=True)
@@ -108,25 +104,7 @@ def weights_digest(key: dict[str, Any]) -> str:
     return digest_of(key.get("files", key))[:12]
 
 
-@contextmanager
-def keeping_last_model() -> Iterator[None]:
-    token = _kept.set([])
-    try:
-        yield
-    finally:
-        _kept.reset(token)
-
-
 def load_once(model: Model, job: Job, load: Callable[[], Weights]) -> Weights:
-    """Call `load`, unless the same model is still loaded. Two models are never in memory together."""
-    kept = _kept.get()
-    if kept is None:
-        return load()
+    """Call `load`, unless the same model is still loaded."""
     changed_at = [path.stat().st_ctime_ns for path in model.local_files()]  # a folder may be saved anew meanwhile
-    key = (model, changed_at, job.options, job.device, job.max_memory)
-    if kept and kept[0][0] != key:
-        kept.clear()
-        free_memory()
-    if not kept:
-        kept.append((key, load()))
-    return kept.pop()[1] if has_checkpoint_code() else kept[0][1]  # the next model then runs in a worker
+    return load_unless_kept((model, changed_at, job.options, job.device, job.max_memory), load)

@@ -29,6 +29,7 @@ from stages.store.remote import Remote
 from stages.util.executor import in_background
 from stages.util.files import TemporaryFolder, digest_of
 from stages.util.keys import STAGE_ORDER
+from stages.util.ray_cluster import keeping_gpus
 from stages.util.worker import Process, prepare_worker, process_for, run_in
 
 LARGE_WEIGHTS = 1 << 28  # bytes; fewer are hashed in a moment
@@ -72,7 +73,7 @@ class Build:
         Outputs that cannot be cached are deleted afterwards.
         """
         try:
-            with locks.running(self.stores[-1]):
+            with locks.running(self.stores[-1]), keeping_gpus():
                 yield
         finally:
             self._temporary.remove()

@@ -21,7 +21,7 @@ from stages.run.versions import tokenizer_libraries
 from stages.scoring.run_options import OPTION_KEYS, ResolvedOptions, RunOptions, cache_types
 from stages.tokens.source import NAME_THE_ORIGINAL, GgufTokenizer, MemoryTokenizer, NamedTokenizer
 from stages.tokens.tokenizer import Text8Tokenizer
-from stages.util import executor
+from stages.util import ray_cluster
 from stages.util.external import External, Pins
 from stages.util.libraries import has_slow_tokenizers
 
@@ -108,9 +108,9 @@ class Models:
 
     @property
     def _hardware(self) -> Hardware:
-        if self.config.executor == "ray" and executor.has_joined_ray():
+        if self.config.executor == "ray" and ray_cluster.has_joined_ray():
             self.pins.forbid_memo()
-            return Hardware(self.config.device, executor.ray_has_gpu)
+            return Hardware(self.config.device, ray_cluster.ray_has_gpu)
         return Hardware(self.config.device, self.pins.has_gpu)
 
     def model_name(self) -> str:

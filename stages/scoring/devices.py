@@ -7,6 +7,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from stages.messages import say
+
 
 def devices_of(model: nn.Module) -> list[torch.device]:
     """The devices that compute, the one that takes the ids first. Offloaded weights run where accelerate says."""
@@ -18,6 +20,18 @@ def devices_of(model: nn.Module) -> list[torch.device]:
         found += [tensor.device for tensor in chain(module.parameters(False), module.buffers(False))]
     devices = [device for device in dict.fromkeys(found) if device.type != "meta"]
     return devices if devices else [torch.device("cpu")]
+
+
+def advise_on_device(devices: list[torch.device], asked: str | None, dtype: str | None) -> None:
+    """Say so if another setting would be several times faster on this machine."""
+    gpus = [device for device in devices if device.type == "cuda"]
+    if dtype == "bfloat16" and any(torch.cuda.get_device_capability(gpu) < (8, 0) for gpu in gpus):
+        say(
+            "This GPU has no fused attention for bfloat16, so it is slow and needs more memory. dtype=float16 has "
+            "neither drawback, though its losses differ a little and some models overflow in it."
+        )
+    if asked is None and all(device.type == "cpu" for device in devices) and torch.backends.mps.is_available():
+        say("The model runs on the CPU. device=mps would use this Mac's GPU, as would a model in memory that is on it.")
 
 
 def offloaded_weight(layer: nn.Module, name: str) -> Tensor:

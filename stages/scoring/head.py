@@ -1,6 +1,7 @@
 """From final hidden states to losses, a block of the vocabulary at a time, so that whole logits never exist."""
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -8,8 +9,8 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from stages.scoring.cpu_products import linear
 from stages.scoring.softmax import Softmax
 from stages.util.libraries import without_autocast
 
@@ -35,6 +36,7 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
     exact: bool = False  # whether the product with `weight` is kept in float32, and not rounded to the weight's type
+    max_logits: int = sys.maxsize  # in a block, on a device that has little memory left
 
     def blocks(self, states: Tensor, edges: list[int]) -> Iterator[Tensor]:
         """The logits between each two of `edges`, up to the head's width. The caller may overwrite them."""
@@ -58,10 +60,10 @@ class Head:
         weight = self.weight[span].to(states.device)  # an offloaded head stays in RAM
         bias = None if self.bias is None else self.bias[span].to(states.device)
         if not self.exact:
-            return functional.linear(states, weight, bias)
+            return linear(states, weight, bias)
         with without_autocast(states.device.type):
             if weight.itemsize > 2:
-                return functional.linear(states, weight, bias)
+                return linear(states, weight, bias)
             product = float32_product(states, weight.T)
             return product if bias is None else product.add_(bias)
 
@@ -126,9 +128,10 @@ def compared(
 def _tiles(states: Tensor, *heads: Head) -> Iterator[tuple[slice, list[int]]]:
     """Even runs of positions, each with the edges of its vocabulary blocks."""
     most, size = CPU_BLOCK if states.is_cpu else GPU_BLOCK
-    widths = [head.width for head in heads]
+    widths, room = [head.width for head in heads], min(head.max_logits for head in heads)
+    size = min(size, room)
     if any(head.module is not None for head in heads):
-        most = min(most, max(1, max(WHOLE_LOGITS, size) // max(widths)))
+        most = min(most, max(1, min(max(WHOLE_LOGITS, size), room) // max(widths)))
     runs = math.ceil(len(states) / most)
     step = math.ceil(len(states) / runs)
     # A block's rows of the head may be copied, to widen or to upload them, so they are bounded as its logits are.
@@ -143,7 +146,7 @@ def float32_product(left: Tensor, right: Tensor) -> Tensor:
     """Multiply half-precision matrices into float32, in a GPU's half-precision units where torch allows that."""
     if left.device.type in DIRECT_DEVICES and _multiplies_directly(left.device, left.dtype):
         return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.mm(left.float(), right.float())
+    return linear(left.float(), right.T.float())
 
 
 @cache

@@ -68,7 +68,8 @@ class SoftmaxRoute:
 
 class LogitsSession(Session):
     head: Head
-    _reference_head: Head | None = None  # kept on the device from one part to the next
+    holds_reference_head = True  # on the device; if not, that head stays in RAM and is uploaded a block at a time
+    _reference_head: Head | None = None  # kept from one part to the next
 
     @abstractmethod
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
@@ -86,7 +87,8 @@ class LogitsSession(Session):
         def reduce(states: Tensor, targets: Tensor, tokens: slice) -> list[dict[str, Tensor]]:
             if reference is None or stored is None:
                 return self._softmax.run(partial(losses, self.head, states, targets, self.job.accuracy), states.device)
-            self._reference_head = self._reference_head or reference.head(states.device)
+            place = states.device if self.holds_reference_head else torch.device("cpu")
+            self._reference_head = self._reference_head or reference.head(place)
             theirs = stored.take(tokens, states.device)
             work = partial(compared, self.head, states, self._reference_head, theirs, targets)
             return self._softmax.run(work, states.device)

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,17 @@ import numpy as np
 
 from stages.messages import UserError, progress
 from stages.scoring import batches
+from stages.scoring.last_model import LastModel, keeping_last_model
 from stages.scoring.reference import StatesWriter, write_head
-from stages.scoring.session import Job, Session
+from stages.scoring.session import Job, Session, is_out_of_memory
 from stages.util.executor import Arrays, Executor, in_background
 from stages.util.ragged import Ragged
+from stages.util.ray_cluster import keeping_gpus
 
 LOGITS_PER_PART = 2**26  # of a reference whose logits are stored
 
 _on_ray_worker: dict[str, Session] = {}  # the session of the workload that this Ray worker ran last
+_kept_on_ray_worker = LastModel()
 
 
 class Scorable(Protocol):
@@ -98,15 +101,17 @@ class _Workload:
         self._executor = executor if model.runs_on_ray else replace(executor, kind="local")
         self._name = uuid.uuid4().hex
         self._sessions: dict[str, Session] | None = {}
+        self._held = ExitStack()
+        self._held.enter_context(keeping_gpus())
         self.facts: dict[str, Any] = {}  # set by `run`
 
     def __getstate__(self) -> dict[str, Any]:
         """A Ray worker unpickles a new workload for each part, so it keeps its session in `_on_ray_worker`."""
-        return vars(self) | {"_sessions": None}
+        return vars(self) | {"_sessions": None, "_held": None}
 
     def close(self) -> None:
-        for session in (self._sessions or {}).values():
-            session.close()
+        with self._held:
+            _close_all(self._sessions or {})
 
     def once(self, work: Callable[[Session], Arrays], keep_as: str | None = None) -> Arrays:
         """Run `work` in a process that also runs the parts. With `keep_as`, a resumed run reuses the result."""
@@ -135,9 +140,18 @@ class _Workload:
     def _session(self) -> Session:
         sessions = _on_ray_worker if self._sessions is None else self._sessions
         if self._name not in sessions:
-            sessions.clear()
-            sessions[self._name] = self._model.start(self._job)
+            _close_all(sessions)
+            with keeping_last_model(_kept_on_ray_worker) if self._sessions is None else nullcontext():
+                sessions[self._name] = self._start()
         return sessions[self._name]
+
+    def _start(self) -> Session:
+        try:
+            return self._model.start(self._job)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        raise UserError("Out of memory: the model leaves no room to run it. Free the device, or lower max_memory.")
 
     def _run_part(self, work: Callable[[Session, np.ndarray], Arrays], part: slice) -> Arrays:
         windows = self._session.in_order(self._order[part])
@@ -153,3 +167,8 @@ class _Workload:
                 f"Some parts ran in {self.facts['dtype']} and others in {facts['dtype']}. "
                 "Set `dtype` and `device`, so that every machine runs the model in the same way."
             )
+
+
+def _close_all(sessions: dict[str, Session]) -> None:
+    while sessions:
+        sessions.popitem()[1].close()

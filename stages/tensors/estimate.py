@@ -23,6 +23,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from stages.models.pytorch.forward import evaluating, keeping_rope, logits_in, own_logits, set_until_exit
+from stages.models.pytorch.hub_kernels import without_kernels
+from stages.scoring.cpu_products import fast_products
 from stages.tensors.weights import Matrix, expert_in
 from stages.util.libraries import without_autocast
 
@@ -176,13 +178,14 @@ class Estimator(_Products):
         """Add to the totals of these tensors once the backward pass reaches `output`."""
         totals = [self.totals[name][self._window] for name in names]
 
-        @torch.no_grad()
         def on_gradient(gradient: Tensor) -> None:
-            products = change().float().mul_(gradient).reshape(-1, len(names), gradient.shape[-1] // len(names))
+            with torch.no_grad(), fast_products():  # torch leaves the caller's modes during a backward pass
+                changed = change()
+            products = changed.float().mul_(gradient).reshape(-1, len(names), gradient.shape[-1] // len(names))
             by_position = products.sum(2).T.clamp(-math.sqrt(2 * MAX_KL), math.sqrt(2 * MAX_KL))
             runs = functional.pad(by_position, (RUN - 1, RUN - 1)).unfold(1, RUN, 1).sum(2)
-            terms = runs.double().square() / 2 / RUN  # each position is in RUN runs
-            for total, its_terms in zip(totals, terms.cpu().numpy(), strict=True):
+            terms = runs.cpu().double().square() / 2 / RUN  # each position is in RUN runs
+            for total, its_terms in zip(totals, terms.numpy(), strict=True):
                 total += [stretch.sum() for stretch in np.array_split(its_terms, self._stretches)]
 
         if matrix.is_changed:
@@ -208,7 +211,7 @@ class Swap(_Products):
         self._read_experts.cache_clear()
         for blocks in zip(_blocks(reference_logits), _blocks(logits), strict=True):
             expected, found = (block.float().log_softmax(1) for block in blocks)
-            total += ((expected - found) * expected.exp()).nansum(1).double().sum().item()
+            total += ((expected - found) * expected.exp()).nansum(1).cpu().double().sum().item()
         return max(total, 0)
 
     def on_product(self, matrix: Matrix, expert: int | None, weight: Tensor, theirs: Any, product: Any) -> Tensor:
@@ -222,7 +225,8 @@ class Swap(_Products):
 @contextmanager
 def one_product_at_a_time(reference: nn.Module) -> Iterator[None]:
     """Evaluation mode, with each expert run apart from the others."""
-    with torch.inference_mode(False), evaluating(reference), ExitStack() as stack:
+    with torch.inference_mode(False), evaluating(reference), fast_products(), ExitStack() as stack:
+        stack.enter_context(without_kernels(reference))
         for config in {id(one): one for layer in reference.modules() if (one := vars(layer).get("config"))}.values():
             if hasattr(config, "_experts_implementation_internal"):
                 set_until_exit(stack, config, "_experts_implementation_internal", "eager")

@@ -85,6 +85,23 @@ def dtype_option(dtype: str) -> dict[str, Any]:
     return {name: getattr(torch, dtype)}
 
 
+@contextmanager
+def without_hub_kernels(is_quantized: bool) -> Iterator[dict[str, Any]]:
+    """Keep transformers 5 from fetching code from the hub while it loads a model. Gives `from_pretrained`'s arguments.
+
+    A quantizer may still fetch the kernels that its format needs. Other layers that ask for one, such as RWKV's and
+    those of a GGUF file, use torch's operations when they get none.
+    """
+    if not _is_at_least("transformers", 5):
+        yield {}
+        return
+    from unittest.mock import patch
+
+    refusal = patch("transformers.integrations.hub_kernels.get_kernel", side_effect=ImportError, create=True)
+    with nullcontext() if is_quantized else refusal:
+        yield {"use_kernels": False}
+
+
 def quantizer_packages(method: str) -> str:
     """What to install for a checkpoint's `quant_method`. Most methods have a package of their own name."""
     packages = {
@@ -103,6 +120,12 @@ def without_autocast(device_type: str) -> AbstractContextManager[Any]:
     import torch
 
     return torch.autocast(device_type, enabled=False) if device_type in ("cpu", "cuda") else nullcontext()
+
+
+def is_cpu_autocast_enabled() -> bool:
+    import torch
+
+    return torch.is_autocast_enabled("cpu") if _is_at_least("torch", 2, 4) else torch.is_autocast_cpu_enabled()
 
 
 def multimodal_loader() -> tuple[Any, Any]:
@@ -176,3 +199,12 @@ def available_memory() -> int:
         group = Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2]
         limits.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text()))
     return min(limits)
+
+
+def free_mps_memory() -> int:
+    """The bytes that Apple's GPU may still take. It shares the RAM, and torch gives its limit from 2.5 on."""
+    import torch
+
+    if not _is_at_least("torch", 2, 5):
+        return available_memory()
+    return min(available_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())

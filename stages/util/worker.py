@@ -338,3 +338,5 @@ def free_memory() -> None:
 
     gc.collect()  # a model with hooks is in a reference cycle
     torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()

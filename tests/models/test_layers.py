@@ -111,7 +111,7 @@ def test_a_killed_run_resumes(tmp_path, monkeypatch, capsys):
 def test_it_needs_no_setting_and_changes_no_cache_key(reads, monkeypatch, capsys):
     write_llama("deep", num_hidden_layers=8)
     with monkeypatch.context() as patch:
-        patch.setattr("stages.models.large.available_memory", lambda: 600_000)
+        patch.setattr("stages.models.budget.available_memory", lambda: 600_000)
         layered = evaluate("deep", reference="llama")
     assert len(reads) >= 8 and capsys.readouterr().err.count("runs layer by layer") == 1
     assert evaluate("deep", reference="llama", max_memory="1GB").id == layered.id

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stages import build
-from stages.util.executor import private_environment
+from stages.util.ray_cluster import private_environment
 from tests.projects import command, contents, environment, finish, folder_of, prose, start
 
 psutil = pytest.importorskip("psutil")

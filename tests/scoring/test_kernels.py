@@ -9,7 +9,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from stages.models.pytorch import shortcuts
+from stages.models.pytorch import fused
 from stages.scoring import head as product
 from stages.scoring import logits_session
 from stages.scoring.head import Head
@@ -32,15 +32,15 @@ def norms(monkeypatch):
         return norm(x, *rest, **options)
 
     monkeypatch.setattr(torch.nn.functional, "rms_norm", watched)
-    monkeypatch.setattr(shortcuts, "NORM_DEVICES", ("cpu",))
-    shortcuts._norm_agrees.cache_clear()
+    monkeypatch.setattr(fused, "NORM_DEVICES", ("cpu",))
+    fused._norm_agrees.cache_clear()
     yield shapes
-    shortcuts._norm_agrees.cache_clear()
+    fused._norm_agrees.cache_clear()
 
 
 def unfused(model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shortcuts, "NORM_DEVICES", ())
+        patch.setattr(fused, "NORM_DEVICES", ())
         return run(model).arrays["nll"]
 
 

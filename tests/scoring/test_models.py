@@ -130,6 +130,17 @@ def test_a_model_offloaded_to_disk(head, folder, tmp_path):
     assert any(offloaded) and offloaded == [weight.is_meta for weight in model.parameters()]
 
 
+@pytest.mark.parametrize("embedding, head", [("disk", "disk"), ("cpu", "cpu")])
+def test_tied_weights_count_once_in_a_model_that_is_offloaded_to_disk(embedding, head, tmp_path):
+    resident = tiny(tie_word_embeddings=True)
+    resident.save_pretrained(tmp_path)
+    places = {"model.embed_tokens": embedding, "model.layers": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu"}
+    options = {"device_map": places | {"lm_head": head}, "offload_folder": tmp_path / "offload"}
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    for facts in (run(model).facts, run(model).facts):  # a forward pass makes new stand-ins for the weights
+        assert (facts["parameters"], facts["size_bytes"]) == (resident.num_parameters(), 4 * resident.num_parameters())
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the model would fit on the GPU")
 def test_device_auto_offloads_what_does_not_fit_and_clears_up(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 90_000}))

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from stages.messages import UserError
 from stages.models.folder import StoredTensor
+from stages.scoring.cpu_products import linear
 
 Rows = slice | Tensor  # of a tensor's first dimension
 ALL = slice(None)
@@ -54,7 +55,7 @@ class Deferred(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is functional.embedding and not isinstance(args[0], cls):
                 return args[1].read(args[0].cpu())
-            if func is functional.linear and isinstance(args[1], cls) and args[1].numel() > BLOCK and not kwargs:
+            if func is functional.linear and isinstance(args[1], cls) and not kwargs:
                 return _linear_by_blocks(*args)
             if func is torch.equal and all(isinstance(one, cls) and one.shape == args[0].shape for one in args):
                 return all(func(args[0].read(rows), args[1].read(rows)) for rows in args[0].blocks())
@@ -129,10 +130,8 @@ def from_file(name: str, stored: StoredTensor) -> Tensor:
 
 
 def _linear_by_blocks(inputs: Tensor, weight: Deferred, bias: Tensor | None = None) -> Tensor:
-    outputs = [
-        functional.linear(inputs, weight.read(rows), bias if bias is None else bias[rows]) for rows in weight.blocks()
-    ]
-    return torch.cat(outputs, -1)
+    outputs = [linear(inputs, weight.read(rows), bias if bias is None else bias[rows]) for rows in weight.blocks()]
+    return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
 def _some(tensor: Tensor, rows: Rows) -> Tensor:

@@ -15,6 +15,7 @@ from xxhash import xxh3_128
 from stages.messages import UserError
 from stages.models.context import context_of
 from stages.models.pytorch.forward import evaluating, input_size, keeping_rope, own_logits
+from stages.models.pytorch.hub_kernels import kernels_in
 from stages.models.pytorch.network import split
 from stages.models.pytorch.plain import hooks, runs_only_library_code
 from stages.models.pytorch.size import stored_values
@@ -38,7 +39,7 @@ def fingerprint(model: nn.Module, seqlen: int) -> str | None:
         return None
     context_of(getattr(model, "config", None)).check(seqlen)
     outputs = _probe(model, 1 if runs_only_library_code(model) else seqlen)
-    digest = xxh3_128(_structure(model) + _precision_settings())  # as fast as memory is read
+    digest = xxh3_128(_structure(model) + _precision_settings() + " ".join(kernels_in(model)).encode())
     for tensor in chain(_weights(model), _other_state(model), outputs):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(_bytes_of(tensor).cpu().numpy().data)
@@ -65,7 +66,7 @@ def function_checksum(function: nn.Module) -> str:
     """Fingerprint a function by its logits on the first few ids, since it has no weights to read."""
     with evaluating(function):
         logits = own_logits(function, torch.arange(_SHORT_PROBE)[None])
-    return hashlib.sha256(_bytes_of(logits).numpy().data).hexdigest()
+    return hashlib.sha256(_bytes_of(logits).cpu().numpy().data).hexdigest()
 
 
 def _precision_settings() -> bytes:
@@ -133,6 +134,7 @@ def _spelled(value: Any) -> Tensor:
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+    dense = dense if dense.is_contiguous() else dense.cpu()  # a GPU may have no room for the copy
     return dense.contiguous().reshape(-1).view(torch.uint8)
 
 

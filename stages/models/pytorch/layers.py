@@ -56,7 +56,7 @@ class Layers:
                 f"One layer of the model takes {in_units(largest)}, and it may take only {in_units(max_memory)}. "
                 "Raise max_memory, or set dtype=bfloat16."
             )
-        self._reads_ahead = 2 * largest < max_memory
+        self.max_memory, self._reads_ahead = max_memory, 2 * largest < max_memory
         self.spare_bytes = max_memory - largest * (1 + self._reads_ahead)
         self.zero_counts: ZeroCounts = {}
         self._current: int | None = None
@@ -175,7 +175,7 @@ def _take_over_unpacking(model: nn.Module, outside: set[nn.Module]) -> Callable[
 
 
 class LayeredSession(TorchSession):
-    takes_shortcuts = False
+    shares_prefixes = holds_reference_head = False
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None, layers: Layers) -> None:
         self._layers = layers
@@ -200,6 +200,10 @@ class LayeredSession(TorchSession):
     @property
     def part_tokens(self) -> int:  # type: ignore[override]
         return self._pass_tokens
+
+    def _reserve_on(self, gpu: torch.device) -> int:
+        self._layers.drop()  # the trial's last layer would be counted twice
+        return self._layers.max_memory
 
     def _sparsity(self) -> float | None:
         return sparsity(self.network.model, self.network.output_layer, self._layers.zero_counts)

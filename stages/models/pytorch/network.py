@@ -115,7 +115,7 @@ def _watch_head(model: nn.Module, layer: nn.Module | None, ids: Tensor, vocab_si
         output = output.float().clone()
         output[2] = torch.linspace(-200, 200, output[2].numel(), device=output.device).view_as(output[2])
         output[2, 0, 0], output[2, -1, -1] = _SMALL, _HUGE
-        calls.append((entered[-1], output.clone()))
+        calls.append((entered[-1], output.to("cpu", copy=True)))  # the device may have little room
         return output
 
     with ExitStack() as hooks:
@@ -131,10 +131,11 @@ def _watch_head(model: nn.Module, layer: nn.Module | None, ids: Tensor, vocab_si
             calls.clear()
             logits = own_logits(model, batch)
 
-    network = Network(model, Head(logits.shape[-1]), None, logits.device, logits[:2, :kept])
+    device, logits = logits.device, logits.cpu()
+    network = Network(model, Head(logits.shape[-1]), None, device, logits[:2, :kept])
     if layer is not None and len(calls) == len(entered) == 1 and calls[0][1].shape == logits.shape:
         states, raw = calls[0]
-        head = _matching_head(layer, raw, logits.to(raw.device, torch.float32))
+        head = _matching_head(layer, raw, logits.float())
         if head is not None:
             return replace(network, head=head, output_layer=layer, head_device=states.device)
     return network

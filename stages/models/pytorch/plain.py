@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from stages.models.pytorch.deferred import is_ordinary
+from stages.models.pytorch.hub_kernels import kernel_of
 
 # Their hooks move or record tensors, or compile the model, and change no value.
 _TRUSTED_HOOKS = ("accelerate.", "transformers.utils.", "torch._dynamo.", "stages.models.pytorch.layers")
@@ -35,7 +36,7 @@ def hooks(model: nn.Module) -> list[tuple[str, int]]:
         attached = {**layer._forward_hooks, **layer._forward_pre_hooks}
         # accelerate replaces `forward` to move tensors, and keeps the one that it calls as `_old_forward`.
         forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
-        if forward is not None and forward != MethodType(type(layer).forward, layer):
+        if forward is not None and forward != MethodType(type(layer).forward, layer) and not kernel_of(forward):
             attached[id(forward)] = forward
         found.append((name, attached))
     return [

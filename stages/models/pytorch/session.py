@@ -1,6 +1,7 @@
 """A torch model that turns windows into states, in batches that fit its memory."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 
@@ -9,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from stages.messages import UserError, say
+from stages.models.budget import Budget
 from stages.models.context import context_of, has_dynamic_rope, original_context, text_setting
 from stages.models.pytorch import prefixes, sampling
 from stages.models.pytorch.forward import dtype_of, evaluating, input_size, keeping_rope, running_dtype
+from stages.models.pytorch.fused import fused_layers
 from stages.models.pytorch.network import split
-from stages.models.pytorch.plain import is_plain
-from stages.models.pytorch.shortcuts import find_tail, fused_layers, only_at
 from stages.models.pytorch.size import count_parameters, sparsity
 from stages.scoring import batches
-from stages.scoring.devices import devices_of, download, keep_freed_memory, upload, wait
+from stages.scoring.cpu_products import fast_products
+from stages.scoring.devices import advise_on_device, devices_of, download, keep_freed_memory, upload, wait
 from stages.scoring.head import CPU_BLOCK
 from stages.scoring.logits_session import LogitsSession, Reducer
 from stages.scoring.session import Job, RunFacts, check_vocabulary, is_out_of_memory
@@ -28,12 +30,11 @@ CPU_TOKENS = 1024  # more only pushes a layer's tensors out of the cache
 GPU_TOKENS = 32768
 OFFLOADED_TOKENS = 8192  # on a CPU; each batch reads all the weights again
 CPU_SAMPLED_TOKENS, GPU_SAMPLED_TOKENS = 2**15, 2**16  # of prompts and their replies, which one KV cache holds
-SPARSE = 0.75  # the share of positions scored below which it pays to leave the others out
 MAX_LOGITS = 2**28  # in a batch of a model that has to run whole
 
 
 class TorchSession(LogitsSession):
-    takes_shortcuts = True  # each needs a trial, which would read a large model's weights once more
+    shares_prefixes = True  # that needs a trial, which would read a large model's weights once more
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None) -> None:
         keep_freed_memory()
@@ -43,19 +44,20 @@ class TorchSession(LogitsSession):
         if inputs := input_size(model):
             check_vocabulary(inputs, job.vocab_size, largest)
         self._probe = probe = torch.from_numpy(batches.first_tokens(self.ids, plan)).to(self.devices[0])
-        self.network = split(model, probe, min(job.vocab_size, largest + 1), exact=job.options.logits == "float32")
+        with fast_products():
+            self.network = split(model, probe, min(job.vocab_size, largest + 1), exact=job.options.logits == "float32")
+        # A module with no weights of its own shows its device only in its output.
+        self.devices = list(dict.fromkeys([*self.devices, self.network.head_device]))
         self.head = self.network.head
         check_vocabulary(self.head.width, job.vocab_size, largest)
         self.facts = self._describe(size_bytes)
         self.batch_size = 1 if self.network.spans_batch else job.batch_size
-        self.batch_tokens = self._usual_batch_tokens()
-        self.tail = []
-        sparse = plan.scored.sum() < SPARSE * batches.input_lengths(plan).sum()
-        in_float32_on_cpu = (self.facts.device, self.facts.dtype) == ("cpu", "float32")
-        if self.takes_shortcuts and sparse and in_float32_on_cpu and self.facts.fused and is_plain(model):
-            with evaluating(model):
-                self.tail = find_tail(self.network, probe)
-        self._row_limit = self._tree_row_limit(probe, largest) if job.has_choices and self.takes_shortcuts else None
+        self._budget = Budget.of(getattr(model, "config", None), job, self.facts.dtype)
+        self.holds_reference_head &= self._budget.holds_head(str(self.network.head_device))
+        self._limit_batches(self._usual_batch_tokens())
+        if job.title:
+            advise_on_device(self.devices, job.device, self.facts.dtype)
+        self._row_limit = self._tree_row_limit(probe, largest) if job.has_choices and self.shares_prefixes else None
 
     def _tree_row_limit(self, probe: Tensor, largest_id: int) -> int | None:
         """The most tokens in a row of windows that share their starts. None if the model cannot share them."""
@@ -63,10 +65,9 @@ class TorchSession(LogitsSession):
         if not hasattr(model, "prepare_inputs_for_generation") or self.network.spans_batch:
             return None
         limit = prefixes.max_row(model.config, int(batches.input_lengths(self.job.plan).max()))
-        with evaluating(model):
-            return (
-                limit if limit and prefixes.gives_own_states(self.network, probe, largest_id + 1, self._dtype) else None
-            )
+        with self._running():
+            is_exact = limit and prefixes.gives_own_states(self.network, probe, largest_id + 1, self._dtype)
+        return limit if is_exact else None
 
     @cached_property
     def _dtype(self) -> torch.dtype:
@@ -112,12 +113,29 @@ class TorchSession(LogitsSession):
 
     def _usual_batch_tokens(self) -> int:
         if self.facts.device != "cpu":
-            tokens = GPU_TOKENS
+            gpus = [device for device in self.devices if device.type != "cpu"]
+            tokens = min(GPU_TOKENS, *(self._budget.batch_tokens(str(gpu), self._reserve_on(gpu)) for gpu in gpus))
         elif any(weight.is_meta for weight in self.network.model.parameters()):
             tokens = OFFLOADED_TOKENS
         else:
             tokens = CPU_TOKENS
         return min(tokens, MAX_LOGITS // self.head.width) if self.network.output_layer is None else tokens
+
+    def _reserve_on(self, gpu: torch.device) -> int:
+        """The bytes that scoring will take on this GPU, apart from a batch."""
+        return self._budget.reference_head if self.holds_reference_head and gpu == self.network.head_device else 0
+
+    def _limit_batches(self, tokens: int) -> None:
+        self.batch_tokens = tokens
+        if self.facts.device != "cpu":
+            self.head = replace(self.head, max_logits=self._budget.block_logits(tokens))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Evaluation mode with every shortcut on. The model is as it was afterwards."""
+        model, uses_cpu = self.network.model, any(device.type == "cpu" for device in self.devices)
+        with evaluating(model), fused_layers(model), fast_products() if uses_cpu else nullcontext():
+            yield
 
     def sample(self, windows: np.ndarray) -> list[list[int]]:
         job, model, replies = self.job, self.network.model, list[list[int]]()
@@ -125,7 +143,7 @@ class TorchSession(LogitsSession):
         configs = (getattr(model, "generation_config", None), model.config)
         stated = (text_setting(config, "eos_token_id") for config in configs)
         stop_ids = {*job.sampling.stop_ids, *(int(one) for ids in stated if ids is not None for one in np.ravel(ids))}
-        with evaluating(model), fused_layers(model):
+        with self._running():
             size = (self.batch_size or len(windows)) if self._can_pad else 1
             while len(some := windows[len(replies) : len(replies) + size]):
                 prompts = [job.plan.window(self.ids, window) for window in some]
@@ -175,7 +193,7 @@ class TorchSession(LogitsSession):
     def _attempt(self, all_batches: Sequence[batches.Batch], reduce: Reducer) -> dict[str, Tensor]:
         """Queue every batch, and only then wait for the device."""
         pieces, done = [], 0
-        with evaluating(self.network.model), fused_layers(self.network.model):
+        with self._running():
             for states, targets in self._states(all_batches):
                 for piece in reduce(states, targets, slice(done, done + len(targets))):
                     pieces.append({name: download(values) for name, values in piece.items()})
@@ -185,7 +203,7 @@ class TorchSession(LogitsSession):
 
     def _states(self, all_batches: Sequence[batches.Batch]) -> Iterator[tuple[Tensor, Tensor]]:
         """The states at scored positions. Small batches are pooled, since each use of the head reads all of it."""
-        states, targets = [], []
+        states, targets, enough = [], [], min(CPU_BLOCK[0], self.batch_tokens) // 2
         outputs = self._forward(all_batches)
         for batch in all_batches:
             every = next(outputs)
@@ -194,7 +212,7 @@ class TorchSession(LogitsSession):
             targets.append(batch.targets)
             del every
             is_last = batch is all_batches[-1]
-            if is_last or self.network.output_layer is None or sum(map(len, targets)) >= CPU_BLOCK[0] // 2:
+            if is_last or self.network.output_layer is None or sum(map(len, targets)) >= enough:
                 pooled = torch.cat(states) if len(states) > 1 else states[0]
                 yield pooled, upload(torch.from_numpy(np.concatenate(targets)), self.network.head_device)
                 states, targets = [], []
@@ -205,7 +223,7 @@ class TorchSession(LogitsSession):
         return map(self._forward_one, all_batches)
 
     def _forward_one(self, batch: batches.Batch) -> Tensor:
-        with only_at(self.tail, torch.from_numpy(batch.positions)), keeping_rope(self.network.model):
+        with keeping_rope(self.network.model):
             inputs = upload(torch.from_numpy(batch.inputs), self.devices[0])
             return self.network.states(inputs, **batch.arguments(self.devices[0], self._dtype))
 
@@ -216,6 +234,7 @@ class TorchSession(LogitsSession):
                 f"Out of memory with a single window of {max(batch.inputs.size for batch in all_batches) + 1} tokens. "
                 "Lower seqlen, or set dtype=bfloat16 or device=auto."
             )
-        self.batch_tokens, self.batch_size = max(sizes) // 2, None
+        self.batch_size = None
+        self._limit_batches(max(sizes) // 2)
         torch.cuda.empty_cache()
         say(f"Out of memory: going on with batches of {self.batch_tokens} tokens.")

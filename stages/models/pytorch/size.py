@@ -11,6 +11,7 @@ from stages.models.folder import NOT_A_WEIGHT
 from stages.models.pytorch.deferred import Deferred, is_ordinary, read
 from stages.scoring.devices import offloaded_weight
 
+COUNTED_AT_ONCE = 2**22  # values
 ZeroCounts = dict[nn.Module, tuple[int, int] | None]  # by module, from `count_zeros`
 
 
@@ -35,9 +36,13 @@ def weight_bytes(model: nn.Module, stored_width: int | None = None) -> int | Non
     """
     state = model.state_dict(keep_vars=True)
     masks = {f"{name.removesuffix('_orig')}_mask" for name in state if name.endswith("_orig")}  # of torch's `prune`
-    sizes = {}
+    sizes, copy = {}, _offloaded_copy(model)
     for name, value in state.items():
-        if name in masks or (NOT_A_WEIGHT.search(name) and not isinstance(value, nn.Parameter)):
+        if (
+            name in masks
+            or (value is copy and copy is not None)
+            or (NOT_A_WEIGHT.search(name) and not isinstance(value, nn.Parameter))
+        ):
             continue
         widest = stored_width if is_ordinary(value) and value.is_floating_point() else None
         for tensor in stored_values(value):
@@ -68,7 +73,20 @@ def count_parameters(model: nn.Module) -> int | None:
             return None
         else:
             counts |= {id(weight): weight.numel() for weight in layer.parameters(False)}
+    counts.pop(id(_offloaded_copy(model)), None)
     return sum(counts.values()) or None
+
+
+def _offloaded_copy(model: Any) -> Tensor | None:
+    """The head's weight, if it is tied to the embeddings but offloading has given each layer a stand-in of its own."""
+    if not any(weight.is_meta for weight in model.parameters()) or not hasattr(model, "get_output_embeddings"):
+        return None
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    table, head = weights = [getattr(layer, "weight", None) for layer in layers]
+    if table is head or not all(map(is_ordinary, weights)):
+        return None
+    first, second = (offloaded_weight(one, "weight") if one.weight.is_meta else one.weight.cpu() for one in layers)
+    return head if torch.equal(first, second.to(first)) else None
 
 
 def sparsity(model: nn.Module, head: nn.Module | None, known: ZeroCounts | None = None) -> float | None:
@@ -90,9 +108,17 @@ def count_zeros(layer: nn.Module) -> tuple[int, int] | None:
         if not (type(weight) is Tensor or is_ordinary(weight)) or not weight.is_floating_point():
             return None
         dense = (offloaded_weight(layer, key) if weight.is_meta else read(weight)).detach().to_dense()
-        zeros += dense.numel() - int(torch.count_nonzero(dense.float() if dense.itemsize == 1 else dense))
+        zeros += dense.numel() - _count_nonzero(dense)
         total += dense.numel()
     return zeros, total
+
+
+def _count_nonzero(weight: Tensor) -> int:
+    """Count a block at a time, since CUDA's kernel takes nine bytes for each value that it is given."""
+    matrices = weight if weight.ndim == 3 else [weight]
+    step = max(1, COUNTED_AT_ONCE // max(1, weight.shape[-1]))
+    blocks = (block for matrix in matrices for block in matrix.split(step))
+    return int(sum(torch.count_nonzero(block.float() if block.itemsize == 1 else block) for block in blocks))
 
 
 def _matrices(layer: nn.Module) -> dict[str, Any]:

@@ -1,17 +1,15 @@
-"""Two shortcuts that give the model's own results: fused layers, and a last layer that skips unscored positions."""
+"""Fused versions of two layers, which give the layers' own results."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from stages.models.pytorch.network import Network
 from stages.models.pytorch.plain import package_of
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -85,66 +83,3 @@ def _gelu(layer: nn.Module, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
     # (1 + tanh(z)) / 2 is sigmoid(2z), which a CPU computes faster than torch's own fused kernel does its tanh.
     return torch.addcmul(x.new_tensor(_LINEAR), x, x, value=_CUBIC).mul_(x).sigmoid_().mul_(x)
-
-
-class _AttentionCounter(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
-        self.count += func is functional.scaled_dot_product_attention
-        return func(*args, **kwargs or {})
-
-
-def find_tail(network: Network, ids: Tensor) -> list[nn.Module]:
-    """The outermost layers that run after the last attention, if leaving positions out of them changes no others.
-
-    The model must be plain and in float32: a hook expects every position, and rounding would hide a fault in the trial.
-    """
-    batch = torch.stack([ids, ids.flip(0)])
-    counter = _AttentionCounter()
-    entries: dict[nn.Module, list[int]] = {}  # how many attentions preceded each call of a layer
-    fitting = []
-
-    def enter(layer: nn.Module, _: Any) -> None:
-        entries.setdefault(layer, []).append(counter.count)
-
-    def leave(layer: nn.Module, inputs: tuple, options: dict, output: Any) -> None:
-        shaped = (isinstance(x, Tensor) and x.ndim == 3 and x.shape[:2] == batch.shape for x in (*inputs, output))
-        if len(inputs) == 1 and not options and all(shaped):
-            fitting.append(layer)
-
-    with ExitStack() as hooks, counter:
-        for layer in network.model.modules():
-            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.enter_context(layer.register_forward_pre_hook(enter))
-                hooks.enter_context(layer.register_forward_hook(leave, with_kwargs=True))
-        whole = network.states(batch)
-
-    late = [layer for layer in fitting if counter.count and entries[layer] == [counter.count]]
-    inner = {part for layer in late for part in layer.modules() if part is not layer}
-    tail = [layer for layer in late if layer not in inner]
-    positions = torch.tensor([len(ids) - 1, batch.numel() - 1], device=whole.device)
-    with only_at(tail, positions):
-        spared = network.states(batch)
-    return tail if (spared - whole)[:, -1].abs().max() <= 1e-5 * whole[:, -1].abs().max() else []
-
-
-@contextmanager
-def only_at(tail: list[nn.Module], positions: Tensor) -> Iterator[None]:
-    """Each layer of `tail` computes `positions` of the flattened batch, and gives zeros for the others."""
-    shapes = []
-
-    def select(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        shapes.append(inputs[0].shape[:2])
-        return inputs[0].flatten(0, 1)[positions][None]
-
-    def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        whole = output.new_zeros(*shapes.pop(), output.shape[-1])
-        whole.flatten(0, 1)[positions] = output[0]
-        return whole
-
-    with ExitStack() as hooks:
-        for layer in tail:
-            hooks.enter_context(layer.register_forward_pre_hook(select))
-            hooks.enter_context(layer.register_forward_hook(spread))
-        yield

@@ -1,4 +1,4 @@
-import warnings
+"""The scorer gives on a GPU what it gives on a CPU."""
 
 import pytest
 import torch
@@ -7,12 +7,10 @@ from numpy.testing import assert_allclose
 from stages.models.model import Hardware
 from stages.scoring.head import Head
 from stages.scoring.run_options import RunOptions
+from tests.gpu.devices import count_waits
 from tests.scoring.tiny import FAMILIES, Stub, checkpoint, how_it_ran, plain_nll, run, save_reference, tiny
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
-    pytest.mark.usefixtures("small_blocks"),
-]
+pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -62,17 +60,22 @@ def test_more_batches_add_no_synchronization(monkeypatch):
     layers = torch.nn.Sequential(torch.nn.Embedding(300, 8), torch.nn.Linear(8, 300)).cuda()
     model = Stub(layers)
 
-    def synchronizations(batch_size):
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                run(model, batch_size=batch_size)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return len(caught)
+    def waits(batch_size):
+        return count_waits(lambda: run(model, batch_size=batch_size))
 
-    assert synchronizations(7) >= synchronizations(1) > 0
+    assert waits(7) >= waits(1) > 0
+
+
+@pytest.mark.parametrize("kind", ["module", "function"])
+def test_a_model_without_weights_of_its_own_is_waited_for_and_its_device_is_recorded(kind):
+    inner = tiny().cuda()
+
+    def logits(ids):
+        return inner(torch.as_tensor(ids).cuda()).logits
+
+    scores = run(Stub(logits) if kind == "module" else logits)
+    assert scores.facts["device"] == "cuda"
+    assert_allclose(scores.arrays["nll"], plain_nll(tiny()), atol=2e-4)
 
 
 def test_the_softmax_kernel_is_used_and_gives_torch_s_figures(tmp_path, monkeypatch, capsys):
