@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from benchmarks.gpu_command import whole_command
+from benchmarks.limit import body_operations, head_operations, sustained_rate
 from benchmarks.measure import Cost, interleaved, row, timed
 from stages.models.memory import MemoryModel
 from stages.scoring.scorer import score, write_reference
@@ -71,29 +72,6 @@ def parity(config, seqlen, device):
         raise SystemExit("That is more than 2e-4.")
 
 
-def product_rate(device, size, repeats):
-    """The sustained FLOP/s of square products. They run once before, to warm the card up."""
-    left, right, out = torch.randn(3, size, size, device=device, dtype=torch.bfloat16)
-
-    def products():
-        for _ in range(repeats):
-            torch.mm(left, right, out=out)
-        out[0, 0].item()
-
-    products()
-    return repeats * 2 * size**3 / timed(products).seconds
-
-
-def operations(model, windows):
-    """The floating-point operations of the whole model, and of its head: linear layers and causal attention."""
-    config, tables = model.config, [layer for layer in model.modules() if isinstance(layer, torch.nn.Embedding)]
-    matrices = sum(weight.numel() for weight in model.base_model.parameters() if weight.ndim == 2)
-    layers = matrices - sum(table.weight.numel() for table in tables)
-    attention = config.num_hidden_layers * windows.shape[1] * config.hidden_size
-    head = config.vocab_size * config.hidden_size
-    return 2 * windows.size * (layers + attention + head), 2 * windows.size * head
-
-
 def cost(device, work):
     if device.type != "cuda":
         return timed(work)
@@ -121,7 +99,8 @@ def speed(name, config, count, seqlen, device, limit, aim, wanted_share=None):
         ours, plain, batched, body_alone, writing, with_kl = interleaved(
             *(partial(cost, device, side) for side in sides)
         )
-    whole, head = operations(model, windows)
+    head = head_operations(model, windows.size)
+    whole = body_operations(model, [seqlen] * count) + head
     work = f"{name}, bfloat16, {count} windows of {seqlen}"
     share = f"{whole / ours.seconds / limit:.0%} of the limit" + (f" (aim: {wanted_share:.0%})" if wanted_share else "")
     row(work, "the plain transformers loop", ours, plain, aim, share)
@@ -141,7 +120,7 @@ def main():
     if device.type == "cuda" and not torch.cuda.is_available():
         raise SystemExit("There is no CUDA GPU here. To try the script itself: --quick --device cpu")
     torch.manual_seed(0)
-    limit = product_rate(device, *((256, 5) if quick else (8192, 600)))
+    limit = sustained_rate(torch.mm, *((256, 5) if quick else (8192, 600)), device=device, dtype=torch.bfloat16)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU"
     print(f"{hardware}: the limit, its sustained rate on matrix products, is {limit / 1e12:.3g} TFLOP/s")
     if quick:

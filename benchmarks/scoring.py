@@ -1,6 +1,6 @@
 """The scorer beside its peers, on the CPU: python -m benchmarks.scoring [gptq lambada sliding candidates] [--quick].
 
-Both sides get the same loaded model, and each row says how much of its corpus it scores.
+Both sides get the same loaded model. Each row says how much of its corpus it scores, and its share of the limit.
 """
 
 import argparse
@@ -17,8 +17,10 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.limit import body_operations, head_operations, share_of_cpu_limit
 from benchmarks.measure import CORPORA, Cost, command, interleaved, row, timed
 from stages.models.memory import MemoryModel
+from stages.scoring.batches import input_lengths
 from stages.scoring.scorer import score, write_reference
 from stages.scoring.session import Job
 from stages.tokens.frozen import freeze
@@ -28,7 +30,8 @@ from stages.tokens.tokenizer import as_tokenizer
 from stages.util.executor import Executor
 from stages.windows import protocols
 
-GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
+GPT2, SMOLLM2, PYTHIA = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
+TITLES = {GPT2: "GPT-2", SMOLLM2: "SmolLM2-135M"}
 TOLERANCE = 2e-4
 
 
@@ -51,6 +54,9 @@ class Subject:
     def arguments(self, model, ids, plan, seqlen, **settings):
         """Those of `score` and `write_reference`."""
         return MemoryModel(model), Job(ids, plan, seqlen, self.specials["vocab_size"], **settings), Executor()
+
+    def operations(self, plan):
+        return body_operations(self.model, input_lengths(plan)) + head_operations(self.model, plan.scored.sum())
 
     def window_losses(self, windows, seqlen, count, stride=None):
         plan = self.plan(self.ids, windows, seqlen, count, stride)
@@ -85,37 +91,29 @@ def gptq_sides(subject, seqlen, count):
 
 
 def gptq(quick):
-    subject = Subject(GPT2)
-    seqlen, count, rounds = (128, 2, 1) if quick else (1024, 4, 5)
-    ours, plain = race(*gptq_sides(subject, seqlen, count).values(), rounds)
-    ours_peak, plain_peak = (
-        float(command([sys.executable, "-m", "benchmarks.scoring", "--memory", side, *["--quick"] * quick]).output)
-        for side in ("ours", "plain")
-    )
-    config = subject.model.config
-    # For each token: the layers' products, the causal half of attention, and the head.
-    flops = 2 * config.n_embd * (config.n_layer * (12 * config.n_embd + seqlen) + config.vocab_size)
-    rate, peak = flops * (seqlen - 1) * count / ours.seconds, product_rate()
-    note = (
-        f"{rate / peak:.0%} of the machine's {peak / 1e9:.0f} GFLOP/s; memory is the peak above the weights, "
-        f"{ours_peak / plain_peak:.2f} of the peer's (aim: under 0.5)"
-    )
-    work = f"`gptq`, GPT-2, {count} windows of {seqlen}"
-    row(work, "the plain transformers loop", Cost(ours.seconds, ours_peak), Cost(plain.seconds, plain_peak), 1.25, note)
+    seqlen, count, rounds = (128, 2, 1) if quick else (1024, 4, 3)
+    for name, title in TITLES.items():
+        subject = Subject(name)
+        ours, plain = race(*gptq_sides(subject, seqlen, count).values(), rounds)
+        share = share_of_cpu_limit(
+            subject.operations(subject.plan(subject.ids, "disjoint", seqlen, count)), ours.seconds
+        )
+        measure = [sys.executable, "-m", "benchmarks.scoring", *["--quick"] * quick, "--memory", name]
+        ours_peak, plain_peak = (float(command([*measure, side]).output) for side in ("ours", "plain"))
+        note = f"{share} (aim: 75%); memory is the peak above the weights"
+        work = f"`gptq`, {title}, {count} windows of {seqlen}"
+        row(
+            work, "the plain transformers loop", Cost(ours.seconds, ours_peak), Cost(plain.seconds, plain_peak), 2, note
+        )
 
 
-def product_rate():
-    left, right, out = torch.randn(3, 2048, 2048)
-    return 2 * 2048**3 / min(timed(lambda: torch.mm(left, right, out=out)).seconds for _ in range(8))
-
-
-def peak_memory(side, quick):
+def peak_memory(name, side, quick):
     """Megabytes that one side of `gptq` adds to a new process that holds the weights. Linux only."""
 
     def megabytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
-    work = gptq_sides(Subject(GPT2), 128 if quick else 1024, 2)[side]
+    work = gptq_sides(Subject(name), 128 if quick else 1024, 2)[side]
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = megabytes("VmRSS")
     work()
@@ -127,7 +125,9 @@ def sliding(quick):
     seqlen, count, rounds = (256, 3, 1) if quick else (2048, 6, 2)
     ours = partial(subject.window_losses, "sliding", seqlen, count, seqlen // 2)
     costs = race(ours, partial(subject.loop_losses, seqlen, count, seqlen // 2), rounds)
-    row(f"`sliding` at half stride, Pythia-70m, {count} windows of {seqlen}", "the guide's loop", *costs, 1.4)
+    plan = subject.plan(subject.ids, "sliding", seqlen, count, seqlen // 2)
+    share = share_of_cpu_limit(subject.operations(plan), costs[0].seconds)
+    row(f"`sliding` at half stride, Pythia-70m, {count} windows of {seqlen}", "the guide's loop", *costs, 2, share)
 
 
 def lambada(quick):
@@ -147,9 +147,12 @@ def lambada(quick):
         model = HFLM(subject.model, tokenizer=subject.tokenizer, batch_size=batch_size)
         return model.loglikelihood(requests[:limit], disable_tqdm=True)
 
-    def ours():
+    def planned():
         ids, context = encode_passages(as_tokenizer(subject.tokenizer), texts, "harness")
-        plan = subject.plan(ids, "passages", 2048, None, context=context)
+        return ids, subject.plan(ids, "passages", 2048, None, context=context)
+
+    def ours():
+        ids, plan = planned()
         arrays = score(*subject.arguments(subject.model, ids, plan, 2048, accuracy=True)).arrays
         firsts = np.cumsum(plan.scored) - plan.scored
         return np.stack([-np.add.reduceat(arrays["nll"], firsts), np.minimum.reduceat(arrays["correct"], firsts)], 1)
@@ -158,7 +161,8 @@ def lambada(quick):
     best = min((1, 2, 4, 8, 16), key=lambda size: timed(partial(harness, size, trial)).seconds)
     # A passage scores a token or two, so the rounding of Pythia's logits, which pass 1,000, is not averaged away.
     costs = race(ours, partial(harness, best, count), rounds, tolerance=2e-2)
-    row(f"LAMBADA, Pythia-70m, {count} passages", "lm-evaluation-harness", *costs, 3, f"its best batch size, {best}")
+    note = f"{share_of_cpu_limit(subject.operations(planned()[1]), costs[0].seconds)}; its best batch size, {best}"
+    row(f"LAMBADA, Pythia-70m, {count} passages", "lm-evaluation-harness", *costs, 3, note)
 
 
 def rounded(model, bits):
@@ -191,7 +195,12 @@ def candidates(quick):
 
     costs = race(ours, lambda: [both(model) for model in models], rounds)
     work = f"Five GPT-2 candidates against one reference, one window of {seqlen}"
-    row(work, "running both models for each", *costs, 1.25, "weights rounded to 4-8 bits; writing the cache included")
+    # Six bodies run. Each candidate runs its own head and the reference's.
+    operations = 6 * body_operations(subject.model, [seqlen - 1]) + 10 * head_operations(subject.model, seqlen - 1)
+    note = (
+        f"{share_of_cpu_limit(operations, costs[0].seconds)}; weights rounded to 4-8 bits; writing the cache included"
+    )
+    row(work, "running both models for each", *costs, 2, note)
 
 
 ROWS = {function.__name__: function for function in (gptq, lambada, sliding, candidates)}
@@ -202,14 +211,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; all by default")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
-    parser.add_argument("--memory", choices=["ours", "plain"], help=argparse.SUPPRESS)
+    parser.add_argument("--memory", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if arguments.memory:
-        print(peak_memory(arguments.memory, arguments.quick))
+        print(peak_memory(*arguments.memory, arguments.quick))
         return
     for name in arguments.rows or ROWS:
         ROWS[name](arguments.quick)

@@ -15,9 +15,11 @@ import torch
 import transformers
 
 import stages
+from benchmarks.limit import body_operations, head_operations, share_of_cpu_limit
 from benchmarks.measure import CORPORA, interleaved, row, timed
 from benchmarks.scoring import race
 from stages.models.memory import MemoryModel
+from stages.scoring.batches import input_lengths
 from stages.scoring.metrics import window_sums
 from stages.scoring.scorer import sample_replies
 from stages.scoring.session import Job, Sampling
@@ -41,7 +43,7 @@ def questions():
     from lm_eval.models.huggingface import HFLM
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    (model, tokenizer), requests = load(MODEL), []
+    (model, tokenizer), requests, results = load(MODEL), [], []
     datasets = ["piqa", "arc_easy", {"path": str(CORPORA / "tasks/hellaswag-sample.choices.jsonl")}]
     for dataset, count in zip(datasets, QUESTIONS, strict=True):
         rows = Ragged.open(stages.build("download", dataset=dataset, protocol="choices", role="eval") / "data")
@@ -55,7 +57,7 @@ def questions():
 
     def ours(limits=QUESTIONS):
         pairs = zip(datasets, limits, strict=True)
-        results = [stages.perplexity(model, tokenizer, one, protocol="choices", limit=limit) for one, limit in pairs]
+        results[:] = [stages.perplexity(model, tokenizer, one, protocol="choices", limit=limit) for one, limit in pairs]
         return np.concatenate([-window_sums(result.nll, result.plan) for result in results])
 
     ours((1, 1, 1))
@@ -63,7 +65,16 @@ def questions():
     # The harness's float32 softmax drifts from the exact value by about 1e-5 of a long choice's log-likelihood.
     costs = race(ours, partial(harness, best), rounds=1, tolerance=3e-3)
     work = f"PIQA, ARC-Easy and HellaSwag, SmolLM2-135M, {sum(QUESTIONS)} questions"
-    row(work, "lm-evaluation-harness", *costs, 2, f"its best batch size, {best}")
+    share = share_of_cpu_limit(sum(operations(model, result.plan) for result in results), costs[0].seconds)
+    row(work, "lm-evaluation-harness", *costs, 2, f"{share}; its best batch size, {best}")
+
+
+def operations(model, plan):
+    """The work of a task in which each question's context runs once."""
+    is_first_choice = np.diff(plan.group, prepend=-1) != 0
+    lengths = input_lengths(plan)
+    known = np.where(is_first_choice, 0, lengths - plan.scored + 1)
+    return body_operations(model, lengths, known) + head_operations(model, plan.scored.sum())
 
 
 def replies(count=32, tokens=64):

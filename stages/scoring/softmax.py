@@ -1,7 +1,5 @@
 """The softmax of logits that come a block of the vocabulary at a time."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -47,24 +45,11 @@ class Softmax:
         if self.best is None:
             top = block.amax(1)
         else:
-            top, best = _max_with_column(block)
+            top, best = block.max(1)
             self.best = torch.where(top > self.peak, best + start, self.best)
         peak = torch.maximum(self.peak, top.float())
         shrink = (self.peak - peak).exp_()
         shifted = block.sub_(peak[:, None]) if block.dtype == torch.float32 else (block - peak[:, None]).float()
-        weights = _exp_(shifted)
+        weights = shifted.exp_()
         self.peak, self.total = peak, torch.addcmul(weights.sum(1), self.total, shrink)
         return weights, shrink
-
-
-def _exp_(values: Tensor) -> Tensor:
-    """`values.exp_()`. On a CPU torch takes that from MKL, which on AMD's is four times slower than torch's `exp2`."""
-    return values.mul_(1 / math.log(2)).exp2_() if values.is_cpu else values.exp_()
-
-
-def _max_with_column(block: Tensor) -> tuple[Tensor, Tensor]:
-    """`block.max(1)`, which on a CPU is not vectorized. NumPy's `argmax` is."""
-    if not block.is_cpu or block.dtype != torch.float32:
-        return block.max(1)
-    columns = torch.from_numpy(block.detach().numpy().argmax(1))
-    return block.gather(1, columns[:, None])[:, 0], columns
