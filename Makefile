@@ -19,8 +19,8 @@ test-gpu: .venv/installed  ## on the real GPU or, with a CPU build of torch, on 
 	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/tests/gpu/simulator" \
 		"$(BIN)/python" -m pytest --numprocesses 2 --dist worksteal -m gpu tests/gpu
 
-QUICK := tests/corpus tests/windows tests/reporting tests/versions tests/scoring/test_metrics.py \
-	tests/pipeline/test_caching.py
+QUICK := tests/corpus tests/windows tests/reporting tests/planning/test_versions.py tests/scoring/test_metrics.py \
+	tests/run/test_caching.py
 
 test-quick: .venv/installed  ## under a minute on two cores
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 -m 'not slow' $(QUICK)
@@ -29,11 +29,11 @@ OLD := $(CURDIR)/.venv-oldest/bin
 OLD_PYTEST := OMP_NUM_THREADS=1 "$(OLD)/python" -m pytest --numprocesses 2 --dist worksteal
 
 # The tests of code that calls transformers, torch, tokenizers, datasets, pyarrow, the hub's client or DVC.
-VERSIONED := tests/corpus tests/export tests/models tests/scoring tests/tokens tests/formats tests/study/test_replies.py \
-	tests/study/test_sampled_replies.py \
-	tests/compat/test_original_digests.py tests/pipeline/test_api.py tests/pipeline/test_sharing.py \
-	tests/pipeline/test_dvc.py::test_repro_and_the_api_reuse_each_other_s_results \
-	tests/versions/test_versions.py::test_the_code_is_as_recorded_for_its_version
+VERSIONED := tests/corpus tests/export tests/models tests/scoring tests/tokens tests/result/formats tests/tensors tests/util/test_worker.py \
+	tests/pipeline/test_sampled_replies.py \
+	tests/compat/test_original_digests.py tests/test_api.py tests/store/test_sharing.py \
+	tests/cli/test_dvc.py::test_repro_and_the_api_reuse_each_other_s_results \
+	tests/planning/test_versions.py::test_the_code_is_as_recorded_for_its_version
 
 test-oldest: .venv/installed  ## the oldest supported versions, those of the papers' loaders, and the last transformers 4
 	tests/environments/install oldest
@@ -44,7 +44,7 @@ test-oldest: .venv/installed  ## the oldest supported versions, those of the pap
 	PYTHONPATH=.venv-last4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$(BIN)/python" -m pytest tests/scoring/test_windows_alone.py
 
 versions: .venv/installed  ## accept the digests of the stages that load a model, if their golden outputs allow it
-	"$(BIN)/python" -m tests.versions.golden
+	"$(BIN)/python" -m tests.planning.golden
 
 lint: .venv/installed
 	"$(BIN)/ruff" check .

@@ -109,7 +109,7 @@ stages:
     outs: [out/report]
 
 metrics:
-  - out/evaluate/metrics.json
+  - out/evaluate/headline.json
 
 plots:
   - out/evaluate/windows.csv:

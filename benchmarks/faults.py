@@ -21,10 +21,10 @@ import matplotlib.figure  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  # noqa: F401
 
 import stages
+import stages.run.steps
 from benchmarks.texts import write_jsonl
-from stages.run import build  # noqa: F401
+from stages.planning.graph import declarations
 from stages.run.arguments import request_from
-from stages.run.graph import declarations
 from tests.projects import contents, ran, write_model
 
 

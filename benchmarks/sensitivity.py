@@ -22,8 +22,8 @@ from stages.tensors.measure import measure
 from stages.tensors.weights import matrices_of
 from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
-from tests.models.damage import DAMAGES, damaged
 from tests.scoring.tiny import tiny
+from tests.tensors.damage import DAMAGES, damaged
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 BACKWARD_PASSES = """

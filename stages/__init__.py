@@ -7,7 +7,17 @@ from stages import messages
 from stages.messages import UserError
 
 if TYPE_CHECKING:
-    from stages.api import build, calibration, compare, perplexity, results, sensitivity, table, write_report
+    from stages.api import (
+        build,
+        calibration,
+        compare,
+        load_results,
+        perplexity,
+        results,
+        sensitivity,
+        table,
+        write_report,
+    )
     from stages.compat.aqlm import get_loaders, set_seed
     from stages.compat.gptq_triton import get_dataset
 
@@ -18,6 +28,7 @@ __all__ = [
     "compare",
     "get_dataset",
     "get_loaders",
+    "load_results",
     "messages",
     "perplexity",
     "results",

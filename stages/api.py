@@ -15,6 +15,7 @@ from stages.config.overrides import flat_entries
 from stages.messages import UserError
 from stages.result import kept
 from stages.result.comparison import compare
+from stages.result.folders import load_results
 from stages.result.overlap import Sample, with_overlaps
 from stages.result.result import Result
 from stages.run.arguments import as_python_call, is_name, request_for_role, request_from
@@ -27,7 +28,18 @@ if TYPE_CHECKING:
     import pandas as pd
     import torch
 
-__all__ = ["Result", "build", "calibration", "compare", "perplexity", "results", "sensitivity", "table", "write_report"]
+__all__ = [
+    "Result",
+    "build",
+    "calibration",
+    "compare",
+    "load_results",
+    "perplexity",
+    "results",
+    "sensitivity",
+    "table",
+    "write_report",
+]
 
 
 class _Default(str):
@@ -89,7 +101,7 @@ def perplexity(
     With `name`, the result of a model in memory is kept like any other. `force` scores a cached one again.
     """
     request = _request_for_models("perplexity", model, tokenizer, dataset, seqlen, reference, settings)
-    (output,) = replace(request, force=force, holds_result=True).make("evaluate")
+    (output,) = request.make("evaluate", forced=set() if force else None, holds_result=True)
     assert output.result
     return output.result
 
@@ -112,7 +124,7 @@ def sensitivity(
     import pandas as pd
 
     request = _request_for_models("sensitivity", model, tokenizer, dataset, seqlen, reference, settings)
-    (output,) = replace(request, force=force).make("sensitivity")
+    (output,) = request.make("sensitivity", forced=set() if force else None)
     found = read_json(output.folder / "sensitivity.json")
     frame = pd.DataFrame(found.pop("tensors")).astype({"layer": "Int64", "kl_measured": float})
     frame.attrs = found | {"folder": output.folder}
@@ -129,9 +141,9 @@ def _request_for_models(
     settings: dict[str, Any],
 ) -> Request:
     if tokenizer is None and not is_name(model):
-        from stages.models.memory import MemoryModel
+        from stages.models.lookup import in_memory
 
-        if not (tokenizer := MemoryModel(model).name):
+        if not (tokenizer := in_memory(model).name):
             raise UserError(f"This model does not name its tokenizer. Pass one: {function}(model, tokenizer).")
     if dataset is _DEFAULT_DATASET:
         usual = None if settings.get("recipe") else "wikitext2"
@@ -168,16 +180,22 @@ def results(
 
 
 def table(
-    results: Results, metrics: Sequence[str] | None = None, *, over: str | None = None, intervals: bool = False
+    results: Results,
+    metrics: Sequence[str] | None = None,
+    *,
+    over: str | None = None,
+    intervals: bool = False,
+    tags: Sequence[str] | None = None,
 ) -> "pd.DataFrame":
     """The main table: rows by name, the reference first, and columns by dataset and metric.
 
-    Its notes are in `attrs["notes"]`. `over` is a tag to average over, and `intervals` adds each metric's bounds.
+    Its notes are in `attrs["notes"]`. `over` is a tag to average over, `intervals` adds each metric's bounds, and
+    `tags` become levels of the index.
     """
     from stages.reporting import formats, tables
     from stages.reporting.study import Study
 
-    study = Study.of(_for_a_report(results, over), over)
+    study = Study.of(_for_a_report(results, over), over, tags)
     frame = formats.data_frame(tables.main_table(study, tables.checked_metrics(study, metrics), intervals))
     return frame if metrics else frame.loc[:, frame.columns.get_level_values("dataset") != ""]
 
@@ -192,17 +210,18 @@ def write_report(
     x: str | None = None,
     series: str | None = None,
     intervals: bool = False,
+    tags: Sequence[str] | None = None,
 ) -> Path:
     """Write the tables, the charts and the page for these results, in their order, and return the page.
 
-    `metrics` are those of the main table, and `over` is a tag to average over. The main chart is drawn against `x`,
-    with a line for each value of the tag `series`. `samples` are folders from `build("sample")` of other homes, which
-    are checked for overlap with the evaluation text as this home's are.
+    `metrics` and `tags` are the main table's columns, and `over` is a tag to average over. The main chart is drawn
+    against `x`, with a line for each value of the tag `series`. `samples` are folders from `build("sample")` of other
+    homes, which are checked for overlap with the evaluation text as this home's are.
     """
     from stages.reporting import write
 
     shown = with_overlaps(_for_a_report(results, over), [Sample.of_folder(Path(sample)) for sample in samples])
-    write.write_report(shown, Path(folder), write.View(metrics, over, x, series, intervals))
+    write.write_report(shown, Path(folder), write.View(metrics, over, x, series, intervals, tags))
     return Path(folder) / "report.html"
 
 
@@ -216,4 +235,4 @@ def _for_a_report(results: Results, over: Any) -> list[Result]:
         raise UserError(f"Expected results, as stages.results() lists them, not a {type(wrong[0]).__name__}.")
     anew: dict[str, Any] = {"is_named": True, "asked_at": None, "superseded": False}
     shown = [one if name is None else replace(one, name=str(name), **anew) for name, one in listed]
-    return kept.for_a_report(shown, kept.open_store(Home.find()))
+    return kept.for_a_report(shown, Home.find())

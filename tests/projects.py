@@ -84,7 +84,7 @@ def write_corpus(folder):
 
 def unpack_format(version, folder):
     """The `project` and `remote` that the release of this format wrote, and the `expected.json` of their content."""
-    with tarfile.open(ROOT / f"tests/formats/format{version}.tar.xz") as archive:
+    with tarfile.open(ROOT / f"tests/result/formats/format{version}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 

@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
     actions.add_parser("verify", help="hash every file again, and remove damaged ones")
     clean = actions.add_parser("clean", help="remove unused outputs; results stay")
     clean.add_argument("--older-than", type=float, default=30, metavar="DAYS", help="since last use (default: 30)")
-    clean.add_argument("--scores", "--figures", action="store_true", help="remove old scores too, so models run again")
+    clean.add_argument("--scores", action="store_true", help="remove old scores too, so models run again")
     clean.add_argument("-n", "--dry-run", **results.DRY_RUN)
     for action, text in (("push", "send the remote what it lacks"), ("pull", "fetch all that the remote has")):
         actions.add_parser(action, help=text).add_argument("-r", "--remote", help="its name (default: DVC's)")

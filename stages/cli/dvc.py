@@ -1,25 +1,33 @@
-"""The stages as `dvc repro` runs them, in the project around the working directory."""
+"""The stages as `dvc repro` runs them, in the project around the working directory.
 
+`configure` runs before the user's own stages. So it plans with a stand-in for each model or corpus that those make, and
+DVC hashes the real one as a dependency. When DVC later runs a step, the step is planned again with the real one.
+"""
+
+import os
+import shutil
 from argparse import ArgumentParser
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stages.cli.project import graph_of, made_before, request_in
 from stages.cli.summary import summary
-from stages.config.overrides import from_params
 from stages.messages import UserError, say, warn
+from stages.planning.graph import Declaration, declarations, read_declarations
 from stages.result import kept
 from stages.result.result import Result
-from stages.run.graph import Declaration, declarations, read_declarations
-from stages.run.request import Request
+from stages.run.request import Output, Request
 from stages.scoring.last_model import keeping_last_model
 from stages.store.dvc_cache import Store, hash_of, run_key
 from stages.store.home import Home
-from stages.store.outputs import StoredOutput, check_out, open_output
+from stages.store.outputs import StoredOutput, check_out, check_out_into, open_output
 from stages.util.files import json_bytes, md5_of, write_atomically
 
 if TYPE_CHECKING:
-    from stages.run.build import Build
+    from stages.planning.context import Context
+    from stages.planning.stage import Step
+    from stages.run.runner import Runner
 
 DVC_YAML = Path("dvc.yaml")
 
@@ -33,6 +41,7 @@ def configure() -> None:
     _check_graph()
     request = _request()
     answer = _configuration(request)
+    _check_dependencies(answer["awaited"])
     for path, settings in answer["settings"].items():
         write_atomically(Path(path), json_bytes(settings))
     _prepare_restores(request.home, answer["labels"])
@@ -41,14 +50,25 @@ def configure() -> None:
 
 
 def run_step(name: str) -> None:
-    """DVC calls this only on a cache miss or with --force, so the step is computed again."""
+    from stages.run.steps import checked_steps, make_steps, output_of
+
     request, declared = _request(), declarations()[name]
     settings, written = _configuration(request)["settings"][declared.settings_file], Path(declared.settings_file)
     if not written.exists() or written.read_bytes() != json_bytes(settings):
         raise UserError(f"{written} is out of date. Run `dvc repro` without -s, so that `configure` runs first.")
-    later = "score" if name == "reference" else None
-    with keeping_last_model():  # which unloads the model that was tried before the reference is loaded
-        (output,) = replace(request, force="step", warns=False, into=Path(declared.output), ahead_of=later).make(name)
+    awaited = set(request.made.outputs) - made_before(name, graph_of(request.home.root))
+    current = replace(request, made=replace(request.made, awaited=tuple(awaited)))
+    with keeping_last_model(), current.running() as (context, runner):
+        if name == "reference":  # a model that would be refused is refused first
+            checked_steps(context, "score", {})
+        (step,) = checked_steps(context, name, {})
+        # DVC calls this only on a cache miss or with --force. Under a stand-in's key, its miss need not be ours.
+        if name not in _configuration(request)["awaiting"]:
+            runner.replace(step)
+        make_steps(context, runner, [step])
+        shutil.rmtree(declared.output, ignore_errors=True)
+        check_out_into(Path(declared.output), runner.result(step), runner.result(step).listing)
+        output = request.finish(Output(**output_of(context, runner, step)))
     configuration = _configuration(request)
     _prepare_restores(request.home, configuration["labels"])
     if name.startswith(("download", "tokenize@")):  # later stages would repeat their warnings
@@ -70,28 +90,56 @@ def _check_graph() -> None:
             )
 
 
-def _request() -> Request:
-    from stages.models.served import is_url
+def _check_dependencies(awaited: dict[str, list[str]]) -> None:
+    """`awaited` has the paths that each step reads and that a stage of the user's makes."""
+    nodes, missing = graph_of(Path.cwd()), dict[str, None]()
+    for name in (name for name in awaited if name in nodes):
+        for path in awaited[name]:
+            if not any(Path(os.path.abspath(path)).is_relative_to(dep) for dep in nodes[name].deps):
+                missing[f"Add this line to the deps of `{name.partition('@')[0]}`:\n      - {path}"] = None
+    if missing:
+        cause = "A stage of dvc.yaml reads what one of your stages makes, but DVC does not know to run yours first."
+        raise UserError("\n".join([cause, *missing]))
 
-    home = Home(Path.cwd())
-    params = from_params(home.params)
-    if is_url(str(params.get("model"))):
+
+def _request() -> Request:
+    from stages.models.model import is_url
+
+    request = request_in(Home(Path.cwd()))
+    if is_url(str(request.params.get("model"))):
         raise UserError("DVC would cache a server's scores, though its weights can change. Use `lmstages evaluate`.")
-    return Request(home, {}, params)
+    return request
 
 
 def _configuration(request: Request) -> dict[str, Any]:
-    def resolve_all(build: "Build") -> dict[str, Any]:
-        from stages.run.checks import warn_if_one_file_serves_both_roles
+    def plan_all(context: "Context", runner: "Runner") -> dict[str, Any]:
+        from stages.pipeline.download import warn_if_one_file_serves_both_roles
 
-        build.pins.will_score = True
-        steps = map(build.resolver.step, declarations())
-        settings = {step.declaration.settings_file: build.runner.settings_file(step) for step in steps}
-        warn_if_one_file_serves_both_roles(build.resolver, build.runner, [build.resolver.step("report")])
-        labels = None if build.resolver.step("evaluate").skip_reason else build.labels()
-        return {"settings": settings, "warnings": build.resolver.warnings + build.resolver.hints, "labels": labels}
+        context.pins.will_score = True
+        steps = {name: context.step(name) for name in declarations()}
+        settings = {name: runner.settings_file(step) for name, step in steps.items()}
+        for step in (steps[name] for name in ("download@train", "download@eval") if not steps[name].skip_reason):
+            is_both = settings["download@train"] == settings["download@eval"]
+            warn_if_one_file_serves_both_roles(context, step, will_serve_both=is_both)
+        scored = steps["evaluate"]
+        get_labels = None if scored.skip_reason or scored.is_awaiting else scored.stage.labels
+        return {
+            "settings": {steps[name].declaration.settings_file: content for name, content in settings.items()},
+            "awaited": {name: _awaited_by(step) for name, step in steps.items()},
+            "awaiting": [name for name, step in steps.items() if step.is_awaiting],
+            "labels": get_labels and get_labels(context),
+            "warnings": context.warnings + context.hints,
+        }
 
-    return request.ask(["configure", md5_of(DVC_YAML.read_bytes())], resolve_all)
+    with_stand_ins = replace(request, made=replace(request.made, awaited=request.made.outputs))
+    return with_stand_ins.ask(["configure", md5_of(DVC_YAML.read_bytes())], plan_all)
+
+
+def _awaited_by(step: "Step") -> list[str]:
+    """The awaited paths that the step reads itself, or through an input that dvc.yaml does not list."""
+    through_dvc = {earlier for source in step.inputs if source.listed for earlier in source.step.upstream()}
+    own = (earlier for earlier in step.upstream() if earlier not in through_dvc)
+    return sorted({external.awaited for one in own for external in one.externals.values() if external.awaited})
 
 
 def _prepare_restores(home: Home, labels: dict[str, Any] | None) -> None:

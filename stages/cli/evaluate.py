@@ -1,86 +1,64 @@
 """`lmstages evaluate`: the main table of its results, a line of JSON for each, and bounds that must hold."""
 
 import json
-import operator
-import re
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from stages.cli import stage
+from stages.cli.bounds import Bound, add_require, exit_if_unmet
 from stages.cli.summary import summary
 from stages.cli.sweep import each_output
-from stages.messages import UserError, say, say_if_verbose, terminal_width, wrapped
+from stages.messages import say, say_if_verbose, terminal_width, wrapped
 from stages.reporting import formats, tables
-from stages.reporting.formatting import printable
 from stages.reporting.study import Study
+from stages.result.folders import write_results
+from stages.result.result import Result
 from stages.run.request import Output, Request
 from stages.scoring.metrics import METRICS, RESERVED_NAMES
-
-UNMET = 3  # the exit status
-_OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_BOUND = re.compile(r"\s*(.+?)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
-
-
-@dataclass(frozen=True)
-class Bound:
-    metric: str
-    sign: str
-    limit: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Bound":
-        match = _BOUND.fullmatch(text)
-        if match is None:
-            raise UserError(
-                f"--require {text!r} is not a metric, one of {' '.join(_OPERATORS)} and a number. Quote it."
-            )
-        name = match[1].rpartition(".")[2]
-        if name not in RESERVED_NAMES and not re.fullmatch(r"\w*accuracy\w*", name):
-            raise UserError(f"--require {text!r} names no metric. Some are: {', '.join(METRICS)}.")
-        return cls(*match.groups())
-
-    def failure(self, result: dict[str, Any]) -> str | None:
-        """A message if the result misses this bound, or None. A missing or overflowed metric misses every bound."""
-        value = result.get(self.metric)
-        if value is not None and _OPERATORS[self.sign](value, float(self.limit)):
-            return None
-        found = "the result has no such metric" if value is None else f"it is {value:.6g}"
-        return f"{result['name']}: {self.metric}{self.sign}{self.limit} is not met: {found}."
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
     stage.add_arguments(parser, name, _evaluate)
     parser.add_argument("--metrics", metavar="NAMES", help="the table's metrics, such as perplexity,kl_p99")
     parser.add_argument("--json", action="store_true", help="print each result as a line of JSON too")
-    bound = f"end with status {UNMET} unless, say, 'kl_divergence<=0.02'"
-    parser.add_argument("--require", action="append", default=[], metavar="BOUND", help=bound)
+    add_require(parser, "kl_divergence<=0.02")
+    stage.add_out(parser, "also write the results to this folder, which any home can read")
+
+
+def _is_metric(name: str) -> bool:
+    name = name.rpartition(".")[2].removeprefix("reference_")
+    return name in RESERVED_NAMES or "accuracy" in name
 
 
 def _evaluate(requests: list[Request], arguments: Namespace) -> None:
-    bounds, outputs = list(map(Bound.parse, arguments.require)), []
+    bounds, outputs = [Bound.parse(text, _is_metric, METRICS) for text in arguments.require], []
     tables.checked_metrics(Study.of([]), arguments.metrics)
-    shows_each_folder = arguments.json or not sys.stdout.isatty()
+    shows_each_folder = arguments.json or not (sys.stdout.isatty() or arguments.out)
     failures: list[str] = []
     try:
-        for output in each_output("evaluate", [replace(one, warns=False) for one in requests], arguments):
+        for _, output in each_output("evaluate", requests, arguments):
             assert output.result
             outputs.append(output)
             say_if_verbose(summary(output))
-            values = output.result.to_dict()
-            failures += filter(None, (bound.failure(values) for bound in bounds))
+            values, why = output.result.to_dict(), "the result has no such metric"
+            failures += filter(None, (one.failure(values["name"], values.get(one.metric), why) for one in bounds))
             if shows_each_folder:
                 print(*[json.dumps(values)] * arguments.json, output.folder, sep="\n", flush=True)
+        if arguments.out:
+            write_results([_as_asked(output) for output in outputs], arguments.out)
     finally:
         if outputs:
             say(_tables_and_notes(outputs, arguments.metrics))
-        for failure in failures:
-            say(printable(failure))
-    if not shows_each_folder:
-        print(outputs[-1].folder)
-    if failures:
-        sys.exit(UNMET)
+    if arguments.out or not shows_each_folder:
+        print(arguments.out or outputs[-1].folder)
+    exit_if_unmet(failures)
+
+
+def _as_asked(output: Output) -> Result:
+    """The result under the command's own labels. The home may know it by others, which a folder must not depend on."""
+    assert output.evaluation and output.result
+    return replace(Result.of_folder(output.result.folder, output.evaluation["labels"]), overlaps=output.result.overlaps)
 
 
 def _tables_and_notes(outputs: list[Output], metrics: str | None) -> str:

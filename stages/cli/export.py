@@ -22,7 +22,8 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 
 def _export(requests: list[Request], arguments: Namespace) -> None:
-    destination, request = Path(arguments.destination).expanduser(), replace(requests[0], force=arguments.force)
+    destination, request = Path(arguments.destination).expanduser(), requests[0]
+    forced: set[str] | None = set() if arguments.force else None
     if len(requests) > 1:
         raise UserError("An export has one destination, so each key takes one value.")
     if "=" in arguments.destination.split("/")[0]:
@@ -33,14 +34,16 @@ def _export(requests: list[Request], arguments: Namespace) -> None:
     if arguments.format == "dataset":
         if destination.exists() and not (destination / "dataset_info.json").exists() and _occupied(destination):
             raise UserError(f"{destination} holds something other than a saved dataset. Name a new folder.")
-        samples.to_dataset(make("sample", request)[-1].folder).save_to_disk(destination)
+        samples.to_dataset(make("sample", request, forced)[-1].folder).save_to_disk(destination)
     elif arguments.format == "text":
-        command = samples.write_text(make("sample", request)[-1].folder, destination)
+        command = samples.write_text(make("sample", request, forced)[-1].folder, destination)
         say(f"To make the importance matrix, run:\n  {command}")
     else:
         eod = _eos(request) if arguments.append_eod else None
         megatron.write_megatron(
-            make("tokenize", replace(request, given={"role": "train"} | request.given))[-1].folder, destination, eod
+            make("tokenize", replace(request, given={"role": "train"} | request.given), forced)[-1].folder,
+            destination,
+            eod,
         )
     disconnect_ray()
     print(destination)

@@ -12,6 +12,8 @@ class Command(NamedTuple):
     summary: str
     examples: tuple[str, ...]
     keys: tuple[str, ...] = ()
+    evaluates: bool = False  # it reads only the text to evaluate on
+    takes_models: bool = False  # by position
 
 
 MAIN_COMMANDS = {
@@ -20,29 +22,36 @@ MAIN_COMMANDS = {
         "Score models: perplexity, KL divergence and task accuracy",
         ("openai-community/gpt2 dataset=wikitext2", "*.gguf reference=original/ dataset=wikitext2,piqa"),
         ("reference", "dataset", "dataset.path", "protocol", "seqlen", "budget"),
+        evaluates=True,
+        takes_models=True,
     ),
     "sample": Command(
         "stage",
         "Draw calibration samples, as input_ids.npy and samples.pt",
-        ("dataset=c4 model=openai-community/gpt2", "dataset.path=notes/ nsamples=32 seed=0,1,2"),
+        ("dataset=c4 model=openai-community/gpt2 --out samples", "dataset.path=notes/ nsamples=32 seed=0,1,2"),
         (*_TEXT, "nsamples", "seqlen", "seed", "recipe"),
     ),
     "report": Command(
         "report",
         "Write a paper's table, a model card, charts and a web page",
-        ("--out report", "--metrics perplexity --x tags.bits --series tags.method"),
+        ("results/* --out table", "--metrics perplexity --x tags.bits --series tags.method"),
+        evaluates=True,
     ),
     "results": Command(
         "results", "List, rename, remove and restore results", ("--where dataset=wikitext2", "rename w4 Ours")
     ),
     "compare": Command(
-        "compare", "Test whether two results really differ", ("w4-gptq w4-awq", "a.gguf b.gguf --where seqlen=512")
+        "compare",
+        "Test whether two results really differ",
+        ("w4-gptq w4-awq", "results/change results/main --require 'kl_difference_low<=0'"),
     ),
     "sensitivity": Command(
         "stage",
         "Estimate which tensors of a model lose the quality",
         ("Q4_0.gguf reference=original/ budget=4096", "w4/ reference=original/ dataset=c4 seqlen=512 budget=4096"),
         ("reference", "dataset", "dataset.path", "protocol", "seqlen", "budget"),
+        evaluates=True,
+        takes_models=True,
     ),
     "export": Command(
         "export",
@@ -50,7 +59,7 @@ MAIN_COMMANDS = {
         ("text imatrix.txt dataset=c4 seqlen=512", "megatron corpus dataset.path=notes/ --append-eod"),
         (*_TEXT, "nsamples", "seqlen"),
     ),
-    "init": Command("init", "Make a DVC project of your own, to share with a team", ("study", ".")),
+    "init": Command("init", "Make a DVC project of your own, to share with a team", ("project", "paper --study")),
     "cache": Command("cache", "List, verify, clean, push and pull the cache", ("push", "clean --older-than 7")),
 }
 STAGE_COMMANDS = {
@@ -95,12 +104,15 @@ STAGE_COMMANDS = {
         "Run a reference once, for models to be compared with",
         ("reference=openai-community/gpt2", "model=original/ reference=original/ dataset=wikitext2"),
         ("reference", *_TEXT, "protocol", "seqlen"),
+        evaluates=True,
     ),
     "score": Command(
         "stage",
         "Run a model, and keep the loss of each token",
         ("openai-community/gpt2 dataset=wikitext2", "w4/ reference=original/ budget=4096"),
         ("reference", "dataset", "protocol", "seqlen", "budget"),
+        evaluates=True,
+        takes_models=True,
     ),
 }
 COMMANDS = MAIN_COMMANDS | STAGE_COMMANDS

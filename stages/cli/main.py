@@ -15,7 +15,7 @@ from typing import Any
 from stages.cli import help
 from stages.messages import DataWarning, UserError, say, wrapped
 from stages.util.libraries import library_version
-from stages.util.worker import clean_process, collect_less_often
+from stages.util.worker import clean_process
 
 
 def main(*command: str) -> None:
@@ -24,7 +24,6 @@ def main(*command: str) -> None:
     `python -m stages.sample` passes "sample" as `command`, which is put before the arguments.
     """
     name, *words = [*command, *sys.argv[1:]] or ["--help"]
-    collect_less_often()
     with _errors_as_messages(), clean_process():
         if name in ("-h", "--help", "help"):
             print(help.overview())

@@ -1,9 +1,12 @@
 """`lmstages results`: list, relabel, remove and restore the results that the home keeps."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from stages.cli.project import graph_of
 from stages.config.overrides import typed_entry
 from stages.config.schema import KEYS
 from stages.messages import UserError, say, wrapped
@@ -11,6 +14,7 @@ from stages.reporting.columns import differing_settings, grouped
 from stages.reporting.formatting import number, printable, setting
 from stages.reporting.rows import short_names
 from stages.result import kept
+from stages.result.folders import INDEX, holds_results, load_results
 from stages.result.result import Result
 from stages.result.store import ResultStore
 from stages.store.home import Home
@@ -61,6 +65,26 @@ def conditions(words: list[str]) -> list[tuple[str, str]]:
     if wrong := [word for word in words if "=" not in word]:
         raise UserError(f"{wrong[0]!r} is not of the form key=value, as in tags.bits=4 or dataset=wikitext2.")
     return [(key, value) for key, _, value in (word.partition("=") for word in words)]
+
+
+def results_in(folders: list[Path]) -> list[Result]:
+    """The results in folders from `evaluate --out`. A folder that holds such folders stands for them."""
+    return load_results(*(one for folder in folders for one in _folders_of_results(folder)))
+
+
+def _folders_of_results(folder: Path) -> list[Path]:
+    """Where dvc.yaml declares the inner folders, those that it no longer declares are left over from earlier runs."""
+    if holds_results(folder) or not (inside := sorted(path.parent for path in folder.rglob(INDEX))):
+        return [folder]
+    nodes = graph_of(Path.cwd()) if Path("dvc.yaml").is_file() and Path(".dvc").is_dir() else {}
+    outputs = [Path(out) for node in nodes.values() for out in node.outs if os.path.abspath(folder) != out]
+    declared = [out for out in outputs if out.is_relative_to(os.path.abspath(folder))]
+    declared = [out for out in declared if holds_results(out) or not out.exists()]
+    if not declared:
+        return inside
+    if left_over := [str(path) for path in inside if Path(os.path.abspath(path)) not in declared]:
+        say(f"Left out, since no stage of dvc.yaml makes them: {printable(', '.join(left_over))}")
+    return declared
 
 
 def listing(results: list[Result]) -> str:

@@ -5,16 +5,18 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 from stages.cli import dvc, help
+from stages.cli.project import request_in
 from stages.cli.sweep import make_each
-from stages.config.overrides import from_params, from_words
+from stages.config.overrides import from_words
 from stages.messages import VERBOSE, UserError
 from stages.run.request import Request
 from stages.store.home import Home
+from stages.util.out_folder import check_out_folder
 
 Action = Callable[[list[Request], Namespace], None]
-_TAKE_MODELS = ("evaluate", "score", "sensitivity")  # by position
 # The short help leaves these out, and --help-all lists them.
 _MORE_FLAGS = {
     ("--force",): "compute the stage again, even if it is cached",
@@ -25,8 +27,10 @@ _MORE_FLAGS = {
 
 def add_arguments(parser: ArgumentParser, name: str, action: Action | None = None, operands: str = "") -> None:
     """`action` takes the place of making the stage. `operands` are what the usage line shows before the keys."""
-    parser.usage = f"%(prog)s {operands or '[MODEL ...] ' * (name in _TAKE_MODELS)}[key=value ...] [options]"
+    parser.usage = f"%(prog)s {operands or '[MODEL ...] ' * help.COMMANDS[name].takes_models}[key=value ...] [options]"
     parser.add_argument("overrides", nargs="*", help=SUPPRESS)
+    if action is None:
+        add_out(parser, "also copy the output to this folder")
     if name == "download":
         parser.add_argument("--weights", action="store_true", help="also fetch the model and the reference")
     parser.add_argument("-v", "--verbose", action="store_true", help="show each stage, and every setting")
@@ -37,6 +41,10 @@ def add_arguments(parser: ArgumentParser, name: str, action: Action | None = Non
     parser.add_argument("--dvc", nargs="?", const="", help=SUPPRESS)
     action = action or (_download if name == "download" else partial(make_each, name))
     parser.set_defaults(run=partial(_run, parser, name, action), takes_keys=True)
+
+
+def add_out(parser: ArgumentParser, text: str) -> None:
+    parser.add_argument("--out", type=lambda name: Path(name).expanduser().absolute(), metavar="DIR", help=text)
 
 
 def _run(parser: ArgumentParser, stage: str, action: Action, arguments: Namespace) -> None:
@@ -52,28 +60,46 @@ def _run(parser: ArgumentParser, stage: str, action: Action, arguments: Namespac
     elif arguments.cfg:
         print("".join(map(_composed, _requests(stage, arguments))), end="")
     else:
+        if getattr(arguments, "out", None) and stage != "report":  # a report may share a paper's folder
+            check_out_folder(arguments.out)
         action(_requests(stage, arguments), arguments)
 
 
 def _requests(stage: str, arguments: Namespace) -> list[Request]:
     """A request for each combination of the models and of the keys' values."""
     words = arguments.overrides
-    models = [word for word in words if stage in _TAKE_MODELS and ("=" not in word or os.path.exists(word))]
-    each = from_words([word for word in words if word not in models], split_all=arguments.multirun)
+    command, operands = help.COMMANDS[stage], [word for word in words if "=" not in word or os.path.exists(word)]
+    models = operands if command.takes_models else []
+    arguments.folders = operands if stage == "report" else []
+    each = from_words([word for word in words if word not in models + arguments.folders], split_all=arguments.multirun)
     if models and "model" in each[0]:
         raise UserError(f"{models[0]!r} is taken for a model, but model= is set too. Give the models in one way.")
     each = [{"model": model} | given for model in dict.fromkeys(models) for given in each] or each
     home = Home.find()
-    params = {} if arguments.defaults else from_params(home.params)
-    request = Request(home, {}, params, package_defaults=arguments.defaults, is_strict=True)
-    return [replace(request, given=given) for given in each]
+    request = Request(home, {}, package_defaults=True) if arguments.defaults or arguments.folders else request_in(home)
+    requests = [replace(request, given=given, is_strict=True) for given in each]
+    return [
+        _with_typed_dataset(one) if command.evaluates or one.given.get("role") == "eval" else one for one in requests
+    ]
+
+
+def _with_typed_dataset(request: Request) -> Request:
+    """A dataset that is typed for an evaluation wins over an `eval_dataset` in params.yaml."""
+    if not request.given.keys() & {"dataset", "dataset.path", "dataset.id", "dataset.task", "dataset.sources"}:
+        return request
+    if any(key.startswith("eval_dataset") for key in request.given):
+        return request
+    return replace(
+        request, params={key: one for key, one in request.params.items() if not key.startswith("eval_dataset")}
+    )
 
 
 def _download(requests: list[Request], arguments: Namespace) -> None:
-    for build in (request.build() for request in requests if arguments.weights):
-        build.pins.will_score = True
-        for model in filter(None, [build.resolver.models.model, build.resolver.models.reference]):
-            model.fetch()
+    for request in requests if arguments.weights else ():
+        with request.running() as (context, _):
+            context.pins.will_score = True
+            for model in filter(None, [context.models.model, context.models.reference]):
+                model.fetch()
     make_each("download", requests, arguments)
 
 

@@ -17,7 +17,6 @@ COUNTS = [
     "tokens_dropped",
     "special_tokens_in_text",
 ]
-_USUAL_METRICS = ("perplexity", "accuracy", "last_token_accuracy", "kl_divergence")
 
 
 def summary(output: Output) -> str:
@@ -34,7 +33,7 @@ def summary(output: Output) -> str:
         return wrapped(f"{output.step}: left empty. {counts['skipped']}")
     lines = [describe(counts["definition"])] if is_verbose() and "definition" in counts else []
     if metrics := output.result.metrics if output.result else None:
-        shown = [name for name in METRICS if name in metrics and (is_verbose() or name in _USUAL_METRICS)]
+        shown = [name for name in METRICS if name in metrics and (is_verbose() or METRICS[name].is_headline)]
         shown = [name for name in shown if metrics[name] is not None or not METRICS[name].of_model]
         lines += [f"{heading(name)}: {_with_interval(metrics, name)}" for name in shown]
     if output.step == "sample":
@@ -44,7 +43,7 @@ def summary(output: Output) -> str:
         lines.append(f"{count:,} samples of {size} from {printable(drawn['dataset'])}, with seed {drawn['seed']}")
     elif nonzero := {name.replace("_", " "): counts[name] for name in COUNTS if counts.get(name)}:
         lines.append(describe(nonzero))
-    lines += counts.get("file_summary", [])
+    lines += output.summary
     if "preview" in counts:
         lines.append(f"The first sample starts: {printable(counts['preview'])}")
     return wrapped(f"{output.step}: " + "\n  ".join(lines)) if lines else ""

@@ -18,7 +18,7 @@ from stages.util.ragged import Ragged
 from stages.windows.samplers import Samples, check_size
 
 if TYPE_CHECKING:
-    from stages.run.build import Build
+    from stages.planning.context import Context
 
 # The drop-in loaders must give the originals' tokens, whatever defaults a project's conf/config.yaml has.
 _ORIGINALS = {"chunker": "pack", "eos_between": False, "specials_as_text": None, "stride": None, "pad_to": None}
@@ -27,10 +27,10 @@ _ORIGINALS |= {"bos": None, "as_originals": True, "chat_template_kwargs": None}
 
 def splits(dataset: Any) -> list[str]:
     """Which of train, validation and test the dataset has."""
-    from stages.run.datasets import existing_splits
+    from stages.planning.datasets import existing_splits
 
     request = request_from({"dataset": dataset})
-    return request.ask("splits", lambda build: existing_splits(build.resolver.config.dataset, build.pins))
+    return request.ask("splits", lambda context, _: existing_splits(context.config.dataset, context.pins))
 
 
 def documents(dataset: Any, role: str = "train") -> Ragged:
@@ -75,8 +75,8 @@ def evaluation_ids(dataset: Any, tokenizer: Any, seqlen: int, rng: Any = None, *
 
 
 def _settings_of(request: Request, name: str) -> dict[str, Any]:
-    def resolve(build: "Build") -> dict[str, Any]:
-        step = build.resolver.step(name)
+    def resolve(context: "Context", _: Any) -> dict[str, Any]:
+        step = context.step(name)
         if step.skip_reason:
             raise NoSuchRole(step.skip_reason)
         return asdict(step.settings)
@@ -86,12 +86,10 @@ def _settings_of(request: Request, name: str) -> dict[str, Any]:
 
 def _readers_of(request: Request, name: str) -> tuple[Callable[[], Tokenizer], Callable[[Path], Path]]:
     """What the step of this name reads deferred tokens with: functions that give its tokenizer and unpack a shard."""
-    build = cache(request.build)
 
     @cache
     def tokenizer() -> Tokenizer:
-        with build().running():
-            *_, source = (source for source in build().resolver.step(name).inputs if source.name == "tokenizer")
-            return build().runner.open_input(source)
+        with request.running() as (context, runner):
+            return runner.open_input(context.step(name).input("tokenizer"))
 
-    return tokenizer, lambda shard: build().stores[-1].unpacked.of(shard)
+    return tokenizer, lambda shard: request.stores()[-1].unpacked.of(shard)

@@ -11,7 +11,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,10 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
     return flat
 
 
-def from_params(path: Path) -> Overrides:
-    values = from_python(from_yaml(path.read_bytes(), str(path)))
+def from_params(path: Path, users_own: Collection[str] = ()) -> Overrides:
+    """A name among `users_own` is passed over, unless it is one of our keys too."""
+    entries = from_yaml(path.read_bytes(), str(path))
+    values = from_python({key: value for key, value in entries.items() if key in KEYS or key not in users_own})
     values |= {key: typed_entry(key, value) for key, value in values.items() if is_entry(key)}
     return {key: value for key, value in values.items() if value is not None or "." in key}
 

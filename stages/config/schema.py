@@ -1,7 +1,6 @@
 """Every key, declared once: its type, default, choices, bounds and line of help.
 
-`conf/` gives the values, and these defaults fill in what it omits. Unless a key is declared a label or a way of
-running, it is part of the definition of each result whose stages read it.
+Unless a key is declared a label or a way of running, it is part of the definition of each result whose stages read it.
 """
 
 import math
@@ -60,54 +59,34 @@ class Dataset:
     domain: str | None = key(
         None, "What labels a document: folder, file or a field's name", sources=OWN_DATA, role="eval"
     )
-    line_format: str = key(
-        "plain", "The corpus whose file layout the rows follow", choices=LINE_FORMATS, stage="detokenize"
-    )
+    line_format: str = key("plain", "The corpus whose file layout the rows follow", choices=LINE_FORMATS)
     documents: str | None = key(
-        None,
-        "How rows become documents; null is joined, unless something needs them apart",
-        choices=DOCUMENTS,
-        stage="detokenize",
+        None, "How rows become documents; null is joined, unless something needs them apart", choices=DOCUMENTS
     )
-    separator: str = key("\n\n", "The text between joined rows", stage="detokenize")
+    separator: str = key("\n\n", "The text between joined rows")
     detokenizer: str | None = key(
-        None, "Undo a corpus's word splitting, or strip its rows", choices=tuple(DETOKENIZERS), stage="detokenize"
+        None, "Undo a corpus's word splitting, or strip its rows", choices=tuple(DETOKENIZERS)
     )
-    detokenize_by: str = key("row", "The unit that the detokenizer is given", choices=DETOKENIZE_BY, stage="detokenize")
+    detokenize_by: str = key("row", "The unit that the detokenizer is given", choices=DETOKENIZE_BY)
     encoding: str = key("tokenizer", "The model's tokenizer, or text8's 27 symbols", choices=("tokenizer", "text8"))
-    sampler: str = key(
-        "stream", "How calibration windows are drawn", choices=SAMPLERS, role="train", stage="detokenize"
-    )
-    train_rows: int | None = key(
-        None, "Calibrate or train on the first so many rows", at_least=1, role="train", stage="detokenize"
-    )
+    sampler: str = key("stream", "How calibration windows are drawn", choices=SAMPLERS, role="train")
+    train_rows: int | None = key(None, "Calibrate or train on the first so many rows", at_least=1, role="train")
     validation_samples: int | None = key(
         None,
         "How many more samples a split sampler draws from the last tenth",
         at_least=1,
         at_most=MAX_SAMPLES,
         role="train",
-        stage="sample",
     )
     slow_tokenizer: bool | None = key(None, "The default of slow_tokenizer for this dataset's text")
-    defer: bool = key(False, "Tokenize only the documents that are drawn", kind=Kind.RUNNING, stage="tokenize")
-    protocol: str = key("gptq", "The protocol to use unless one is chosen", role="eval", stage="detokenize")
-    eval_rows: int | None = key(None, "Evaluate on the first so many rows", at_least=1, role="eval", stage="detokenize")
+    defer: bool = key(False, "Tokenize only the documents that are drawn", kind=Kind.RUNNING)
+    protocol: str = key("gptq", "The protocol to use unless one is chosen", role="eval")
+    eval_rows: int | None = key(None, "Evaluate on the first so many rows", at_least=1, role="eval")
     eval_draws: int | None = key(
-        None,
-        "Evaluate on so many random spans of documents",
-        at_least=1,
-        at_most=MAX_SAMPLES,
-        role="eval",
-        stage="detokenize",
+        None, "Evaluate on so many random spans of documents", at_least=1, at_most=MAX_SAMPLES, role="eval"
     )
     eval_windows: int | None = key(
-        None,
-        "Cut the evaluation text after so many times seqlen tokens",
-        at_least=1,
-        at_most=2**31,
-        role="eval",
-        stage="chunk",
+        None, "Cut the evaluation text after so many times seqlen tokens", at_least=1, at_most=2**31, role="eval"
     )
     sources: Any = key(None, "A mixture's datasets and their weights", sources=("mixture",))
 
@@ -120,16 +99,15 @@ class Protocol:
     detokenize: bool = key(False, "Use the detokenizer that suits the dataset, if it has one")
     drop_final_newline: bool = key(False, "Take one line feed off the end of each document")
     passage: str | None = key(None, "The rule that finds a passage's target", choices=PASSAGE_RULES)
-    accuracy: str | None = key(None, "Also measure accuracy, under this name", forbidden=RESERVED_NAMES, stage="score")
-    words: str = key("split", "The rule by which words are counted", choices=("split", "harness", "glm"), stage="chunk")
+    accuracy: str | None = key(None, "Also measure accuracy, under this name", forbidden=RESERVED_NAMES)
+    words: str = key("split", "The rule by which words are counted", choices=("split", "harness", "glm"))
     seqlen: int | None = key(
         None,
         "The default window length; null is 2048, or the model's context for rolling windows and choices",
         at_least=1,
         at_most=_MAX_LENGTH,
-        stage="chunk",
     )
-    stride: int | None = key(None, "The default stride; null for a protocol with no overlap", at_least=1, stage="chunk")
+    stride: int | None = key(None, "The default stride; null for a protocol with no overlap", at_least=1)
     bos: str = key("tokenizer", "The default place of BOS", choices=BOS)
     specials_as_text: bool = key(False, "Whether special tokens are read as plain text by default")
 
@@ -138,9 +116,7 @@ class Protocol:
 class Config(RunOptions):
     dataset: Dataset = key(MISSING, "A file in conf/dataset/")
     eval_dataset: Dataset = key(MISSING, "Another dataset for evaluation; null is the same", role="eval")
-    protocol: Protocol = key(
-        MISSING, "A file in conf/protocol/; null is the dataset's", role="eval", stage="detokenize"
-    )
+    protocol: Protocol = key(MISSING, "A file in conf/protocol/; null is the dataset's", role="eval")
     recipe: str | None = key(None, "A file in conf/recipe/: one repository's calibration and evaluation")
     model: str = key("openai-community/gpt2", "A hub id, a folder, a GGUF file, org/repo:Q4_K_M or vLLM's URL")
     revision: str | None = key(None, "A branch, tag or commit of the model; null is main")
@@ -151,120 +127,81 @@ class Config(RunOptions):
     tokenizer_json: bool = key(False, "Unless slow, take tokenizer.json as it is, as transformers 4 did")
     no_legacy: bool = key(False, "Build a slow Llama tokenizer with legacy=False, whatever its files say")
     specials_as_text: bool | None = key(
-        None, "Read text such as <unk> as plain text; null is the protocol's choice, else false", stage="tokenize"
+        None, "Read text such as <unk> as plain text; null is the protocol's choice, else false"
     )
     chat_template_kwargs: Any = key(
-        None, "Arguments of the chat template, as in chat_template_kwargs.enable_thinking=false", stage="detokenize"
+        None, "Arguments of the chat template, as in chat_template_kwargs.enable_thinking=false"
     )
     replies: str = key(
         "given",
         "Take each conversation's last reply as given, or sample it from the reference, else from the model",
         choices=("given", "sampled"),
-        stage="download",
     )
-    reply_tokens: int = key(512, "The most tokens in a sampled reply", at_least=1, at_most=_MAX_LENGTH, stage="replies")
-    as_originals: bool = key(
-        False, "As the papers' code does, double a text's own BOS and let a template drop text", stage="detokenize"
-    )
+    reply_tokens: int = key(512, "The most tokens in a sampled reply", at_least=1, at_most=_MAX_LENGTH)
+    as_originals: bool = key(False, "As the papers' code does, double a text's own BOS and let a template drop text")
     seqlen: int | None = key(
         None,
         "Window length; null is the protocol's, else sample_seqlen, or the model's context if that is smaller",
         at_least=1,
         at_most=_MAX_LENGTH,
-        stage="chunk",
     )
     sample_seqlen: int = key(
-        2048,
-        "The default length of a sample or training chunk",
-        at_least=1,
-        at_most=_MAX_LENGTH,
-        role="train",
-        stage="chunk",
+        2048, "The default length of a sample or training chunk", at_least=1, at_most=_MAX_LENGTH, role="train"
     )
-    whole_context: bool = key(False, "Make the model's context the default of seqlen", stage="chunk")
+    whole_context: bool = key(False, "Make the model's context the default of seqlen")
     stride: int | None = key(
-        None,
-        "For a protocol that overlaps, else for training chunks; null is the protocol's, else none",
-        at_least=1,
-        stage="chunk",
+        None, "For a protocol that overlaps, else for training chunks; null is the protocol's, else none", at_least=1
     )
-    nsamples: int = key(
-        128, "The number of calibration samples", at_least=1, at_most=MAX_SAMPLES, role="train", stage="sample"
-    )
+    nsamples: int = key(128, "The number of calibration samples", at_least=1, at_most=MAX_SAMPLES, role="train")
     seed: int = key(
-        0,
-        "The seed of the calibration draw, and of the replies that evaluation samples",
-        at_least=0,
-        role="train",
-        stage="sample",
+        0, "The seed of the calibration draw, and of the replies that evaluation samples", at_least=0, role="train"
     )
-    chunker: str = key("pack", "How training chunks are cut", choices=CHUNKERS, role="train", stage="detokenize")
-    eos_between: bool = key(False, "Put EOS after each document of the train branch", role="train", stage="detokenize")
+    chunker: str = key("pack", "How training chunks are cut", choices=CHUNKERS, role="train")
+    eos_between: bool = key(False, "Put EOS after each document of the train branch", role="train")
     pad_id: int | None = key(
-        None, "Pads short chunks; null is the padding token, else EOS, else 0", at_least=0, role="train", stage="chunk"
+        None, "Pads short chunks; null is the padding token, else EOS, else 0", at_least=0, role="train"
     )
     pad_to: int | None = key(
-        None,
-        "The width of a padded chunk; null is seqlen",
-        at_least=1,
-        at_most=_MAX_LENGTH,
-        role="train",
-        stage="chunk",
+        None, "The width of a padded chunk; null is seqlen", at_least=1, at_most=_MAX_LENGTH, role="train"
     )
-    bos: str | None = key(
-        None, "Where a BOS stands; null is the protocol's choice, else the tokenizer's", choices=BOS, stage="detokenize"
-    )
+    bos: str | None = key(None, "Where a BOS stands; null is the protocol's choice, else the tokenizer's", choices=BOS)
     limit: int | None = key(
-        None,
-        "Score only the first so many windows, documents, passages or questions",
-        at_least=1,
-        role="eval",
-        stage="chunk",
+        None, "Score only the first so many windows, documents, passages or questions", at_least=1, role="eval"
     )
     budget: int | None = key(
-        None, "Score about so many tokens, spread over the text and its domains", at_least=1, role="eval", stage="chunk"
+        None, "Score about so many tokens, spread over the text and its domains", at_least=1, role="eval"
     )
     reference: str | None = key(None, "A second model to compare with", role="eval")
     reference_revision: str | None = key(None, "A branch, tag or commit of the reference; null is main", role="eval")
     reference_dtype: str | None = key(
-        None,
-        "The reference's own dtype; null is dtype, or that of a model in memory",
-        choices=DTYPES,
-        role="eval",
-        stage="reference",
+        None, "The reference's own dtype; null is dtype, or that of a model in memory", choices=DTYPES, role="eval"
     )
     name: str | None = key(
-        None, "What a report calls the result; null is the model's name", kind=Kind.LABEL, role="eval", stage="evaluate"
+        None, "What a report calls the result; null is the model's name", kind=Kind.LABEL, role="eval"
     )
-    tags: Any = key(None, "More labels, as in tags.bits=4", kind=Kind.LABEL, role="eval", stage="evaluate")
+    tags: Any = key(None, "More labels, as in tags.bits=4", kind=Kind.LABEL, role="eval")
     size_bytes: int | None = key(
         None,
         "The size that the model would ship at; null is that of its weights",
         kind=Kind.LABEL,
         at_least=1,
         role="eval",
-        stage="evaluate",
     )
 
     role: str | None = key(
         None, "The branch of a stage before sample; null is both", choices=("train", "eval"), kind=Kind.RUNNING
     )
     device: str | None = key(
-        None,
-        "cpu, cuda, cuda:1, mps or auto; null is CUDA if present",
-        kind=Kind.RUNNING,
-        role="eval",
-        stage="reference",
+        None, "cpu, cuda, cuda:1, mps or auto; null is CUDA if present", kind=Kind.RUNNING, role="eval"
     )
     batch_size: int | None = key(
-        None, "Windows in a batch; null has one chosen", at_least=1, kind=Kind.RUNNING, role="eval", stage="reference"
+        None, "Windows in a batch; null has one chosen", at_least=1, kind=Kind.RUNNING, role="eval"
     )
     max_memory: str | None = key(
         None,
         "What a checkpoint may take on its device, as 8GB; a larger one runs layer by layer; null is what is free",
         kind=Kind.RUNNING,
         role="eval",
-        stage="reference",
     )
     workers: int | None = key(
         None, "Tokenizing threads, or parts in flight on Ray; null is all cores", at_least=1, kind=Kind.RUNNING
@@ -300,7 +237,7 @@ def _all_keys() -> dict[str, Key]:
             value_type = str if name in GROUPS else declared.type  # a group is given by its file's name
             rules = declared.metadata["rules"]
             if kind is Protocol:
-                rules = replace(rules, role="eval", stage=rules.stage.replace("tokenizer", "detokenize"))
+                rules = replace(rules, role="eval")
             keys[name] = Key(value_type, declared.default, rules)
     return keys
 

@@ -2,15 +2,12 @@
 
 import hashlib
 import json
-import os
-import sys
 from array import array
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -46,13 +43,6 @@ class UnparsedRows:
         """The length of each line, which is an upper bound on the length of the line's text."""
         return np.diff(self.offsets)
 
-    def prefetch(self, indices: np.ndarray) -> None:
-        """Let the system read these rows in the background, so that `text` does not wait for the disk on each."""
-        if sys.platform == "linux":
-            with self.path.open("rb") as file:
-                for start, stop in zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True):
-                    os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_WILLNEED)
-
     def text(self, index: int) -> str:
         start, stop = self.offsets[index : index + 2].tolist()
         with self.path.open("rb", buffering=0) as file:  # a memory map would read far ahead of each row
@@ -87,7 +77,7 @@ def write_unparsed(path: Path, data: Path, unpacked: Path) -> str | None:
         for block in takewhile(lambda _: lines.are_plain, blocks):
             start(lines.add, block)
             if unpacked_file:
-                start(_write_without_caching, unpacked_file, block)
+                start(unpacked_file.write, block)
             start(next, copying, None)  # on two cores, a thread of its own would slow the inflating
             bar.update(len(block))
         if lines.are_plain:
@@ -105,15 +95,8 @@ def _copy_in_steps(source: Path, target: Path, add_to_hash: Callable[[bytes], No
     with source.open("rb") as original, target.open("wb") as file:
         while block := original.read(BLOCK_BYTES // 2):
             add_to_hash(block)
-            _write_without_caching(file, block)
+            file.write(block)
             yield
-
-
-def _write_without_caching(file: BinaryIO, block: bytes) -> None:
-    """Write the block, and drop earlier blocks from the page cache. Filling it is slow, and a draw reads few rows."""
-    file.write(block)
-    if sys.platform == "linux":
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _LineFinder:

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ from stages.models import folder, hub
 from stages.models.context import Context, context_of
 from stages.models.folder import StoredTensor, stored_tensors
 from stages.models.loading import Loaded, check_peft_is_installed, explained, refuse_unused
-from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
+from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, ModuleWeights, hash_weights, load_once, without
 from stages.models.placement import load_by_layer, load_where_it_fits, unreadable_weights
 from stages.scoring.run_options import DTYPES, ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
+from stages.tokens.choice import TokenizerChoice
 from stages.util.external import External, Pins
 from stages.util.hub import HubError
-from stages.util.libraries import multimodal_loader
+from stages.util.libraries import multimodal_loader, tokenizer_libraries
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Checkpoint(Model):
     name: str  # a hub id if there is a commit, and otherwise a folder's absolute path
     commit: str | None = None
     description: dict[str, Any] = field(default_factory=dict)  # from `folder.describe`
+
+    has_readable_weights = True
+    has_tokenizer_files = True
 
     @property
     def context(self) -> int | None:
@@ -45,6 +49,17 @@ class Checkpoint(Model):
 
     def local_files(self) -> list[Path]:
         return [] if self.commit else [Path(self.name, name) for name in folder.weights_files(Path(self.name))]
+
+    def tokenizer(self, choice: TokenizerChoice, trust_remote_code: bool, pins: Pins) -> External:
+        from stages.tokens.source import NamedTokenizer
+
+        files = self.tokenizer_files(pins)
+        key = files.key | {"trust_remote_code": trust_remote_code, "libraries": tokenizer_libraries()}
+        source = NamedTokenizer(files.value.name, files.value.commit, trust_remote_code, key, **asdict(choice))
+        return External(source, key, files.files)
+
+    def unread_keys(self, options: ResolvedOptions) -> dict[str, str]:
+        return without(super().unread_keys(options), "max_memory")
 
     def tokenizer_files(self, pins: Pins) -> External:
         """The checkpoint that holds the tokenizer, keyed by the tokenizer's files."""
@@ -95,7 +110,13 @@ class Checkpoint(Model):
         )
         return loaded.measured(self.stored_tensors(), is_quantized=quantizer is not None)
 
-    def load_lazily(self, job: Job) -> Loaded:
+    def load_module(self, job: Job) -> Any:
+        return self.load(job).module
+
+    def read_weights(self, job: Job) -> ModuleWeights:
+        return ModuleWeights(self._load_lazily(job), self.stored_tensors())
+
+    def _load_lazily(self, job: Job) -> Loaded:
         """Load the model to read its weights. Where its files allow that, the weights stay in them until then."""
         self.fetch()
         stored = self.stored_tensors()

@@ -11,16 +11,28 @@ from typing import Any
 from stages.messages import LoadError, UserError
 from stages.models import llama_library, llama_program
 from stages.models.context import context_of, rope_type
+from stages.models.engines import default_engine
 from stages.models.loading import Loaded, load_pretrained, refuse_unused
-from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, hash_weights, load_once
+from stages.models.model import (
+    LOADING,
+    WEIGHTS_HASH,
+    Hardware,
+    Model,
+    Vocabulary,
+    hash_weights,
+    in_its_own_types,
+    load_once,
+    without,
+)
 from stages.scoring.last_model import unload_last_model
 from stages.scoring.run_options import ResolvedOptions, RunOptions, cache_types
 from stages.scoring.session import Job, Session
+from stages.tokens.choice import TokenizerChoice
 from stages.util.external import External, Pins
 from stages.util.files import digest_of
-from stages.util.gguf_file import Gguf, part_names
+from stages.util.gguf_file import Gguf, gguf_names, part_names
 from stages.util.hub import download
-from stages.util.libraries import check_reads_gguf, default_engine
+from stages.util.libraries import check_reads_gguf, tokenizer_libraries
 
 # llama.cpp never picks these by their type: projectors, importance matrices and drafts for speculative decoding.
 _NOT_THE_MODEL = re.compile(r"(mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$|(^|/)MTP/")
@@ -35,6 +47,9 @@ class GgufModel(Model):
     commit: str | None = None
     hub_files: tuple[str, ...] = ()
 
+    has_readable_weights = True
+    states_vocabulary = True
+
     @cached_property
     def file(self) -> Gguf:
         """The parsed GGUF file. A file on the hub is downloaded on first use."""
@@ -46,10 +61,48 @@ class GgufModel(Model):
     def context(self) -> int | None:
         return context_of(self.file.config()).tokens
 
-    def tokenizer_key(self) -> dict[str, str]:
-        """The tokenizer's cache key, which all the quantization types of a model share."""
+    def tokenizer(self, choice: TokenizerChoice, trust_remote_code: bool, pins: Pins) -> External:
+        """All the quantization types of a model share the key."""
+        from stages.tokens.source import NAME_THE_ORIGINAL, GgufTokenizer
+
+        if choice != TokenizerChoice():
+            raise UserError(
+                f"slow_tokenizer and recipes need a tokenizer's files, which {self.label} lacks. {NAME_THE_ORIGINAL}"
+            )
         entries = {key: value for key, value in self.file.metadata.items() if key.startswith("tokenizer.")}
-        return {"gguf": digest_of([self.file.architecture, entries])}
+        key = {"gguf": digest_of([self.file.architecture, entries]), "libraries": tokenizer_libraries()}
+        return External(GgufTokenizer(self.file), key)
+
+    def compared_vocabularies(self, in_use: Vocabulary) -> tuple[Vocabulary, Vocabulary]:
+        """SentencePiece's mark for a space counts as a space."""
+        own, other = (
+            {index: token.replace("▁", " ") for index, token in vocabulary.items()}
+            for vocabulary in (self.file.vocabulary(), in_use)
+        )
+        return own, other
+
+    def llama_cpp_bos(self, specials: Callable[[], dict[str, Any]]) -> str | None:
+        from stages.tokens.source import GgufTokenizer
+
+        bos, ids = GgufTokenizer(self.file).added_bos, specials()
+        if bos not in (None, in_use := ids["eos"] if ids["bos"] is None else ids["bos"]):
+            raise UserError(
+                f"llama.cpp starts each window of {self.label} with the id {bos}, but the tokenizer's BOS is {in_use}. "
+                f"Set tokenizer={self.name} for the file's own, or choose with bos=none or bos=window."
+            )
+        if (bos is not None) == ids["adds_bos"]:
+            return None
+        return "none" if bos is None else "window"
+
+    def unread_keys(self, options: ResolvedOptions) -> dict[str, str]:
+        reasons = without(super().unread_keys(options), "engine")
+        if options.engine == "transformers":
+            return reasons
+        reasons = without(reasons, "kv_cache") | in_its_own_types("llama.cpp")
+        reasons["dtype"] += "; engine=transformers takes a dtype"
+        if options.engine == "llama_server":
+            reasons["logits"] = "under engine=llama_server the head is always taken in float32"
+        return reasons
 
     def weights(self, pins: Pins) -> External:
         if self.commit:
@@ -89,6 +142,12 @@ class GgufModel(Model):
 
     def can_sample(self, options: ResolvedOptions) -> bool:
         return options.engine == "transformers"
+
+    def load_module(self, job: Job) -> Any:
+        return load_unpacked(self.name, self.file, job).module
+
+    def read_weights(self, job: Job) -> Gguf:
+        return self.file
 
     def fetch(self) -> None:
         self.file.check_is_causal_model()
@@ -171,14 +230,3 @@ def _check_all_is_used(name: str, file: Gguf, model: Any, applied: list[str]) ->
     if sum(tensor.elements for tensor in tensors) > sum(loaded.values()):
         names = {tensor.name for tensor in tensors}
         refuse_unused(name, names - set(map(gguf_names(file), model.state_dict())) or ["output.weight"], _ADVICE)
-
-
-def gguf_names(file: Gguf) -> Callable[[str], str]:
-    """A function from a weight's name in transformers to its name in this file, which is empty if it has none."""
-    import gguf
-
-    architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
-    if file.architecture not in architectures:
-        raise UserError(f"The `gguf` package does not know the architecture {file.architecture!r}. Upgrade it.")
-    names = gguf.get_tensor_name_map(architectures[file.architecture], file.setting("block_count"))
-    return lambda name: names.get_name(name, (".weight", ".bias")) or ""

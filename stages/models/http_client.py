@@ -1,13 +1,11 @@
 """JSON requests to one model server. No proxy is used and no redirect is followed, so a key goes nowhere else."""
 
-import http.client
-import time
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 import orjson
+import urllib3
+from urllib3.exceptions import HTTPError, MaxRetryError, ReadTimeoutError
 
 from stages.messages import UserError
 
@@ -21,6 +19,18 @@ class ServerError(UserError):
         self.status = status
 
 
+class _Retry(urllib3.Retry):
+    """Gives a silent server up at once, and caps the wait that a busy one asks for."""
+
+    def increment(self, *arguments: Any, error: Exception | None = None, **options: Any) -> Any:  # type: ignore[override]
+        if isinstance(error, ReadTimeoutError):
+            raise error
+        return super().increment(*arguments, error=error, **options)  # type: ignore[misc]
+
+    def parse_retry_after(self, retry_after: str) -> float:
+        return min(super().parse_retry_after(retry_after), MAX_WAIT)
+
+
 @dataclass(frozen=True)
 class Client:
     url: str
@@ -30,34 +40,28 @@ class Client:
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """POST `body`, or else GET."""
-        for attempt in range(self.retries + 1):
-            wait, status = FIRST_WAIT * 2**attempt, None
-            try:
-                status, retry_after, content = self._send(path, body)
-                if status == 200:
-                    return orjson.loads(content)
-                cause = f"answered {status}: {self._without_key(_message_in(content))[:500]}"
-                wait = max(wait, int(retry_after)) if retry_after.isdecimal() else wait
-            except orjson.JSONDecodeError:
-                cause = "answered with something other than valid JSON"
-            except TimeoutError:
-                cause = f"did not answer within {self.timeout:g} seconds"
-                break
-            except (OSError, http.client.HTTPException) as error:
-                cause = f"cannot be reached: {self._without_key(str(error))}"
-            if status not in (None, *_BUSY) or attempt == self.retries:
-                break
-            time.sleep(min(wait, MAX_WAIT))
+        status = None
+        try:
+            response = self._send(path, body)
+            if (status := response.status) == 200:
+                return orjson.loads(response.data)
+            cause = f"answered {status}: {self._without_key(_message_in(response.data))[:500]}"
+        except orjson.JSONDecodeError:
+            cause = "answered with something other than valid JSON"
+        except ReadTimeoutError:
+            cause = f"did not answer within {self.timeout:g} seconds"
+        except HTTPError as error:
+            reason = error.reason if isinstance(error, MaxRetryError) and error.reason else error
+            cause = f"cannot be reached: {self._without_key(str(reason.__cause__ or reason))}"
         raise ServerError(f"{self.url}{path} {cause}", status)
 
-    def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, str, bytes]:
-        parts = urlsplit(self.url)
-        connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    def _send(self, path: str, body: dict[str, Any] | None) -> urllib3.BaseHTTPResponse:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        with closing(connect(parts.netloc, timeout=self.timeout)) as connection:
-            connection.request("POST" if body else "GET", parts.path + path, body and orjson.dumps(body), headers)  # type: ignore[arg-type]
-            response = connection.getresponse()
-            return response.status, response.getheader("Retry-After", ""), response.read()
+        waits: dict[str, Any] = {"backoff_factor": FIRST_WAIT, "backoff_max": MAX_WAIT}
+        retry = _Retry(self.retries, allowed_methods=None, status_forcelist=_BUSY, raise_on_status=False, **waits)
+        method, content = ("POST", orjson.dumps(body)) if body else ("GET", None)
+        with urllib3.PoolManager(headers=headers, retries=retry, timeout=self.timeout) as pool:
+            return pool.request(method, self.url + path, body=content, redirect=False)
 
     def _without_key(self, text: str) -> str:
         return text.replace(self.key, "***") if self.key else text

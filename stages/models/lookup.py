@@ -1,25 +1,28 @@
-"""Resolves a model's name to a folder, a file, a commit on the hub or a server."""
+"""Finds the kind of a model: a folder, a file, a commit on the hub, a server or an object in memory."""
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from stages.messages import UserError
 from stages.models import folder, hub
+from stages.models.awaited import AwaitedModel
 from stages.models.checkpoint import Adapter, Checkpoint
 from stages.models.gguf import GgufModel, files_of_type
-from stages.models.mlx import MlxCheckpoint
-from stages.models.served import ServedModel, is_url
+from stages.models.mlx import MlxCheckpoint, MlxModule, is_mlx_module
+from stages.models.model import Model, is_url
+from stages.models.served import ServedModel
 from stages.util.external import Pins
 from stages.util.gguf_file import is_gguf
 from stages.util.hub import HubError, file_names
 from stages.util.libraries import library_version
 
-NamedModel = Checkpoint | GgufModel | ServedModel
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = False) -> NamedModel:
+def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = False) -> Model:
     """Find the model that a name stands for.
 
     `is_scored` says that its weights are needed, and not only its tokenizer.
@@ -61,7 +64,27 @@ def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = Fa
         ) from None
 
 
-def _on_hub(name: str, revision: str, pins: Pins, is_scored: bool) -> NamedModel:
+def awaited(path: str) -> Model:
+    return AwaitedModel(path)
+
+
+def in_memory(model: Any, fingerprint_seqlen: int | None = None) -> Model:
+    from stages.models.memory import MemoryModel  # this imports torch
+
+    return MlxModule(model) if is_mlx_module(model) else MemoryModel(model, fingerprint_seqlen)
+
+
+def with_tokenizer_files(model: Model | None, pins: Pins) -> Model | None:
+    """The checkpoint that the model is or was loaded from, if that can be found and has a tokenizer."""
+    if model and model.origin:
+        with suppress(UserError):
+            model = look_up(model.origin, None, pins)
+    if not isinstance(model, Checkpoint):
+        return None
+    return None if list(model.tokenizer_files(pins).key.get("files", [])) == ["config.json"] else model
+
+
+def _on_hub(name: str, revision: str, pins: Pins, is_scored: bool) -> Model:
     """Look a model up on the hub. A branch's commit is asked for apart from the commit's files, which never change."""
     repository, _, tag = name.partition(":")
     commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else pins.model_commit(repository, revision, is_scored)

@@ -14,7 +14,8 @@ from stages.messages import UserError
 from stages.models import hub
 from stages.models.context import Context, context_of, token_config
 from stages.models.folder import float_width, stored_tensors
-from stages.models.model import Hardware, Model
+from stages.models.loading import Loaded
+from stages.models.model import Hardware, Model, ModuleWeights
 from stages.models.pytorch.fingerprint import checksum, fingerprint, function_checksum
 from stages.models.pytorch.forward import dtype_of, logits_in, running_dtype, virtual_tokens
 from stages.models.pytorch.hub_kernels import kernels_in
@@ -42,6 +43,7 @@ class MemoryModel(Model):
         if type(model).__module__.startswith("transformers.pipelines"):
             raise UserError("A pipeline takes text, not ids. Pass its `model` and its `tokenizer`.")
         self.is_function = not isinstance(model, nn.Module)
+        self.has_readable_weights = not self.is_function
         self.module: nn.Module = _Function(model) if self.is_function else _unwrapped(model)
         self._config, self._fingerprint_seqlen = getattr(self.module, "config", None), fingerprint_seqlen
         self.name = os.fspath(getattr(self.module, "name_or_path", None) or "")
@@ -52,6 +54,10 @@ class MemoryModel(Model):
             function = self.module.function
             return getattr(function, "__name__", type(function).__name__).strip("<>")
         return self.name or type(self.module).__name__
+
+    @property
+    def origin(self) -> str | None:
+        return self.name or None
 
     @property
     def context(self) -> int | None:
@@ -79,10 +85,16 @@ class MemoryModel(Model):
         self._limits.check(job.seqlen)
         if isinstance(self.module, _Function):
             self.module.most_windows = job.batch_size
-        return TorchSession(self.module, job, weight_bytes(self.module, self.stored_float_width()))
+        return TorchSession(self.module, job, weight_bytes(self.module, self._stored_float_width()))
 
     def can_sample(self, options: ResolvedOptions) -> bool:
         return hasattr(self.module, "prepare_inputs_for_generation")
+
+    def load_module(self, job: Job) -> nn.Module:
+        return self.module
+
+    def read_weights(self, job: Job) -> ModuleWeights:
+        return ModuleWeights(Loaded(self.module, []), {}, self._stored_float_width())
 
     @property
     def _limits(self) -> Context:
@@ -94,7 +106,7 @@ class MemoryModel(Model):
             return None
         return fingerprint(self.module, self._fingerprint_seqlen)
 
-    def stored_float_width(self) -> int | None:
+    def _stored_float_width(self) -> int | None:
         """The bytes of a weight in the checkpoint that the module came from, if that checkpoint is on this machine."""
         if not self.name:
             return None

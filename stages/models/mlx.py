@@ -13,7 +13,7 @@ from stages.models import folder, hub
 from stages.models.checkpoint import Checkpoint
 from stages.models.context import context_of, token_config
 from stages.models.loading import explained
-from stages.models.model import LOADING, Hardware, Model, load_once
+from stages.models.model import LOADING, Hardware, Model, in_its_own_types, load_once
 from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
 from stages.util.external import External, Pins
@@ -24,6 +24,11 @@ from stages.util.libraries import library_version
 @dataclass(frozen=True)
 class MlxCheckpoint(Checkpoint):
     """A folder or hub id that mlx-lm runs. Its files and its tokenizer are laid out as in any checkpoint."""
+
+    has_readable_weights = False
+
+    def unread_keys(self, options: ResolvedOptions) -> dict[str, str]:
+        return Model.unread_keys(self, options) | in_its_own_types("MLX")
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
         if library_version("mlx-lm") is None:
@@ -53,8 +58,7 @@ class MlxModule(Model):
     """A module that `mlx_lm.load` gave. It can change between calls, so it is run on every call."""
 
     in_memory = True
-    is_function = True  # it has no folder, so its context comes from its tokenizer
-    dtype = None
+    is_function = True
     name = ""
 
     def __init__(self, module: Any) -> None:
@@ -70,6 +74,9 @@ class MlxModule(Model):
 
     def token_config(self) -> dict[str, Any]:
         return token_config(self._config)
+
+    def unread_keys(self, options: ResolvedOptions) -> dict[str, str]:
+        return super().unread_keys(options) | in_its_own_types("MLX")
 
     def weights(self, pins: Pins) -> External:
         return External(self, None)

@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from stages.messages import UserError
 from stages.models.http_client import Client, ServerError
-from stages.models.model import Hardware, Model
+from stages.models.model import Hardware, Model, Vocabulary, in_its_own_types, is_url
 from stages.scoring import batches
 from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, RunFacts, Session
@@ -47,7 +48,9 @@ class ServedModel(Model):
     root: str | None  # the path or hub id that the server loaded
     max_model_len: int
 
+    is_server = True
     runs_on_ray = False
+    states_vocabulary = True
 
     @classmethod
     def at(cls, address: str) -> "ServedModel":
@@ -74,6 +77,25 @@ class ServedModel(Model):
     @property
     def context(self) -> int:
         return self.max_model_len - 1  # the server always generates one token
+
+    @property
+    def origin(self) -> str | None:
+        return None if is_url(self.root or "") else self.root
+
+    def source(self, home: Path) -> str:
+        return self.url
+
+    def compared_vocabularies(self, in_use: Vocabulary) -> tuple[Vocabulary, Vocabulary]:
+        """The server decodes a sample of the words."""
+        stripped = {index: token.lstrip("Ġ▁") for index, token in sorted(in_use.items())}
+        words = [index for index, token in stripped.items() if token.isascii() and token.isalpha()]
+        ids = words[:: len(words) // 32 + 1][: self.context]
+        texts = zip(ids[1:], self.score(ids).texts, strict=True) if len(ids) > 1 else ()
+        return {index: text.lstrip("Ġ▁ ") for index, text in texts if text}, stripped
+
+    def unread_keys(self, options: ResolvedOptions) -> dict[str, str]:
+        own = {"dtype": in_its_own_types("vLLM")["dtype"], "device": "a server has its own"}
+        return super().unread_keys(options) | own
 
     def weights(self, pins: Pins) -> External:
         return External(self, None)
@@ -162,10 +184,6 @@ class ServedSession(Session):
 def _first_choice(entries: dict[str, Any]) -> str:
     """The id of the likeliest token. Of two that tie, the server's rank says which it would take."""
     return max(entries, key=lambda token: (entries[token]["logprob"], -(entries[token].get("rank") or 0)))
-
-
-def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
 
 
 def _parsed(address: str) -> tuple[str, str]:

@@ -7,9 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.messages import UserError
+from stages.config.schema import Config
+from stages.messages import NoSuchRole, UserError
+from stages.pipeline.detokenize import NO_OWN_DOCUMENTS
 from stages.pipeline.records import Counts, Provenance, Runtime, TokenFacts
 from stages.pipeline.token_source import EagerTokens, TokenSource, open_tokens
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    samples_replies,
+)
+from stages.planning.settings import bos_of, eval_draws, fill
+from stages.planning.stage import BOTH_ROLES, Input, Need, Stage, Step
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.files import digest_of, json_bytes
 from stages.util.ragged import Ragged, RaggedWriter
@@ -20,7 +28,6 @@ from stages.windows.plan import Plan
 from stages.windows.protocols import within_budget
 from stages.windows.samplers import Rng, from_documents
 
-LIBRARIES = ("numpy",)
 WORD_COLUMNS = {"split": 1, "harness": 2, "glm": 3}  # of original.npy, whose first column is bytes
 
 
@@ -269,3 +276,67 @@ def _default_pad_id(tokenizer: Tokenizer) -> int:
         if tokenizer.frozen.specials[name] is not None:
             return tokenizer.frozen.specials[name]
     return 0
+
+
+def _train_settings(config: Config, seqlen: int) -> TrainSettings:
+    if config.pad_to and config.pad_to < seqlen:
+        raise UserError(f"pad_to={config.pad_to} is less than seqlen={seqlen}. Raise it, or leave it out.")
+    stride = config.stride if config.protocol.stride is None else None  # a protocol that overlaps takes it for itself
+    return fill(TrainSettings, config, "train", seqlen=seqlen, stride=stride, bos=bos_of(config, "train"))
+
+
+def _eval_settings(config: Config, seqlen: int) -> EvalSettings:
+    dataset, protocol = config.eval_dataset, config.protocol
+    if dataset.encoding != "tokenizer":
+        raise NoSuchRole("Scoring needs the model's own tokenizer. Set dataset.encoding=tokenizer.")
+    if protocol.stride is None:
+        stride = None
+    elif config.stride is None:
+        stride = min(protocol.stride, max(seqlen // 2, 1))
+    else:
+        stride = config.stride
+    return fill(
+        EvalSettings,
+        config,
+        "eval",
+        seqlen=seqlen,
+        stride=stride,
+        eval_draws=eval_draws(config),
+        eval_windows=None if protocol.documents else dataset.eval_windows,
+    )
+
+
+def plan_step(context: Context, role: str) -> Step:
+    context.require(f"tokenize@{role}")
+    settings_for = _train_settings if role == "train" else _eval_settings
+    settings = settings_for(context.config_for(role), context.models.seqlen(role))
+    is_sampled = samples_replies(context.config, role)
+    inputs = [Input("replies", context.step(f"replies@{role}"), ("data",))] if is_sampled else []
+    return context.new_step(f"chunk@{role}", settings, inputs)
+
+
+STAGE = Stage(
+    name="chunk",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("replies",),
+    roles=BOTH_ROLES,
+    per_role=True,
+    libraries=("numpy",),
+    keys=(
+        *("seqlen", "sample_seqlen", "whole_context", "stride", "pad_id", "pad_to", "limit", "budget"),
+        *("dataset.eval_windows", "protocol.words", "protocol.seqlen", "protocol.stride"),
+    ),
+    needs={
+        "stride": Need(
+            lambda config, role: (config.protocol.stride is not None) == (role == "eval"),
+            "a protocol that overlaps, such as protocol=sliding, or else training chunks",
+        ),
+        "protocol.stride": Need(
+            lambda config, _: config.protocol.windows in ("sliding", "overlapping"),
+            "windows that overlap, as under protocol=sliding",
+        ),
+        "dataset.eval_windows": NO_OWN_DOCUMENTS,
+    },
+)

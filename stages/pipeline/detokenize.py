@@ -3,24 +3,35 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stages.config.overrides import flat_entries
+from stages.config.schema import Config
 from stages.corpus.documents import Layout, row_starts, write_documents
+from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.corpus.unparsed import UnparsedRows
 from stages.messages import UserError
-from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts
+from stages.pipeline.records import Counts, Provenance, Runtime, TextFacts
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    dataset_of,
+    samples_replies,
+)
+from stages.planning.settings import bos_of, eval_draws, fill
+from stages.planning.stage import BOTH_ROLES, Input, Need, Stage, Step, upstream_of
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.given_ids import scored_ranges
 from stages.tokens.prompts import Conversation, conversations_in, prompts_in, without_evaluated
 from stages.tokens.rendering import Rendered, Renderer
 from stages.util.files import digest_of
+from stages.util.keys import DERIVED
 from stages.util.ragged import Ragged
 from stages.util.spans import RANGES, Spans
-
-LIBRARIES = ()
+from stages.windows.rows import JOINED_SAMPLERS
 
 
 @dataclass(frozen=True)
@@ -138,3 +149,123 @@ def _spans(settings: Settings, facts: TextFacts, starts: np.ndarray, labels: Spa
         edges = np.unique(starts[np.flatnonzero(np.diff(found.rows, prepend=-1, append=-1))])
         spans = replace(spans, conversations=np.stack([edges[:-1], edges[1:]], 1))
     return replace(spans, openings=placed(found.openings)) if settings.find_bos and found.openings else spans
+
+
+def settings_for(config: Config, role: str) -> Settings:
+    dataset, protocol, is_eval = dataset_of(config, role), config.protocol, role == "eval"
+    if is_eval:
+        needs_rows_apart = eval_draws(config) is not None
+    else:
+        needs_rows_apart = dataset.sampler not in JOINED_SAMPLERS or config.chunker != "pack" or config.eos_between
+
+    as_prompts = samples_replies(config, role)
+    if as_prompts:
+        documents = "rows"
+    elif is_eval and protocol.documents:
+        documents = protocol.documents
+    elif dataset.documents:
+        documents = dataset.documents
+    else:
+        documents = "rows" if needs_rows_apart else "joined"
+
+    detokenizer, detokenize_by = dataset.detokenizer, dataset.detokenize_by
+    if is_eval and protocol.detokenize and not detokenizer and dataset.line_format != "plain":
+        detokenizer, detokenize_by = dataset.line_format, "text"
+    if detokenizer and (documents, detokenize_by, dataset.line_format) == ("rows", "article", "wikitext"):
+        raise UserError("dataset.detokenize_by=article joins rows, so it cannot go with dataset.documents=rows.")
+
+    may_be_chat = dataset.source in MAY_HOLD_CONVERSATIONS
+    joins_rows = documents == "joined" or (documents == "file" and dataset.line_format == "plain")
+    return fill(
+        Settings,
+        config,
+        role,
+        documents=documents,
+        separator=dataset.separator if joins_rows and dataset.separator else None,
+        detokenizer=detokenizer,
+        detokenize_by=detokenize_by if detokenizer else None,
+        eval_rows=dataset.eval_rows if is_eval else None,
+        train_rows=None if is_eval else dataset.train_rows,
+        drop_final_newline=is_eval and protocol.drop_final_newline,
+        count_words=is_eval
+        and not needs_rows_apart
+        and not protocol.passage
+        and protocol.windows not in ("replies", "choices"),
+        find_replies=is_eval and protocol.windows == "replies" and not as_prompts,
+        find_bos=may_be_chat and bos_of(config, role) != "tokenizer" and not as_prompts,
+        as_prompts=as_prompts,
+        chat_template_kwargs=config.chat_template_kwargs if may_be_chat else None,
+        as_originals=may_be_chat and config.as_originals,
+    )
+
+
+def plan_step(context: Context, role: str) -> Step:
+    dataset, settings, inputs = context.data(role).dataset, settings_for(context.config_for(role), role), []
+    if dataset.source in MAY_HOLD_CONVERSATIONS and dataset.encoding == "tokenizer":
+        frozen = context.tokenizer_step(role)
+        open_template = partial(ChatTemplate.open, source=frozen.externals["source"].value)
+        inputs.append(Input("tokenizer", frozen, ("chat.json",), open_template))
+    if role == "train" and settings.as_prompts and samples_replies(context.config, "eval"):
+        rows = context.step("download@eval")
+        inputs += [Input("evaluated", rows, ("data",))] * (not rows.skip_reason)
+    return context.new_step(f"detokenize@{role}", settings, inputs)
+
+
+def _also_reads(config: Config, role: str) -> list[str]:
+    """Calibration on sampled replies leaves the evaluation's prompts out, so it reads the keys that choose those."""
+    if role == "eval" or not samples_replies(config, role):
+        return []
+    names = ("path", "id", "subset", "revision", "text_field", "lines", "eval_split")
+    return ["dataset.eval_split", "eval_dataset", *(f"eval_dataset.{name}" for name in names)]
+
+
+def _unread(context: Context, steps: list[Step]) -> Iterator[tuple[str, str]]:
+    if not (arguments := context.config.chat_template_kwargs):
+        return
+    chats = [
+        step
+        for step in steps
+        if step.settings.as_prompts or context.outputs.result(step.input("download").step, ()).counts.get("chat")
+    ]
+    if not chats:
+        yield "chat_template_kwargs", "the rows are not conversations"
+    for frozen in upstream_of(chats, "tokenizer")[-1:]:
+        template = ChatTemplate(context.frozen(frozen).chat)
+        for key in flat_entries("chat_template_kwargs", arguments):
+            if template.chat and not template.reads(key.partition(".")[2]):
+                yield key, "the chat template has no such argument"
+
+
+_DATASET_KEYS = ("line_format", "documents", "separator", "detokenizer", "detokenize_by", "sampler", "protocol")
+_PROTOCOL_KEYS = ("name", "windows", "documents", "detokenize", "drop_final_newline", "passage", "bos")
+NO_OWN_DOCUMENTS = Need(
+    lambda config, _: not config.protocol.documents, "a protocol that has no documents of its own, such as gptq"
+)
+STAGE = Stage(
+    name="detokenize",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("download",),
+    roles=BOTH_ROLES,
+    per_role=True,
+    keys=(
+        *("protocol", "chat_template_kwargs", "as_originals", "chunker", "eos_between", "bos"),
+        *(f"dataset.{name}" for name in (*_DATASET_KEYS, "train_rows", "eval_rows", "eval_draws")),
+        *(f"protocol.{name}" for name in (*_PROTOCOL_KEYS, "specials_as_text")),
+    ),
+    needs={
+        "dataset.separator": Need(
+            lambda config, role: settings_for(config, role).separator or not dataset_of(config, role).separator,
+            "rows that are joined, but here they are kept apart",
+        ),
+        "dataset.detokenize_by": Need(lambda config, role: dataset_of(config, role).detokenizer, "dataset.detokenizer"),
+        "dataset.documents": Need(
+            lambda config, role: settings_for(config, role).documents == dataset_of(config, role).documents,
+            "a protocol that has no documents of its own; protocol.documents changes those",
+        ),
+        "dataset.eval_draws": NO_OWN_DOCUMENTS,
+    },
+    also_reads=_also_reads,
+    unread=_unread,
+)

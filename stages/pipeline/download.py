@@ -1,14 +1,27 @@
 """Fetch or open a dataset's files, check them, and store their rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from stages.corpus.download import write_lines, write_rows
-from stages.corpus.sources import Located
+from stages.config.schema import KEYS, Config
+from stages.corpus.download import NAMED_FILES, write_lines, write_rows
+from stages.corpus.sources import OWN_DATA, Located
 from stages.corpus.unparsed import UnparsedRows
-from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts
-
-LIBRARIES = ("pyarrow",)
+from stages.pipeline import detokenize, tokenize
+from stages.pipeline.records import Counts, Provenance, Runtime, TextFacts
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    samples_replies,
+)
+from stages.planning.graph import declarations
+from stages.planning.settings import fill
+from stages.planning.stage import BOTH_ROLES, Need, Stage, Step
+from stages.planning.unread_keys import is_set
+from stages.reporting.formatting import printable
+from stages.util.external import External
+from stages.util.keys import DERIVED
 
 
 @dataclass(frozen=True)
@@ -40,3 +53,120 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     known = (counts[name] for name in ("canonical", "notes", "empty_rows", "null_rows", "chat"))
     replace(Provenance(*known), shots=counts.get("shots")).save(out)
     return counts
+
+
+def plan_step(context: Context, role: str) -> Step:
+    config, data = context.config, context.data(role)
+    settings = fill(Settings, config, role, domain=data.dataset.domain if role == "eval" else None)
+    if role == "train" and data.dataset.source not in OWN_DATA and data.located.key.get("text_field") == "text":
+        text = detokenize.settings_for(config, role)
+        is_drawn = text.documents == "rows" and not (text.detokenizer or text.train_rows)
+        settings = replace(settings, may_stay_unparsed=is_drawn and tokenize.settings_for(config, role).defer)
+    if "hold_out" not in data.located.key:
+        settings = replace(settings, validation_share=None, split_seed=None, split_by_content=False)
+    rows = External(data.located, data.located.key, data.located.files, awaited=data.awaited)
+    return context.new_step(f"download@{role}", settings, rows=rows)
+
+
+def _also_reads(config: Config, role: str) -> list[str]:
+    if role == "eval":
+        return ["protocol"] if config.protocol.windows == "choices" else []  # it says how the rows are read
+    return ["dataset.eval_split"] if config.dataset.source in OWN_DATA else []  # it decides which rows are held out
+
+
+def _unread(context: Context, steps: list[Step]) -> Iterator[tuple[str, str]]:
+    config, located = context.config, [step.externals["rows"].value for step in steps]
+
+    def that_are_set(*names: str) -> list[str]:
+        keys = (key for key in KEYS if key.rpartition(".")[2] in names and not key.startswith("protocol."))
+        return [key for key in keys if is_set(config, key)]
+
+    def counts(name: str) -> list[Any]:
+        return [context.outputs.result(step, ()).counts.get(name) for step in steps]
+
+    if not any("hold_out" in rows.key for rows in located):
+        for key in that_are_set("validation_share", "split_seed", "split_by_content"):
+            yield key, "no rows are held out"
+    if config.protocol.windows == "choices" and all(step.name == "download@eval" for step in steps):
+        yield from ((key, "the rows are questions") for key in that_are_set("detokenizer", "line_format"))
+    if any(rows.names for rows in located):  # the user's own files
+        for key in (key for key in that_are_set("lines") if not any(counts("read_by_line"))):
+            yield key, "the files hold records, and not plain text"
+        for key in (key for key in that_are_set("separator") if all(counts("chat"))):
+            yield key, "the rows are conversations, which their template ends"
+        for key in (key for key in that_are_set("separator", "detokenizer", "specials_as_text") if all(counts("ids"))):
+            yield key, "the rows are ids"
+
+
+def _review(context: Context, step: Step) -> None:
+    warn_if_one_file_serves_both_roles(context, step)
+    located = step.externals["rows"].value
+    if located.names and located.key.get("hold_out", {}).get("keep") == "validation":
+        counts = context.outputs.result(step, ()).counts
+        context.warnings.append(
+            f"Evaluation takes only the {counts['rows']:,} of {counts['rows_read']:,} rows that are held out, from "
+            f"{_used(located, counts)}. To score every row, set dataset.eval_split=all."
+        )
+
+
+def warn_if_one_file_serves_both_roles(context: Context, step: Step, *, will_serve_both: bool = False) -> None:
+    """Warn once a dataset's only file has been read for the other role too."""
+    if not step.externals["rows"].value.shared:
+        return
+    other_role = "download@eval" if step.name == "download@train" else "download@train"
+    record = context.outputs.stores[-1].runs(context.outputs.key(replace(step, declaration=declarations()[other_role])))
+    context.pins.watch([] if record.exists() else [record])
+    if will_serve_both or record.exists():
+        name = Path(next(iter(step.externals["rows"].files), "The dataset")).name
+        context.warnings.append(
+            f"{name} serves both for calibration and for evaluation, which flatters a model calibrated on it. Set "
+            "eval_dataset, or give a folder of files with train and test in their names."
+        )
+
+
+def _summary(step: Step, counts: dict[str, Any]) -> list[str]:
+    located: Located = step.externals["rows"].value
+    if not located.names:
+        return []
+    share = f" of {counts['rows_read']:,}" if "hold_out" in located.key else ""
+    lines = [f"{counts['rows']:,}{share} rows, from {_used(located, counts)}"]
+    for split, names in located.others.items():
+        if names:
+            what = split if split == "left out" else f"not read here, being the {split} split"
+            lines.append(f"{what}: {_listed(names[:NAMED_FILES], len(names))}")
+    return lines
+
+
+def _used(located: Located, counts: dict[str, Any]) -> str:
+    return _listed([f"{located.names[file]} ({rows:,})" for file, rows in counts["rows_by_file"]], counts["files_used"])
+
+
+def _listed(first: list[str], count: int) -> str:
+    return printable(", ".join(first)) + (f" and {count - len(first):,} more files" if count > len(first) else "")
+
+
+STAGE = Stage(
+    name="download",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    roles=BOTH_ROLES,
+    per_role=True,
+    libraries=("pyarrow",),
+    keys=("replies",),
+    needs={
+        "replies": Need(samples_replies, "a dataset of prompts or conversations"),
+        "dataset.text_field": Need(
+            lambda config, role: role == "train" or config.protocol.windows != "choices",
+            "rows of text; questions are read from context, choices and label",
+        ),
+        "dataset.eval_split": Need(
+            lambda config, _: config.eval_dataset.source != "task",
+            "another dataset; the harness chooses a task's split",
+        ),
+    },
+    also_reads=_also_reads,
+    unread=_unread,
+    review=_review,
+    summary=_summary,
+)

@@ -7,20 +7,37 @@ from typing import Any
 
 import numpy as np
 
-from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, ScoreFacts
+from stages.pipeline.records import Counts, Provenance, Runtime, ScoreFacts
+from stages.planning.command import model_command, reference_command, shared_paths
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    evaluates_a_mixture,
+    label_of,
+    samples_replies,
+)
+from stages.planning.settings import fill
+from stages.planning.stage import Stage, Step
 from stages.reporting.passages import worst_passages, worst_tokens
-from stages.result.definition import RUN_FACTS
-from stages.scoring.metrics import COUNTS, mean_over_domains, size_metrics, summarize, summarize_choices, window_sums
+from stages.result.definition import RUN_FACTS, Definition, Labels
+from stages.scoring.metrics import (
+    COUNTS,
+    headline,
+    mean_over_domains,
+    size_metrics,
+    summarize,
+    summarize_choices,
+    window_sums,
+)
 from stages.scoring.run_options import of_reference
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.executor import Arrays
 from stages.util.files import json_bytes, read_json
+from stages.util.keys import DERIVED
+from stages.util.libraries import library_version
 from stages.util.ragged import Ragged
 from stages.util.spans import Spans
 from stages.windows.pieces import Pieces, glm_totals
 from stages.windows.plan import NO_PREFIX, Plan
-
-LIBRARIES = ("numpy", "tokenizers", "torch", "transformers")
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         metrics |= read_json(data / "conversations.json")
     flags = {"canonical": provenance.canonical, "head_only": provenance.head_only}
     (out / "metrics.json").write_bytes(json_bytes(metrics | flags))
+    (out / "headline.json").write_bytes(json_bytes(headline(metrics)))
     (out / "windows.csv").write_bytes(_windows_table(arrays["nll"], pieces))
     plan.save(out / "plan.npy")
     bounds = zip(plan.start + plan.score_from, plan.start + plan.length, strict=True)
@@ -152,3 +170,52 @@ def _windows_table(nll: np.ndarray, pieces: Pieces) -> bytes:
     )
     lines = [f"{window},{tokens},{mean:.6f}\n" for window, (tokens, mean) in enumerate(rows)]
     return "".join(["window,tokens,mean_nll\n", *lines]).encode()
+
+
+def plan_step(context: Context, role: str) -> Step:
+    config, model, reference = context.config, context.models.model, context.models.reference
+    settings = fill(Settings, config, role, replies=config.replies if samples_replies(config, role) else None)
+    derived = Definition.from_flat(context.definition("score", settings))
+    has_split = not evaluates_a_mixture(config) and config.eval_dataset.source != "task"
+    split = context.data(role).split if has_split else None
+    names = Labels(label_of(config.eval_dataset), split, config.protocol.name, recipe=config.recipe)
+    facts = replace(derived.model, weights=model.digest(context.pins), scorer=context.step("score").code)
+    facts = replace(facts, in_memory=model.in_memory)
+    if reference:
+        names = replace(names, reference=reference.label)
+        facts = replace(facts, reference_weights=reference.digest(context.pins))
+    return context.new_step("evaluate", replace(settings, definition=Definition(names, facts, derived.settings).flat()))
+
+
+def labels(context: Context) -> dict[str, Any]:
+    """The fields of the result that no cache key holds: its labels, and the commands that repeat it."""
+    config, models, is_named = context.config, context.models, context.config.name is not None
+    return {
+        "name": models.model_name(),
+        "tags": config.tags or {},
+        "size_label": config.size_bytes,
+        "is_named": is_named,
+        "is_fallback": models.names_a_commit and not is_named,
+        "command": context.objects.call or model_command(context),
+        "reference_command": reference_command(context),
+        "reference_commit": models.reference and models.reference.commit,
+        "version": library_version("lmstages"),
+    }
+
+
+def all_labels(context: Context) -> dict[str, Any]:
+    """The labels, and those that depend on the home."""
+    own = {"source": context.models.model.source(context.home.root), "paths": shared_paths(context)}
+    return labels(context) | own | {"own_notes": list(dict.fromkeys(context.warnings))}
+
+
+STAGE = Stage(
+    name="evaluate",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("score",),
+    libraries=("numpy", "tokenizers", "torch", "transformers"),
+    keys=("name", "tags", "size_bytes"),
+    labels=all_labels,
+)

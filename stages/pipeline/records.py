@@ -13,8 +13,6 @@ from stages.util.files import digest_of, json_bytes, read_json
 
 Counts = dict[str, Any]  # what a manifest says that its stage handled
 
-# Marks a field of a stage's settings that only follows from others, so that a definition need not repeat it.
-DERIVED = {"derived": True}
 DOCUMENT_FILES = ("values.npy", "offsets.npy", "rows.jsonl*")
 
 

@@ -4,11 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stages.models.model import Model
-from stages.pipeline import score
-from stages.pipeline.records import DERIVED, Counts, JsonRecord, Runtime
+from stages.pipeline.jobs import MODEL_LIBRARIES, RUN_KEYS, job_for
+from stages.pipeline.records import Counts, JsonRecord, Runtime
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    label_of,
+)
+from stages.planning.stage import Need, Stage, Step
 from stages.scoring.run_options import ResolvedOptions
-
-LIBRARIES = score.LIBRARIES
+from stages.util.keys import DERIVED
 
 
 @dataclass(frozen=True)
@@ -27,5 +31,27 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         return JsonRecord().save(out)  # DVC needs `data/` to hold a file even when there is no reference
     from stages.scoring.scorer import write_reference
 
-    job = score.job_for(settings.options, inputs.chunk, runtime)
+    job = job_for(settings.options, inputs.chunk, runtime)
     return write_reference(inputs.model, job, runtime.executor, out / "data")
+
+
+def plan_step(context: Context, role: str) -> Step:
+    context.require("chunk@eval")
+    model, settings = context.models.reference, Settings(context.models.reference_options)
+    if model is None:
+        return context.new_step("reference", settings)
+    title = f"Running the reference {Path(model.label).name} on {label_of(context.config.eval_dataset)}"
+    return context.new_step("reference", settings, models=[model], title=title, model=model.weights(context.pins))
+
+
+STAGE = Stage(
+    name="reference",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("chunk",),
+    loads_model=True,
+    libraries=MODEL_LIBRARIES,
+    keys=RUN_KEYS,
+    needs={"reference_revision": Need(lambda config, _: config.reference, "a reference")},
+)

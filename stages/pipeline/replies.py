@@ -5,16 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.messages import UserError
+from stages.messages import NoSuchRole, UserError
 from stages.models.model import Model
-from stages.pipeline import score
-from stages.pipeline.records import DERIVED, Counts, Runtime
+from stages.pipeline.jobs import MODEL_LIBRARIES, RUN_KEYS, job_for_prompts
+from stages.pipeline.records import Counts, Runtime
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    dataset_of,
+    label_of,
+    samples_replies,
+)
+from stages.planning.stage import BOTH_ROLES, Input, Need, Stage, Step
 from stages.scoring.run_options import ResolvedOptions
 from stages.scoring.session import Sampling
 from stages.util.files import read_json
+from stages.util.keys import DERIVED
 from stages.util.ragged import Ragged, RaggedWriter
-
-LIBRARIES = score.LIBRARIES
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     seqlen = min(int(lengths.max()) + settings.reply_tokens, inputs.model.context or 2**31)
     if not len(answered := np.flatnonzero(lengths < seqlen)):
         raise UserError(f"Every prompt fills the model's context of {seqlen:,} tokens, so none can be answered.")
-    job = score.job_for_prompts(settings.options, inputs.tokenize, seqlen, runtime)
+    job = job_for_prompts(settings.options, inputs.tokenize, seqlen, runtime)
     eos = read_json(inputs.specials / "specials.json")["eos"]
     sampling = Sampling(settings.seed, settings.reply_tokens, () if eos is None else (eos,))
     job = replace(job, plan=job.plan[answered], sampling=sampling)
@@ -51,3 +57,46 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         for reply in (replies.get(prompt, np.empty(0)) for prompt in range(len(lengths))):
             writer.write(reply, [len(reply)])
     return facts | {"documents": len(answered), "tokens": writer.size}
+
+
+def plan_step(context: Context, role: str) -> Step:
+    """The reference samples the replies, or else the model. `seed` applies only in evaluation."""
+    config, models = context.config, context.models
+    if not samples_replies(config, role):
+        raise NoSuchRole("There are no replies to sample. Set replies=sampled, on prompts or conversations.")
+    prompts = Input(
+        "tokenize", context.require(f"tokenize@{role}"), ("data/values.npy", "data/offsets.npy", "data/facts.json")
+    )
+    model, options = models.reference or models.model, models.reference_options or models.options
+    if not model.can_sample(options):
+        raise UserError(
+            f"{model.label} cannot sample replies here: only a model that transformers runs can. Set `reference` "
+            "to the original checkpoint, or leave out replies=sampled."
+        )
+    seed, count = (config.seed, config.limit) if role == "eval" else (0, None)
+    return context.new_step(
+        f"replies@{role}",
+        Settings(config.replies, config.reply_tokens, seed, options, count),
+        [prompts, Input("specials", context.tokenizer_step(role), ("specials.json",))],
+        models=[model],
+        title=f"Sampling the replies of {Path(model.label).name} to {label_of(dataset_of(config, role))}",
+        model=model.weights(context.pins),
+    )
+
+
+STAGE = Stage(
+    name="replies",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("tokenize",),
+    roles=BOTH_ROLES,
+    per_role=True,
+    applies=samples_replies,
+    loads_model=True,
+    reruns_on_force=False,  # other results rest on the same ids
+    libraries=MODEL_LIBRARIES,
+    keys=("reply_tokens",),
+    needs={"reply_tokens": Need(samples_replies, "replies=sampled, on prompts or conversations")},
+    also_reads=lambda _, role: ["reference", "reference_revision", *RUN_KEYS, *["seed", "limit"] * (role == "eval")],
+)

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stages.pipeline import evaluate
 from stages.pipeline.records import Counts, Runtime
+from stages.planning.context import Context
+from stages.planning.stage import BOTH_ROLES, Stage, Step
 from stages.reporting.write import write_report
 from stages.result.overlap import Sample, with_overlaps
 from stages.result.result import Result
 from stages.util.files import read_json
-
-LIBRARIES = ("matplotlib",)
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,20 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
 def _was_skipped(folder: Path) -> bool:
     return "skipped" in read_json(folder / "manifest.json")["settings"]
+
+
+def plan_step(context: Context, role: str) -> Step:
+    return context.new_step(
+        "report", Settings({} if context.step("evaluate").skip_reason else evaluate.labels(context))
+    )
+
+
+STAGE = Stage(
+    name="report",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("sample", "evaluate"),
+    roles=BOTH_ROLES,
+    libraries=("matplotlib",),
+)

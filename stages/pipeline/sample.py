@@ -8,11 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from stages.config.schema import Config
 from stages.messages import UserError, in_units
-from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TokenFacts
+from stages.pipeline.records import Counts, Provenance, Runtime, TokenFacts
 from stages.pipeline.token_source import LazyTokens, TokenSource, open_tokens
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    label_of,
+    source_overrides,
+)
+from stages.planning.settings import defining_values, fill
+from stages.planning.stage import Input, Reasons, Stage, Step
 from stages.tokens import given_ids
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.keys import DERIVED
 from stages.util.libraries import available_memory
 from stages.util.ragged import Ragged
 from stages.windows import samplers
@@ -20,9 +29,7 @@ from stages.windows.grams import degeneracy
 from stages.windows.plan import NO_PREFIX, Plan
 from stages.windows.rows import DOCUMENT_SAMPLERS, ROW_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS, Rows
 from stages.windows.samplers import Rng, Samples, from_characters, interleave, unpadded, with_first_token
-from stages.windows.torch_file import write_torch_file
 
-LIBRARIES = ("tokenizers",)
 PREVIEW_TOKENS = 64
 _BYTES_BESIDE_A_SAMPLE = 1000  # its entries in lists and in samples.pt's index
 
@@ -61,6 +68,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
 
 def _write_samples(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
+    import torch
+
     if inputs.sources:
         ids = interleave([np.load(source / "input_ids.npy") for source in inputs.sources], settings.seed)
         provenance = Provenance.combined([Provenance.load(source) for source in inputs.sources])
@@ -81,7 +90,7 @@ def _write_samples(settings: Settings, inputs: Inputs, out: Path, runtime: Runti
         np.save(out / "lengths.npy", lengths)
     if len(ids) != settings.nsamples:
         counts["samples"] = len(ids)
-    write_torch_file(out / "samples.pt", rows)
+    torch.save([torch.tensor(row)[None] for row in rows], out / "samples.pt")
     (out / "backend.json").write_bytes(inputs.tokenizer.frozen.backend.encode())
     provenance = replace(provenance, notes=provenance.notes + degeneracy(ids))
     spelt = map(inputs.tokenizer.decoder().spell, rows[0][:PREVIEW_TOKENS].tolist())
@@ -146,8 +155,6 @@ def _from_documents(settings: Settings, rows: Rows, rng: Rng) -> Samples:
             (rows.in_order(train), settings.nsamples),
             (rows.in_order(validation), settings.validation_samples or 0),
         ]
-    elif rows.prefetch:
-        rows.prefetch(samplers.likely_documents(rows.max_tokens, settings.nsamples, settings.seqlen, rng))
     distinct = settings.sampler == "distinct_documents"
     options = {"distinct": distinct, "longer": not distinct and settings.sampler != "documents"}
     drawn = [
@@ -155,3 +162,45 @@ def _from_documents(settings: Settings, rows: Rows, rng: Rng) -> Samples:
         for part, count in parts
     ]
     return np.concatenate([ids for ids, _ in drawn]), {"skipped": sum(counts["skipped"] for _, counts in drawn)}
+
+
+def plan_step(context: Context, role: str) -> Step:
+    config, seqlen = context.config, context.models.seqlen(role)
+    samplers.check_size(config.nsamples, seqlen)
+    settings = fill(Settings, config, role, dataset=label_of(config.dataset), seqlen=seqlen, sources=None)
+    if config.dataset.source == "mixture":
+        return _plan_mixture(context, settings)
+    definition = context.definition("chunk@train", settings)
+    labels = {"split": context.data(role).split, "recipe": config.recipe}
+    return context.new_step("sample", replace(settings, definition=definition | labels))
+
+
+def _plan_mixture(context: Context, settings: Settings) -> Step:
+    all_overrides, warnings = source_overrides(context.config, context.overrides, settings.seqlen)
+    context.warnings += warnings
+    steps = [context.of_source(overrides).step("sample") for overrides in all_overrides]
+    if reasons := [step.skip_reason for step in steps if step.skip_reason]:
+        raise UserError(reasons[0])
+    counts = [{"dataset": step.settings.dataset, "nsamples": step.settings.nsamples} for step in steps]
+    settings = replace(settings, sampler=None, sources=counts)
+    definition = defining_values([settings]) | {"sources": [step.settings.definition for step in steps]}
+    samples = [Input("sources", step, ("input_ids.npy", "provenance.json"), repeated=True) for step in steps]
+    return context.new_step("sample", replace(settings, definition=definition), samples)
+
+
+def _ignores(config: Config) -> Reasons:
+    keys = ["pad_id", "pad_to", *["stride"] * (config.dataset.sampler != "chunks")]
+    return [(key, "it is for the chunks that a model is trained on") for key in keys]
+
+
+STAGE = Stage(
+    name="sample",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("chunk",),
+    roles=("train",),
+    libraries=("tokenizers",),
+    keys=("nsamples", "seed", "dataset.validation_samples"),
+    ignores=_ignores,
+)

@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from stages.models.model import Model
-from stages.pipeline.records import DERIVED, Counts, Runtime, ScoreFacts, TokenFacts
+from stages.pipeline.jobs import MODEL_LIBRARIES, job_for, job_for_prompts
+from stages.pipeline.records import Counts, Runtime, ScoreFacts
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    label_of,
+)
+from stages.planning.stage import Stage, Step, upstream_of
 from stages.scoring.run_options import ResolvedOptions
-from stages.scoring.session import Job
 from stages.util.files import read_json
-from stages.util.ragged import Ragged
-from stages.windows.plan import Plan
-
-LIBRARIES = ("llama-cpp-python", "peft", "torch", "transformers")
+from stages.util.keys import DERIVED
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,49 @@ def try_model(settings: Settings, model: Model, folder: Path, seqlen: int, runti
     scorer.try_model(model, job, runtime.executor)
 
 
-def job_for(options: ResolvedOptions, chunk: Path, runtime: Runtime) -> Job:
-    return _job(options, chunk, Plan.open(chunk / "data/plan.npy"), TokenFacts.load(chunk).seqlen, runtime)
+def plan_step(context: Context, role: str) -> Step:
+    context.require("chunk@eval")
+    models, weights = context.models, context.models.model.weights(context.pins)
+    # With a reference the first choices are kept anyway, so asking for accuracy must not change the key.
+    settings = Settings(models.options, bool(context.config.protocol.accuracy) or models.reference is not None)
+    if _is_its_own_reference(context):
+        context.hints.append(
+            f"{models.model.label} is compared with itself, run in the same way, so its KL divergence is 0. For "
+            "a dtype's noise floor, give the reference another, as in dtype=bfloat16 reference_dtype=float32."
+        )
+    title = f"Scoring {Path(models.model_name()).name} on {label_of(context.config.eval_dataset)}"
+    return context.new_step("score", settings, models=[models.model], title=title, model=weights)
 
 
-def job_for_prompts(options: ResolvedOptions, tokenize: Path, seqlen: int, runtime: Runtime) -> Job:
-    """A window for each document."""
-    ids = Ragged.open(tokenize / "data")
-    return _job(options, tokenize, Plan.of(ids.offsets[:-1], np.minimum(ids.lengths, seqlen)), seqlen, runtime)
+def _is_its_own_reference(context: Context) -> bool:
+    models, key = context.models, context.models.model.weights(context.pins).key
+    theirs = models.reference and models.reference.weights(context.pins).key
+    return bool(key) and (key, models.options) == (theirs, models.reference_options)
 
 
-def _job(options: ResolvedOptions, folder: Path, plan: Plan, seqlen: int, runtime: Runtime) -> Job:
-    facts, ids = TokenFacts.load(folder), Ragged.open(folder / "data")
-    how = (runtime.device, runtime.batch_size, runtime.max_memory)
-    return Job(ids, plan, seqlen, facts.vocab_size, options, *how, has_choices=facts.has_choices, title=runtime.title)
+def _try_before_the_reference(context: Context, step: Step) -> None:
+    """Start the model once before its reference runs, so that a bad model is refused before hours of work."""
+    reference, windows, outputs = step.input("reference").step, step.input("chunk"), context.outputs
+    if not reference.models or step.is_awaiting:
+        return
+    unsampled = [one for one in upstream_of([step], "replies") if not outputs.find(one, ())]
+    key = outputs.key(unsampled[0] if unsampled else reference)
+    if not unsampled and (key in context.tried or outputs.find(reference, ())):
+        return
+    if not _is_its_own_reference(context):
+        ids = outputs.open_input(unsampled[0].input("tokenize") if unsampled else windows)
+        outputs.call(step.models[0], try_model, step.settings, step.models[0], ids, windows.step.settings.seqlen)
+    context.tried.add(key)
+
+
+STAGE = Stage(
+    name="score",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("reference",),
+    loads_model=True,
+    libraries=MODEL_LIBRARIES,
+    keys=("kv_cache", "protocol.accuracy"),
+    check=_try_before_the_reference,
+)

@@ -1,42 +1,41 @@
-"""Say which tensors of a model lose the quality, against its reference and on the protocol's windows."""
+"""Write the tables and the heat map that say which tensors of a model lose the quality. This loads no model."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from stages.models.model import Model
-from stages.pipeline import score
+from stages.pipeline import estimate
 from stages.pipeline.records import Counts, Runtime
+from stages.planning.context import Context
+from stages.planning.stage import Input, Stage, Step
 from stages.reporting.sensitivity import write_sensitivity
-from stages.scoring.run_options import ResolvedOptions
-from stages.util.worker import Process
-
-LIBRARIES = score.LIBRARIES
+from stages.util.files import read_json
 
 
 @dataclass(frozen=True)
 class Settings:
-    options: ResolvedOptions  # the reference's, since only the reference runs
-
-
-@dataclass(frozen=True)
-class ModelPair:
-    model: Model
-    reference: Model
-
-    @property
-    def process(self) -> Process:
-        """Both are loaded in one process, which is the caller's if either is in memory."""
-        return min(self.model.process, self.reference.process)
+    pass
 
 
 @dataclass(frozen=True)
 class Inputs:
-    models: ModelPair
-    chunk: Path
+    estimate: Path
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
-    from stages.tensors.measure import measure
+    return write_sensitivity(read_json(inputs.estimate / "estimates.json"), out)
 
-    job = score.job_for(settings.options, inputs.chunk, runtime)
-    return write_sensitivity(measure(inputs.models.model, inputs.models.reference, job), out)
+
+def plan_step(context: Context, role: str) -> Step:
+    estimates = Input("estimate", context.require("estimate"), ("estimates.json",))
+    return context.new_step("sensitivity", Settings(), [estimates])
+
+
+STAGE = Stage(
+    name="sensitivity",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("estimate",),
+    libraries=("matplotlib",),
+    ignores=estimate.ignores,
+)

@@ -71,8 +71,7 @@ class LazyTokens(TokenSource):
                 return self.encode(self.texts.text(index))
 
             max_tokens = self._encoder.max_tokens(self.texts.lengths) + (self._facts.bos == "document")
-            prefetch = self.texts.prefetch if isinstance(self.texts, UnparsedRows) else None
-            yield Rows(encode, max_tokens, prefetch=prefetch)
+            yield Rows(encode, max_tokens)
 
 
 def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer], unpack: Callable[[Path], Path]) -> TokenSource:

@@ -4,22 +4,37 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from stages.config.schema import Config
+from stages.corpus.sources import OWN_DATA
 from stages.messages import UserError
-from stages.pipeline.records import DERIVED, Counts, Provenance, Runtime, TextFacts, TokenFacts
+from stages.pipeline.records import Counts, Provenance, Runtime, TextFacts, TokenFacts
+from stages.planning.context import Context
+from stages.planning.datasets import (
+    dataset_of,
+    domain_names,
+    evaluated_sources,
+    evaluates_a_mixture,
+    label_of,
+    samples_replies,
+)
+from stages.planning.settings import bos_of, eval_draws, fill
+from stages.planning.stage import BOTH_ROLES, Input, Stage, Step
 from stages.tokens import given_ids
 from stages.tokens.alignment import TokenEnds, in_tokens
 from stages.tokens.encoder import write_tokens
 from stages.tokens.passages import encode_passages
 from stages.tokens.questions import write_choices
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.keys import DERIVED
 from stages.util.ragged import Ragged, RaggedWriter
 from stages.util.spans import Spans
 from stages.windows import specials
+from stages.windows.rows import DOCUMENT_SAMPLERS, ROW_SAMPLERS
 
-LIBRARIES = ("tokenizers",)
 _BLOCK = 1 << 22  # ids copied at once
 
 
@@ -134,3 +149,67 @@ def join_sources(names: list[str], folders: list[Path], data: Path) -> Provenanc
 def _joined(each: Sequence[np.ndarray | None], starts: np.ndarray) -> np.ndarray | None:
     moved = [ranges + start for ranges, start in zip(each, starts, strict=True) if ranges is not None]
     return np.concatenate(moved) if moved else None
+
+
+def settings_for(config: Config, role: str) -> Settings:
+    dataset = dataset_of(config, role)
+    common: dict[str, Any] = {
+        "sources": None,
+        "add_special_tokens": bos_of(config, role) == "tokenizer",
+        "drops_repeats": dataset.source in OWN_DATA and not config.as_originals,
+    }
+    if samples_replies(config, role):
+        common["passage"] = None
+        return fill(Settings, config, role, defer=False, specials_as_text=bool(config.specials_as_text), **common)
+    if role == "eval":
+        return fill(Settings, config, role, defer=dataset.defer and eval_draws(config) is not None, **common)
+    is_packed = config.chunker == "pack" and not config.eos_between
+    needs_text = dataset.sampler == "characters"
+    if needs_text and not is_packed:
+        raise UserError("dataset.sampler=characters draws from the joined text. Leave out chunker and eos_between.")
+    can_defer = dataset.sampler in (*DOCUMENT_SAMPLERS, *ROW_SAMPLERS) and is_packed
+    return fill(
+        Settings,
+        config,
+        role,
+        defer=needs_text or (dataset.defer and can_defer and dataset.encoding == "tokenizer"),
+        specials_as_text=bool(config.specials_as_text),
+        passage=None,
+        **common,
+    )
+
+
+def plan_step(context: Context, role: str) -> Step:
+    if role == "eval" and evaluates_a_mixture(context.config):
+        return _plan_mixture(context)
+    context.require(f"detokenize@{role}")
+    return context.new_step(f"tokenize@{role}", settings_for(context.config_for(role), role))
+
+
+def _plan_mixture(context: Context) -> Step:
+    all_overrides = evaluated_sources(context.config, context.overrides, context.models.seqlen("eval"))
+    sources = list(map(context.of_source, all_overrides))
+    steps = [source.require("tokenize@eval") for source in sources]
+    datasets = [source.config.eval_dataset for source in sources]
+    context.warnings += [
+        f"In a mixture, all the rows of {label_of(dataset)} are evaluated, whatever its eval_draws and "
+        "eval_windows say. Set budget to score fewer."
+        for dataset in datasets
+        if dataset.eval_draws or dataset.eval_windows
+    ]
+    settings = replace(settings_for(context.config_for("eval"), "eval"), sources=domain_names(datasets))
+    tokens = [Input("sources", step, ("data", "provenance.json"), repeated=True) for step in steps]
+    return context.new_step("tokenize@eval", settings, tokens)
+
+
+STAGE = Stage(
+    name="tokenize",
+    plan=plan_step,
+    run=run,
+    inputs=Inputs,
+    after=("tokenizer", "detokenize"),
+    roles=BOTH_ROLES,
+    per_role=True,
+    libraries=("tokenizers",),
+    keys=("specials_as_text", "dataset.defer"),
+)

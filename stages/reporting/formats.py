@@ -197,7 +197,10 @@ def data_frame(table: Table) -> Any:
             if any(isinstance(cell, Cell) and name in cell.metrics for cell in cells):
                 values = [cell.metrics.get(name) if isinstance(cell, Cell) else None for cell in cells]
                 columns[one.column.key if one.column else one.group, name] = values
-    frame = pd.DataFrame(columns, pd.Index([row[0] for row in table.rows], name="name"), dtype=float)
+    levels = [[row[index] for row in table.rows] for index in range(table.labels)]
+    names = ["name", *(one.name for one in table.headings[1 : table.labels])]
+    rows = pd.MultiIndex.from_arrays(levels, names=names) if table.labels > 1 else pd.Index(levels[0], name="name")
+    frame = pd.DataFrame(columns, rows, dtype=float)
     frame.columns = pd.MultiIndex.from_tuples(list(columns), names=["dataset", "metric"])
     frame.attrs["notes"] = table.notes
     return frame

@@ -310,20 +310,23 @@ def over_tag(rows: list[Row], tag: str) -> list[Row]:
         known = sorted({name for row in rows for name in row.tags})
         raise UserError(f"No result has the tag {tag!r}. Their tags are: {', '.join(known) or 'none'}.")
     means: dict[Row, Row] = {}
-    has_references = sum(row.is_reference for row in rows) > 1
+    marks: dict[Row, list[str]] = {}
     for same_tags in grouped(tagged, lambda row: repr(sorted(_other_tags(row, tag).items()))):
         stems = _stems(same_tags, tag)
-        groups = grouped(same_tags, lambda row: repr([stems[row], _way(row), id(row.reference)]))  # noqa: B023
         keys = [key for key in _way(same_tags[0]) if len({repr(_way(row)[key]) for row in same_tags}) > 1]
-        for group in groups:
-            mean, stem = _mean(group, tag), stems[group[0]]
-            names = [setting(key, value) for key, value in mean.tags.items()]
-            if len(set(stems.values())) > 1 or not names or (stem and "*" not in stem):
-                names.insert(0, stem)
-            marks = [setting(key, _way(group[0])[key]) for key in keys]
-            against = f" against {reference.label}" if has_references and (reference := mean.reference) else ""
-            mean.label = with_marks(", ".join(filter(None, names)), marks) + against
+        for group in grouped(same_tags, lambda row: repr([stems[row], _way(row), id(row.reference)])):  # noqa: B023
+            mean = _mean(group, tag)
+            mean.name, marks[mean] = stems[group[0]], [setting(key, _way(group[0])[key]) for key in keys]
             means |= dict.fromkeys(group, mean)
+    has_references = sum(row.is_reference for row in rows) > 1
+    for named in grouped(marks, lambda mean: mean.name):  # a label has only the tags that tell its row from others
+        keys = list(dict.fromkeys(key for mean in named for key in mean.tags))
+        keys = [key for key in keys if _tag_differs(named, key)] or ([] if named[0].name else keys)
+        for mean in named:
+            tags = [setting(key, mean.tags[key]) for key in keys if key in mean.tags]
+            name, own = (mean.name, [*tags, *marks[mean]]) if mean.name else (", ".join(tags), marks[mean])
+            against = f" against {mean.reference.label}" if has_references and mean.reference else ""
+            mean.label = with_marks(name, own) + against
     return list(dict.fromkeys(means.get(row, row) for row in rows))
 
 

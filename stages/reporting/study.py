@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from stages.messages import UserError
+from stages.models import engines
 from stages.reporting.columns import Column, columns_of, grouped
 from stages.reporting.formatting import HEAD_ONLY, in_words, printable
 from stages.reporting.rows import Row, over_tag, rows_of
@@ -17,12 +19,21 @@ class Study:
     columns: list[Column]
     rows: list[Row]  # the references first
     over: str | None = None  # the tag that was averaged over
+    tags: tuple[str, ...] = ()  # that have columns in the main table
 
     @classmethod
-    def of(cls, results: list[Result], over: str | None = None) -> "Study":
+    def of(cls, results: list[Result], over: str | None = None, tags: Any = None) -> "Study":
         columns, over = columns_of(results), over.removeprefix("tags.") if over else None
         rows = rows_of(results, columns)
-        return cls(results, columns, over_tag(rows, over) if over else rows, over)
+        rows = over_tag(rows, over) if over else rows
+        names = [
+            str(name).strip().removeprefix("tags.")
+            for name in (tags.split(",") if isinstance(tags, str) else tags or ())
+        ]
+        known = sorted({name for row in rows for name in row.tags})
+        if unknown := [name for name in names if rows and name not in known]:
+            raise UserError(f"No row has the tag {unknown[0]!r}. Their tags are: {', '.join(known) or 'none'}.")
+        return cls(results, columns, rows, over, tuple(dict.fromkeys(names)))
 
     @property
     def references(self) -> list[Row]:
@@ -111,25 +122,4 @@ def _by_value(labels: dict[Any, list[str]]) -> str:
 
 
 def how_it_ran(row: Row) -> str:
-    """Describe the row's engine and options, as in "ran in torch in float32"."""
-    options = dict(row.options)
-    engine, build, dtype = (options.pop(key) for key in ("engine", "engine_build", "dtype"))
-    if engine == "llama_cpp":
-        text = f"ran on llama.cpp (llama-cpp-python {build or 'of an unknown build'})"
-    elif engine == "llama_server":
-        text = f"ran on llama.cpp (llama-server {build})"
-    elif engine == "mlx":
-        text = f"ran in MLX in {dtype} (mlx-lm {build})"
-    elif engine == "vllm":
-        return "ran on a vLLM server" + (f" ({printable(build)})" if build else "")
-    elif dtype is None:
-        text = "ran outside torch, as a Python function"
-    else:
-        text = f"ran in torch in {dtype}" + (
-            ", unpacked from GGUF" if engine else f" with {build} kernels" * bool(build)
-        )
-    if options.pop("logits") == "model":
-        text += ", with logits as the model rounds them"
-    options.pop("trust_remote_code")
-    others = [f"{key}={str(value).lower()}" for key, value in options.items() if value]
-    return text + (f" with {in_words(others)}" if others else "")
+    return printable(engines.how_it_ran(row.options))

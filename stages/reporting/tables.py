@@ -150,11 +150,12 @@ def main_table(
             parts.append((Heading(_short(name), column, name), _text_cells(rows, column, name)))
     parts += [(Heading(_short(name), None, name, True), cells) for name, cells in _means(rows, columns, metrics)]
     parts = [(one, cells) for one, cells in parts if any(isinstance(cell, str) or _is_shown(cell) for cell in cells)]
-    headings = [Heading("model"), *(one for one, _ in parts)]
-    body = [[row.label, *(cells[index] for _, cells in parts)] for index, row in enumerate(rows)]
+    headings = [Heading(printable(name)) for name in ("model", *study.tags)] + [one for one, _ in parts]
+    labels = [[row.label, *(printable(str(row.tags.get(tag, ""))) for tag in study.tags)] for row in rows]
+    body = [[*labels[index], *(cells[index] for _, cells in parts)] for index in range(len(rows))]
     references = sum(row.is_reference for row in rows)
     caption = _caption(study, headings, intervals)
-    return Table(caption, headings, body, 1, references, intervals, _setup(columns), study.notes)
+    return Table(caption, headings, body, 1 + len(study.tags), references, intervals, _setup(columns), study.notes)
 
 
 def _means(rows: list[Row], columns: list[Column], metrics: Sequence[str] | None) -> Iterator[tuple[str, list[Any]]]:
@@ -233,17 +234,22 @@ def _caption(study: Study, headings: list[Heading], intervals: bool) -> str:
 
 
 def _setup(columns: list[Column]) -> list[str]:
-    groups = grouped(columns, lambda column: column.described(column.named_keys))
-    described = [
-        (in_words([one.heading for one in group]), group[0].described(group[0].named_keys)) for group in groups
+    def described(column: Column) -> str:
+        counts = {result.metrics.get("questions") for result in column.results}
+        count = f", {counts.pop():,} questions" if len(counts) == 1 and None not in counts else ""
+        return column.described(column.named_keys) + count
+
+    return [
+        f"{in_words([one.heading for one in group])}: {described(group[0])}." for group in grouped(columns, described)
     ]
-    return [f"{texts}: {settings}." for texts, settings in described]
 
 
 def other_tables(study: Study, column: Column) -> dict[str, Table]:
     """The column's other tables that have any rows, by a word for their files."""
-    own = [name for name, metric in METRICS.items() if not metric.needs_reference]
-    compared = [name for name, metric in METRICS.items() if metric.needs_reference]
+    study = replace(study, tags=())
+    shown = {name: metric for name, metric in METRICS.items() if not metric.on_request}
+    own = [name for name, metric in shown.items() if not metric.needs_reference]
+    compared = [name for name, metric in shown.items() if metric.needs_reference]
     comparison = main_table(study, compared, True, [column])
     tables = {
         "comparison": replace(comparison, rows=comparison.rows[comparison.references :], references=0, notes=[]),

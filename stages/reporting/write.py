@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stages.messages import UserError
 from stages.reporting import formats, tables
 from stages.reporting.charts.gallery import draw_all, file_stem
 from stages.reporting.model_card import model_card
@@ -26,11 +27,12 @@ class View:
     x: str | None = None  # a tag or a metric for the main chart; None is the size
     series: str | None = None  # a tag whose values each get a line
     intervals: bool = False  # in the main table's text formats
+    tags: Any = None  # that get columns in the main table
 
 
 def write_report(results: list[Result], out: Path, view: View = View(), width: int | None = None) -> str:
     """Report on `results`, in their order, in the folder `out`. Returns the main table, for a terminal of `width`."""
-    study = Study.of(results, view.over)
+    study = Study.of(results, view.over, view.tags)
     metrics = tables.checked_metrics(study, view.metrics)
     main, gallery = tables.main_table(study, metrics, view.intervals), draw_all(study, metrics, view.x, view.series)
     used = Counter[str]()
@@ -64,7 +66,9 @@ def _flat(results: list[Result]) -> list[dict[str, Any]]:
 
 
 def _write_files(files: dict[str, str | bytes], out: Path) -> None:
-    """The tables and charts of an earlier report in the folder are removed, and no other file."""
+    """The tables and charts of an earlier report in the folder are removed, and no other file is touched."""
+    if not (out / "figures/.written.json").exists() and (taken := [name for name in files if (out / name).exists()]):
+        raise UserError(f"{out / taken[0]} is not from an earlier report. Nothing was changed. Name another folder.")
     for folder in ("figures", "tables"):
         names = sorted(Path(name).name for name in files if name.startswith(f"{folder}/"))
         for name in set(read_cached_json(out / folder / ".written.json") or []) - set(names):

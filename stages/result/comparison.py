@@ -97,6 +97,12 @@ def compare(a: Result, b: Result) -> Comparison:
             raise UserError(
                 f"compare takes two results, as stages.results() lists them, not a {type(result).__name__}."
             )
+    return compare_runs([a], [b])
+
+
+def compare_runs(runs_of_a: Sequence[Result], runs_of_b: Sequence[Result]) -> Comparison:
+    """Compare the means of two models' runs. One model's runs have the same tokens and the same reference."""
+    a, b = runs_of_a[0], runs_of_b[0]
     if a.scored_digest != b.scored_digest:
         ours, theirs = (one.definition.settings | {"tokenizer": one.settings.get("tokenizer")} for one in (a, b))
         keys = [key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]]
@@ -104,7 +110,7 @@ def compare(a: Result, b: Result) -> Comparison:
             f"{a.name} and {b.name} were not scored on the same tokens: they differ in "
             f"{', '.join(sorted(keys)) or 'their windows'}. Score both with the same text and settings."
         )
-    first, second = totals([a]), totals([b])
+    first, second = totals(runs_of_a), totals(runs_of_b)
     if b.settings.get("reference_weights") == a.weights and "kl" not in first:  # a is b's reference
         first["kl"] = totals([b], "reference_")["kl"]
     elif a.settings.get("reference_weights") == b.weights and "kl" not in second:

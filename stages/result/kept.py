@@ -1,14 +1,13 @@
 """The results that a home keeps: adding one, listing them, and which of them stand."""
 
 import difflib
-import gc
 import json
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from stages.messages import UserError, say
@@ -30,19 +29,6 @@ def open_store(home: Home) -> ResultStore:
     return store
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, which would scan a listing's many dicts again and again and find no cycles."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_garbage_collection()
 def all_results(store: ResultStore) -> list[Result]:
     """Read every result, oldest first, including the superseded and the removed."""
     stored, overlaps = store.read(), store.overlaps()
@@ -61,13 +47,20 @@ def all_results(store: ResultStore) -> list[Result]:
     return results
 
 
-def for_a_report(results: list[Result], store: ResultStore) -> list[Result]:
+def for_a_report(results: list[Result], home: Home) -> list[Result]:
     """Each result once, marked if another of them replaces it, and with its overlaps with the home's samples."""
     results = list({(result.id, result.name) if result.id else result: result for result in results}.values())
-    record_overlaps(store, results)
-    superseded, overlaps = _superseded_among(results), store.overlaps()
-    results = [replace(result, superseded=True) if result in superseded else result for result in results]
-    return [with_more_overlaps(result, overlaps.get(result.text_key, [])) for result in results]
+    own = [result for result in results if not isinstance(result.location, Path)]  # a loaded folder is whole
+    if not own:
+        return results
+    store = open_store(home)
+    record_overlaps(store, own)
+    superseded, overlaps = _superseded_among(own), store.overlaps()
+    more = {result: overlaps.get(result.text_key, []) for result in own}
+    return [
+        with_more_overlaps(replace(result, superseded=True) if result in superseded else result, more.get(result, []))
+        for result in results
+    ]
 
 
 def keep(store: ResultStore, new: Result) -> Result:

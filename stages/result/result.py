@@ -45,6 +45,7 @@ class Result:
     is_named: bool = False  # by the user, and not by the model's path
     is_fallback: bool = False  # the name is a bare commit, which is shown only for weights that have no other name
     source: str | None = None  # tells apart two folders that were typed alike
+    paths: dict[str, str] = field(default_factory=dict)  # of this machine, each with the form that others get
     command: str
     reference_command: str | None = None  # which gives the reference's own numbers
     reference_commit: str | None = None

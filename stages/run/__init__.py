@@ -1,1 +1,1 @@
-"""The one path from a request to its outputs: resolve it into steps, and find each in the cache or run it."""
+"""The one path from a request to its outputs: check its steps, and find each in the cache or run it."""

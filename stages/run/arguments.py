@@ -11,7 +11,7 @@ from typing import Any
 from stages.config.overrides import from_python
 from stages.corpus.readers.layouts import IDS, LOSS_MASKS
 from stages.messages import UserError
-from stages.run.graph import Objects
+from stages.planning.given import Objects
 from stages.run.request import Request
 from stages.store.home import Home
 from stages.tokens.tokenizer import PythonTokenizer, as_tokenizer

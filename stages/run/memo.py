@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from stages.messages import UserError, warn
-from stages.run.versions import sources_hash, tokenizer_libraries
+from stages.models.engines import installed_engines
+from stages.planning.versions import sources_hash
 from stages.store.digests import Stamp, is_settled, stamp
 from stages.store.dvc_cache import Store
 from stages.store.notes import note_key, read_notes, write_note
@@ -25,7 +26,7 @@ from stages.util import hub
 from stages.util.external import Answer, HubAnswer
 from stages.util.files import digest_of, json_bytes, read_cached_json, write_atomically
 from stages.util.hub import HubError
-from stages.util.libraries import default_engine, library_version
+from stages.util.libraries import library_version, tokenizer_libraries
 
 ENVIRONMENT = [
     "LMSTAGES_DATA",
@@ -33,7 +34,6 @@ ENVIRONMENT = [
     "HF_HUB_OFFLINE",
     "DVC_GLOBAL_CONFIG_DIR",
     "HOME",
-    "LLAMA_CPP_LIB_PATH",
     "RAY_ADDRESS",
 ]
 ENVIRONMENT += ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
@@ -58,15 +58,15 @@ class Validity:
 
 
 def forget_all(state: Path) -> None:
-    """Delete every memo. This is needed when a cached output is replaced, which no memo watches."""
+    """Delete every memo."""
     shutil.rmtree(state / "memo", ignore_errors=True)
 
 
 class Memo:
     def __init__(self, state: Path, request: Any) -> None:
         """`request` is JSON that holds all that the caller gave."""
-        installation: list[Any] = [sys.version, sources_hash(), tokenizer_libraries(), default_engine()]
-        installation += [shutil.which("llama-server"), *map(library_version, ("torch", "mlx", "mlx-lm", "lm-eval"))]
+        installation: list[Any] = [sys.version, sources_hash(), tokenizer_libraries(), installed_engines()]
+        installation.append(library_version("lm-eval"))
         gpus = [socket.gethostname(), *map(stamp, [*sorted(glob.glob("/dev/nvidia[0-9]*")), "/dev/kfd"])]
         context = [str(state), os.getcwd(), installation, gpus, *map(os.environ.get, ENVIRONMENT)]
         self._path = state / "memo" / digest_of([request, context])
@@ -90,7 +90,7 @@ class RecordingPins:
     def __init__(self, stores: list[Store]) -> None:
         self._stores = stores
         self.remote: Remote | None = None
-        self.will_score = False  # if so, the hub is always asked for the commits of the model and the reference
+        self.will_score = False
         self.validity = Validity()
         self._answers: dict[Hashable, Any] = {}
 

@@ -3,27 +3,31 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from importlib import import_module
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from stages.config.overrides import Overrides
-from stages.messages import warn
+from stages.messages import NoSuchRole, warn
+from stages.planning.given import Made, Objects
 from stages.result import kept
 from stages.result.result import Result
-from stages.run.graph import Objects
-from stages.run.memo import Memo, forget_all
+from stages.run.memo import Memo, RecordingPins, forget_all
+from stages.store import locks
 from stages.store.digests import Digests
-from stages.store.dvc_cache import Store
+from stages.store.dvc_cache import Store, open_stores
 from stages.store.home import Home
+from stages.store.remote import Remote
 from stages.util.files import TemporaryFolder, folder_until_exit
-from stages.util.worker import Process, prepare_worker
+from stages.util.ray_cluster import keeping_gpus
 
 if TYPE_CHECKING:
-    from stages.run.build import Build
+    from stages.planning.context import Context
+    from stages.run.runner import Runner
+
+Question = Callable[["Context", "Runner"], Any]
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Output:
     files: dict[str, str]  # the MD5 of each
     record: str  # the path of its entry in the run-cache
     counts: dict[str, Any]
+    summary: list[str]  # what the stage says about them
     warnings: list[str]
     evaluation: dict[str, Any] | None = None  # its evaluation's `folder`, `labels`, `is_cached` and `is_kept`
     result: Result | None = None  # that evaluation, once the request has kept it
@@ -50,83 +55,102 @@ class Request:
     given: Overrides
     params: Overrides = field(default_factory=dict)  # from params.yaml, which `given` overrides
     objects: Objects = Objects()
+    made: Made = Made()
     package_defaults: bool = False  # ignore the project's conf/
     private_cache: Path | None = None  # a folder that is used in place of the home's cache
-    quiet: tuple[str, ...] = ()  # steps that run without a message
     is_strict: bool = False  # refuse a given key that would be ignored
-    warns: bool = True  # if not, the caller shows the outputs' warnings itself
-    wants_files: bool = True  # if not, the stage is only made sure of, and nothing is pulled or returned
-    into: Path | None = None  # a folder that is made to hold the output's files too
-    # Compute the stage again even if it is cached. Unless this is "step", an evaluation's models run again too.
-    force: bool | Literal["step"] = False
-    ahead_of: str | None = None  # a later stage that will be made too, and whose refusals come first
-    holds_result: bool = False  # the caller takes only the result of an evaluation, and not its folder
-    forced: set[str] = field(default_factory=set)  # the keys that were computed again already, as in a sweep
-    needed_references: set[str] | None = None  # shared by a sweep, which tries only one model for each
+    quiet: tuple[str, ...] = ()  # steps that run without a message
 
-    def make(self, stage: str) -> list[Output]:
+    @property
+    def checked(self) -> Overrides:
+        """The keys that are refused if they would be ignored."""
+        return self.given if self.is_strict else {}
+
+    def make(
+        self, stage: str, *, forced: set[str] | None = None, warns: bool = True, holds_result: bool = False
+    ) -> list[Output]:
         """Make a stage such as `chunk`, or a step such as `chunk@train`, and whatever it lacks upstream.
 
-        The train branch's output comes last. An output that is not cached, such as the scores of a model in memory,
-        lasts until Python exits or, with `holds_result`, for as long as its result.
+        The train branch's output comes last. With `forced`, the stage and its models run again, unless that set has
+        their keys already. An output that is not cached, such as the scores of a model in memory, lasts until Python
+        exits or, with `holds_result`, for as long as its result.
         """
-        temporary = TemporaryFolder() if self.holds_result else None
+        temporary = TemporaryFolder() if holds_result else None
 
-        def make_outputs(build: "Build") -> list[dict[str, Any]]:
+        def make_outputs(context: "Context", runner: "Runner") -> list[dict[str, Any]]:
+            from stages.run.steps import checked_steps, make_steps, output_of
+
             def lasting(folder: str) -> str:
-                if not build.is_temporary(Path(folder)):
+                if not Path(folder).is_relative_to(runner.temporary.state):
                     return folder
                 copy = temporary.path if temporary else tempfile.mkdtemp(dir=folder_until_exit().path)
                 return str(shutil.copytree(folder, copy, dirs_exist_ok=True))
 
-            forced = self.forced if self.force else None
-            steps = build.make(stage, forced, with_models=self.force != "step", ahead_of=self.ahead_of)
-            if self.into:
-                build.check_out(steps[-1], self.into)
-            outputs = [build.output(step) for step in steps if self.wants_files]
+            steps = checked_steps(context, stage, self.checked)
+            if steps[-1].skip_reason:
+                raise NoSuchRole(steps[-1].skip_reason)
+            make_steps(context, runner, steps, forced)
+            outputs = [output_of(context, runner, step, is_private=bool(self.private_cache)) for step in steps]
             for output in outputs:
                 output["path"] = lasting(output["path"])
                 if output["evaluation"]:
                     output["evaluation"]["folder"] = lasting(output["evaluation"]["folder"])
             return outputs
 
-        if self.force is True:
-            forget_all(self._state)
-        self._start_the_first_worker(stage)
-        name = ["make", stage, self.wants_files, self.ahead_of]
-        outputs = [Output(**fields) for fields in self.ask(name, make_outputs, self._are_intact)]
-        outputs = [self.finish(output, temporary) for output in outputs]
-        for message in dict.fromkeys(message for output in outputs for message in output.warnings if self.warns):
+        if forced is not None:
+            self.forget_memos()
+        answer = self.ask(["make", stage], make_outputs, self._are_intact)
+        outputs = [self.finish(Output(**fields), temporary) for fields in answer]
+        for message in dict.fromkeys(message for output in outputs for message in output.warnings if warns):
             warn(message)
         return outputs
 
-    def ask(self, name: Any, question: Callable[["Build"], Any], holds: Callable[[Any], bool] | None = None) -> Any:
+    def ask(self, name: Any, question: Question, holds: Callable[[Any], bool] | None = None) -> Any:
         """The JSON answer to `question`, from the memo of that `name` if there is one and `holds` accepts it."""
         memo = self._memo(name)
-        answer = memo.read() if memo and not self.force else None
+        answer = memo.read() if memo else None
         if answer is not None and (holds is None or holds(answer)):
             return answer
-        build = self.build()
-        with build.running():
-            answer = question(build)
-        if memo and not self.into and not build.runner.ran_in_caller:
-            memo.write(answer, build.pins.validity)
+        with self.running() as (context, runner):
+            answer = question(context, runner)
+        if memo and not runner.ran_in_caller:
+            assert isinstance(context.pins, RecordingPins)
+            memo.write(answer, context.pins.validity)
         return answer
 
-    def build(self) -> "Build":
-        from stages.run.build import Build  # this imports Hydra and every stage
+    @contextmanager
+    def running(self) -> Iterator[tuple["Context", "Runner"]]:
+        """A context to plan the request's steps in, and their runner.
 
-        return Build(
-            self.home,
-            self.params,
-            self.given,
-            self.objects,
-            package_defaults=self.package_defaults,
-            store=Store.private(self.private_cache) if self.private_cache else None,
-            quiet=self.quiet,
-            is_strict=self.is_strict,
-            needed_references=self.needed_references,
-        )
+        Meanwhile `cache clean` removes none of their inputs. Outputs that cannot be cached are deleted afterwards.
+        """
+        from stages.config.compose import Conf, combine, compose, conf_folders  # these import Hydra and every stage
+        from stages.planning.context import Context
+        from stages.run.runner import Runner
+
+        stores = self.stores()
+        pins, project = RecordingPins(stores), None if self.package_defaults else self.home.conf
+        pins.watch(path for folder in conf_folders(project) for path in (folder, *folder.rglob("*")))
+        pins.watch(self.home.dvc_configs)
+        if (conf := Conf.read(project)).reads_environment:
+            pins.forbid_memo()
+        overrides = combine(conf, self.params, self.given, self.objects.tokenizer_name)
+        config, temporary = compose(conf, overrides), TemporaryFolder()
+        if not self.private_cache and (config.pull or os.environ.get("LMSTAGES_PULL") == "1"):
+            pins.remote = Remote(self.home, stores[-1])
+        runner = Runner(stores, Store.private(temporary.path), pins.remote, config, self.quiet)
+        try:
+            with locks.running(stores[-1]), keeping_gpus():
+                yield Context(self.home, conf, overrides, config, self.objects, self.made, pins, runner), runner
+        finally:
+            temporary.remove()
+
+    def stores(self) -> list[Store]:
+        return [Store.private(self.private_cache)] if self.private_cache else open_stores(self.home)
+
+    def forget_memos(self) -> None:
+        """This is needed before a cached output is replaced, which no memo watches."""
+        forget_all(self._state)
 
     def finish(self, output: Output, temporary: TemporaryFolder | None = None) -> Output:
         """Mark the output as used, so that `clean` spares it, and keep the result in it."""
@@ -139,7 +163,7 @@ class Request:
         result = Result.of_folder(location, output.evaluation["labels"])
         if output.evaluation["is_kept"]:
             result = kept.keep(kept.open_store(self.home), result)
-            if output.step == "evaluate" and not output.evaluation["is_cached"]:  # its own folder is temporary
+            if output.files == result.files and not output.evaluation["is_cached"]:  # its own folder is temporary
                 output = replace(output, path=str(result.folder))
         leaks = result.notes[len(result.own_notes) :]
         return replace(output, result=result, warnings=output.warnings + leaks)
@@ -147,12 +171,6 @@ class Request:
     @property
     def _state(self) -> Path:
         return self.private_cache if self.private_cache else self.home.state
-
-    def _start_the_first_worker(self, stage: str) -> None:
-        """A new home has no tokenizer yet. Start the worker that loads one now, while this process imports Hydra."""
-        needs_tokenizer = self.objects.tokenizer is None and not stage.startswith(("download", "detokenize"))
-        if needs_tokenizer and not (self._state / "results").exists():
-            prepare_worker(Process.WITHOUT_TORCH, _import_for_any_tokenizer)
 
     def _memo(self, name: Any) -> Memo | None:
         objects = self.objects
@@ -163,7 +181,8 @@ class Request:
             tokenizer.append(objects.tokenizer.frozen.key)
         overrides = [repr(sorted(layer.items())) for layer in (self.params, self.given)]
         project = None if self.package_defaults else str(self.home.conf)
-        return Memo(self._state, [name, overrides, tokenizer, objects.call, project, self.is_strict])
+        modes = [project, astuple(self.made), self.is_strict]
+        return Memo(self._state, [name, overrides, tokenizer, objects.call, modes])
 
     def _are_intact(self, outputs: list[dict[str, Any]]) -> bool:
         digests = Digests(self._state / "digests")
@@ -171,8 +190,3 @@ class Request:
         are_cached = all(os.path.exists(output["record"]) for output in outputs)
         are_cached &= all(os.path.exists(one["evaluation"]["folder"]) for one in outputs if one["evaluation"])
         return are_cached and all(digests.matches(path, md5) for path, md5 in files)
-
-
-def _import_for_any_tokenizer() -> None:
-    import_module("stages.pipeline.tokenizer")
-    import_module("huggingface_hub.file_download")

@@ -1,7 +1,7 @@
 """Runs a step, and whatever it lacks upstream, under the cache keys that `dvc repro` uses."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -9,8 +9,10 @@ from typing import Any
 
 from stages.config.schema import Config, bytes_in
 from stages.messages import LoadError, UserError, say, say_if_verbose
+from stages.models.model import Model
 from stages.pipeline.records import Runtime
-from stages.run.graph import Input, Step, required_files
+from stages.planning.graph import required_files
+from stages.planning.stage import Input, Step
 from stages.store import locks
 from stages.store.dvc_cache import Listing, Store, files_under, hash_of, run_key
 from stages.store.outputs import StoredOutput, check_out, open_output, write_manifest
@@ -45,7 +47,7 @@ class Runner:
         if step.skip_reason:
             return {"skipped": step.skip_reason}
         content = asdict(step.settings) | {name: external.key for name, external in step.externals.items()}
-        unlisted = [self._hashes_of(source) for source in step.inputs if not source.listed]
+        unlisted = [self._key_of(source) for source in step.inputs if not source.listed]
         if unlisted:
             content["unlisted_inputs"] = unlisted
         return content | {"code": step.code}
@@ -84,17 +86,23 @@ class Runner:
         self.ran_in_caller.add(step)
         return self._compute(step, inputs, Process.CALLER, force)
 
-    def try_model(self, step: Step, ids: Input, seqlen: int) -> None:
-        """Start the model of a step that scores it, on these ids, and stop it again. This needs no reference."""
-        model = step.externals["model"].value
-        arguments = (step.settings, model, self.open_input(ids), seqlen, self._runtime(self.temporary, None, ""))
+    def replace(self, step: Step) -> None:
+        """Compute the step again, and forget its other cached outputs."""
+        newest = self.compute(step, force=True)
+        for record in newest.store.records(self.key(step)):
+            if record.path != newest.record.path:
+                record.path.unlink(missing_ok=True)
+
+    def call(self, model: Model, function: Callable[..., Any], *arguments: Any) -> None:
+        """Call `function(*arguments, runtime)` in the process that would run the model."""
+        arguments = (*arguments, self._runtime(self.temporary, None, ""))
         process = Process.CALLER if self.config.executor == "ray" else process_for(model)
         try:
-            run_in(process, step.module.try_model, *arguments)
+            run_in(process, function, *arguments)
         except (LoadError, ImportError):
             if process is Process.CALLER or is_clean():
                 raise
-            step.module.try_model(*arguments)
+            function(*arguments)
 
     def _process_for(self, step: Step, inputs: Any) -> Process:
         """The process that runs the step. On Ray that is the caller's, since Ray's own workers load the model."""
@@ -143,15 +151,15 @@ class Runner:
                 say_if_verbose(f"Running {step.name}")
             runtime = self._runtime(store, work / "parts", step.title)
             try:
-                counts = run_in(process, step.module.run, step.settings, inputs, out, runtime)
+                counts = run_in(process, step.stage.run, step.settings, inputs, out, runtime)
             finally:
                 self._check_files_are_unchanged(step, work)
         manifest = {
-            "stage": step.stage,
+            "stage": step.stage.name,
             "settings": self.settings_file(step),
             "counts": counts,
             "inputs": self._dependencies(step),
-            "versions": {name: library_version(name) for name in step.module.LIBRARIES},
+            "versions": {name: library_version(name) for name in step.stage.libraries},
         }
         return write_manifest(out, store.digests, manifest)
 
@@ -179,7 +187,7 @@ class Runner:
                 values.setdefault(source.name, []).append(self.open_input(source))
             else:
                 values[source.name] = self.open_input(source)
-        return step.module.Inputs(**values)
+        return step.stage.inputs(**values)
 
     def _dependencies(self, step: Step) -> dict[str, str]:
         """The hash of each of the step's `deps`, as DVC takes it."""
@@ -188,6 +196,12 @@ class Runner:
             if source.listed:
                 hashes |= self._hashes_of(source)
         return hashes
+
+    def _key_of(self, source: Input) -> Any:
+        """An input that cannot be made yet is keyed by the settings of all the steps that will make it."""
+        if source.step.is_awaiting:
+            return list(map(self.settings_file, source.step.upstream()))
+        return self._hashes_of(source)
 
     def _hashes_of(self, source: Input) -> dict[str, str]:
         """The hashes of an input's paths. Only the listing is needed, so a pull fetches no data for this."""

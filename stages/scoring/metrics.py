@@ -26,15 +26,26 @@ class Metric(NamedTuple):
     of_model: bool = False  # it is the same on every text
     is_count: bool = False
     short: str = ""  # a heading for a narrow column
+    is_headline: bool = False  # people compare it, so summaries and DVC's tables have it
+    on_request: bool = False  # a report shows it only if it is asked for
 
 
-# The metrics that a report shows, in its order.
+def _kl_percentile(name: str, short: str, meaning: str, *, on_request: bool = False) -> Metric:
+    return Metric(name, ".4g", meaning, needs_reference=True, short=short, on_request=on_request)
+
+
+def _count(name: str, meaning: str, *, of_model: bool = False) -> Metric:
+    return Metric(name, ",.0f", meaning, best=None, of_model=of_model, is_count=True, on_request=True)
+
+
+# Every metric, in the order of a report.
 METRICS = {
     "perplexity": Metric(
         "perplexity",
         ".2f",
         "The exponential of the mean loss of a token or, under the LAMBADA protocols, of a passage's whole target. "
         "Lower is better. Per token, it compares only models that share a tokenizer.",
+        is_headline=True,
     ),
     "token_perplexity": Metric("token perplexity", ".2f", "The perplexity of the targets, per token."),
     "word_perplexity": Metric(
@@ -58,6 +69,7 @@ METRICS = {
         "The share of questions whose likeliest choice is the right one, or of LAMBADA's passages in which each token "
         "of the last word was the model's first choice.",
         best=max,
+        is_headline=True,
     ),
     "accuracy_norm": Metric(
         "length-normalized accuracy",
@@ -65,12 +77,14 @@ METRICS = {
         "The accuracy when each choice's log-likelihood is divided by its length in characters.",
         best=max,
         short="accuracy (norm)",
+        is_headline=True,
     ),
     "last_token_accuracy": Metric(
         "last-token accuracy",
         ".2%",
         "The share of passages whose last token was the model's first choice.",
         best=max,
+        is_headline=True,
     ),
     "perplexity_ratio": Metric(
         "perplexity ratio",
@@ -86,6 +100,7 @@ METRICS = {
         "vocabulary, in nats. It is 0 for identical predictions, and lower is better.",
         short="KL",
         needs_reference=True,
+        is_headline=True,
     ),
     "kl_estimate": Metric(
         "estimate of KL",
@@ -95,14 +110,14 @@ METRICS = {
         short="KL estimate",
         needs_reference=True,
     ),
-    "kl_p50": Metric("median KL", ".4g", "Half of the tokens have a smaller KL divergence.", needs_reference=True),
-    "kl_p99": Metric(
-        "99th percentile of KL",
-        ".4g",
-        "One token in a hundred has a larger KL divergence.",
-        needs_reference=True,
-        short="KL p99",
+    "kl_p50": _kl_percentile("median KL", "", "Half of the tokens have a smaller KL divergence."),
+    "kl_p90": _kl_percentile("90th percentile of KL", "KL p90", "One token in ten has a larger one.", on_request=True),
+    "kl_p95": _kl_percentile("95th percentile of KL", "KL p95", "One token in 20 has a larger one.", on_request=True),
+    "kl_p99": _kl_percentile("99th percentile of KL", "KL p99", "One token in a hundred has a larger KL divergence."),
+    "kl_p999": _kl_percentile(
+        "99.9th percentile of KL", "KL p99.9", "One token in a thousand has a larger one.", on_request=True
     ),
+    "kl_max": _kl_percentile("maximum KL", "KL max", "The largest KL divergence of any token.", on_request=True),
     "top1_agreement": Metric(
         "top-1 agreement",
         ".2%",
@@ -110,6 +125,7 @@ METRICS = {
         needs_reference=True,
         best=max,
         short="top-1",
+        is_headline=True,
     ),
     "answer_flips": Metric(
         "answers that flip",
@@ -120,7 +136,14 @@ METRICS = {
     ),
     "loss": Metric("loss", ".4f", "The mean negative natural logarithm of the true token's probability, in nats."),
     "tokens_scored": Metric("tokens scored", ",.0f", "How many tokens were predicted.", best=None, is_count=True),
+    "words_scored": _count("words scored", "The words of the scored text."),
+    "bytes_scored": _count("bytes scored", "The UTF-8 bytes of the scored text."),
+    "windows": _count("windows", "How many windows the model was given."),
+    "questions": _count("questions", "How many questions of a task were scored."),
+    "conversations": _count("conversations", "How many conversations were scored."),
+    "conversations_cut": _count("conversations cut", "How many of those were longer than `seqlen`."),
     "size_bytes": Metric("size", "", "The bytes of the weights.", best=None, of_model=True, is_count=True),
+    "parameters": _count("parameters", "The number of weights that those bytes stand for.", of_model=True),
     "bits_per_weight": Metric(
         "bits per weight",
         ".2f",
@@ -149,12 +172,7 @@ _OTHER_NAMES = [
 ]
 RESERVED_NAMES = (
     *(name + suffix for name in _OTHER_NAMES for suffix in ("", "_low", "_high")),
-    *KL_PERCENTILES,
-    *COUNTS,
-    *SIZES,
     *(f"reference_{name}" for name in SIZES),
-    "conversations",
-    "conversations_cut",
     "canonical",
     "head_only",
 )
@@ -284,6 +302,10 @@ def mean_over_domains(domains: list[dict[str, Any]]) -> dict[str, float]:
                 if np.isfinite(bounds).all():
                     means[name + end] = means[name] + sign * math.hypot(*(bounds - values)) / len(domains)
     return means
+
+
+def headline(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {name: metrics[name] for name, metric in METRICS.items() if metric.is_headline and name in metrics}
 
 
 def size_metrics(size_bytes: int | None, parameters: int | None) -> dict[str, float | None]:

@@ -21,31 +21,19 @@ class RunOptions:
     """What a user can ask for."""
 
     dtype: str | None = key(
-        "auto",
-        "The type of the weights; auto is float32 on a CPU, else the checkpoint's",
-        choices=DTYPES,
-        role="eval",
-        stage="reference",
+        "auto", "The type of the weights; auto is float32 on a CPU, else the checkpoint's", choices=DTYPES, role="eval"
     )
     logits: str = key(
         "float32",
         "Keep a plain head's output in float32, or round it as the model does",
         choices=("float32", "model"),
         role="eval",
-        stage="reference",
     )
     engine: str | None = key(
-        None,
-        "What runs a GGUF file; null is the first that is installed",
-        choices=GGUF_ENGINES,
-        role="eval",
-        stage="reference",
+        None, "What runs a GGUF file; null is the first that is installed", choices=GGUF_ENGINES, role="eval"
     )
     kv_cache: str | None = key(
-        "f16",
-        "llama.cpp's cache type for the model, as q8_0, or as q8_0/q4_0 for keys and values",
-        role="eval",
-        stage="score",
+        "f16", "llama.cpp's cache type for the model, as q8_0, or as q8_0/q4_0 for keys and values", role="eval"
     )
     trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
 

@@ -6,7 +6,7 @@ Every write is atomic, and nothing is used before it is checked against its hash
 
 DVC has no public call for its run-cache. Its private calls need the working directory, a SQLite state and a lock judged
 by process id, and importing DVC sets up logging. So this module relies on DVC 3's format. The version is bounded, and
-`tests/pipeline/test_dvc.py` tests reuse both ways with the real `dvc`.
+`tests/cli/test_dvc.py` tests reuse both ways with the real `dvc`.
 """
 
 import json

@@ -10,6 +10,7 @@ from stages.messages import UserError
 from stages.util.files import TEMPLATE, write_atomically
 
 DVC_SETTINGS = '[core]\n    analytics = false\n    check_update = false\n{}[cache]\n    type = "hardlink,copy"\n'
+PROJECT_MARK = ".dvc/lmstages"  # in a project whose dvc.yaml only calls our commands
 
 
 @dataclass(frozen=True)
@@ -96,4 +97,6 @@ def is_writable(folder: Path) -> bool:
 
 def _is_project(folder: Path) -> bool:
     graph = folder / "dvc.yaml"
-    return os.path.isdir(folder / ".dvc") and os.path.isfile(graph) and b"stages.configure" in graph.read_bytes()
+    if not (os.path.isdir(folder / ".dvc") and os.path.isfile(graph)):
+        return False
+    return os.path.exists(folder / PROJECT_MARK) or b"stages.configure" in graph.read_bytes()

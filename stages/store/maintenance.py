@@ -17,7 +17,7 @@ from stages.store.remote import Remote
 from stages.util.files import hash_file
 
 DAY = 86400
-FIGURE_STAGES = ("score", "evaluate")  # these are small, and take the longest to make again
+SCORE_STAGES = ("score", "evaluate")  # these are small, and take the longest to make again
 
 
 def push(store: Store, remote: Remote) -> int:
@@ -98,7 +98,7 @@ def find_garbage(store: Store, dvc_lock: Path, days: float, *, scores: bool) -> 
     old: list[Record] = []
     kept: list[Record] = []
     for record in store.records():
-        is_figure = any(is_of_stage(record, stage) for stage in FIGURE_STAGES)
+        is_figure = any(is_of_stage(record, stage) for stage in SCORE_STAGES)
         is_spared = not is_stage_run(record) or record.outputs[0] in pinned or (is_figure and not scores)
         if record.last_use < cutoff and not is_spared:
             old.append(record)

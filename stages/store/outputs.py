@@ -14,8 +14,9 @@ from stages.store.locks import clean_lock
 from stages.util.files import atomic_path, json_bytes, read_cached_json, temporary_name
 
 FORMAT = 3
-# Users may write to these folders, and a hard link would carry that into the cache.
-COPIED = ("sample", "evaluate", "sensitivity", "report")
+# These stages' files are large, so their folders hold hard links. Any other folder holds copies, since users may write
+# to it, and a link would carry that into the cache.
+LINKED = ("tokenizer", "download", "detokenize", "tokenize", "replies", "chunk", "reference", "score")
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def check_out(result: StoredOutput, writable: Store, part: Listing | None = None
 
 def check_out_into(folder: Path, result: StoredOutput, listing: Listing) -> None:
     """Make the folder or, if it exists, put back each file that is missing or changed."""
-    store, copy = result.store, result.stage in COPIED
+    store, copy = result.store, result.stage not in LINKED
     if folder.exists():
         for name in _changed_files(folder, listing, store.digests):
             with atomic_path(folder / name) as temporary:

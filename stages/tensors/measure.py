@@ -10,10 +10,7 @@ import torch
 from torch import nn
 
 from stages.messages import UserError, progress
-from stages.models.checkpoint import Checkpoint
 from stages.models.context import context_of
-from stages.models.gguf import GgufModel, load_unpacked
-from stages.models.memory import MemoryModel
 from stages.models.model import LOADING, Model
 from stages.models.pytorch.forward import dtype_of, input_size
 from stages.models.pytorch.plain import is_plain
@@ -51,13 +48,7 @@ def measure(model: Model, reference: Model, job: Job, checked: slice = CHECKED) 
 
 
 def _load_reference(reference: Model, job: Job) -> nn.Module:
-    if isinstance(reference, MemoryModel):
-        module = reference.module
-    elif isinstance(reference, GgufModel):
-        module = load_unpacked(reference.name, reference.file, job).module
-    else:
-        assert isinstance(reference, Checkpoint)
-        module = reference.load(job).module
+    module = reference.load_module(job)
     if not is_plain(module) or any(type(one) is not nn.Parameter or one.is_meta for one in module.parameters()):
         raise UserError(
             f"The reference must be an unquantized model without hooks that fits in memory, and {reference.label} is "

@@ -10,19 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from stages.messages import UserError
-from stages.models.checkpoint import Checkpoint
 from stages.models.context import text_setting
 from stages.models.folder import StoredTensor
-from stages.models.gguf import GgufModel, gguf_names
 from stages.models.loading import Loaded
-from stages.models.memory import MemoryModel
 from stages.models.model import Model
 from stages.models.pytorch.deferred import Deferred, is_ordinary, read
 from stages.models.pytorch.forward import evaluating
 from stages.models.pytorch.plain import hooks
 from stages.models.pytorch.size import weight_bytes
 from stages.scoring.session import Job
-from stages.util.gguf_file import Gguf
+from stages.util.gguf_file import Gguf, gguf_names
 
 MIN_COSINE = 0.3  # a rotation leaves about 0, and pruning nine weights in ten leaves over 0.5
 MAX_SLOPE, MAX_RESCALED = 1.25, 0.05  # rounding and pruning enlarge no row or column by so much, in such a share
@@ -63,16 +60,13 @@ def matrices_of(model: Model, reference: nn.Module, job: Job) -> list[Matrix]:
     """Every matrix of the reference with the model's values. A model whose differences mean nothing is refused."""
     named = reference.named_parameters(remove_duplicate=False)
     weights: dict[str, Tensor] = {path: one for path, one in named if one.ndim in (2, 3) and "conv" not in path}
-    if isinstance(model, GgufModel):
-        _check_depth(model.file.config(), reference)
-        matrices = list(_in_gguf(model.file, weights, reference))
-    elif isinstance(model, MemoryModel):
-        _check_depth(getattr(model.module, "config", None), reference)
-        matrices = list(_in_module(Loaded(model.module, []), weights, {}, model.stored_float_width()))
+    stored = model.read_weights(job)
+    if isinstance(stored, Gguf):
+        _check_depth(stored.config(), reference)
+        matrices = list(_in_gguf(stored, weights, reference))
     else:
-        assert isinstance(model, Checkpoint)
-        _check_depth((loaded := model.load_lazily(job)).module.config, reference)
-        matrices = list(_in_module(loaded, weights, model.stored_tensors(), None))
+        _check_depth(getattr(stored.loaded.module, "config", None), reference)
+        matrices = list(_in_module(stored.loaded, weights, stored.files, stored.float_width))
     for matrix in matrices:
         matrix.is_changed = _checked_difference(matrix)
     return matrices

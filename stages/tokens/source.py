@@ -14,7 +14,7 @@ from stages.tokens.slow.freezing import freeze_fast, freeze_slow
 from stages.tokens.slow.saved import SavedTokenizer
 from stages.tokens.tokenizer import PythonTokenizer, Tokenizer, from_frozen
 from stages.util.gguf_file import Gguf
-from stages.util.libraries import check_reads_gguf, has_slow_tokenizers, import_auto_tokenizer
+from stages.util.libraries import check_reads_gguf, has_slow_tokenizers
 from stages.util.worker import Process
 
 NAME_THE_ORIGINAL = "Name the model that it was made from with tokenizer=."
@@ -38,11 +38,6 @@ class NamedTokenizer:
     @property
     def process(self) -> Process:
         return Process.WITH_TORCH if self.trust_remote_code else Process.WITHOUT_TORCH
-
-    def do_imports(self) -> None:
-        """Do the slow imports that `freeze` is likely to need. A recipe's tokenizer is built without transformers."""
-        if not (self.slow_tokenizer or self.tokenizer_json):
-            import_auto_tokenizer()
 
     def freeze(self) -> Frozen:
         if self.slow_tokenizer or self.tokenizer_json:

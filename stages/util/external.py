@@ -16,6 +16,7 @@ class External:
     key: Any  # JSON that identifies the content, with no name or path; None if the content cannot be hashed
     files: dict[str, str] = field(default_factory=dict)  # the hash of each local file that the stage will read
     algorithm: str = "sha256"  # of those hashes
+    awaited: str | None = None  # the path, if a stage of the user's has yet to make it. `value` then stands in for it
 
 
 class HubAnswer(NamedTuple):
@@ -25,6 +26,8 @@ class HubAnswer(NamedTuple):
 
 class Pins(Protocol):
     """Resolves names to content, and records what it looked at so that a later change is noticed."""
+
+    will_score: bool  # if so, the hub is always asked for the commits of the model and the reference
 
     def watch(self, paths: Iterable[str | Path]) -> None:
         """Record that the request depends on these files or folders, which need not exist."""

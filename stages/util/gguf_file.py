@@ -8,6 +8,7 @@ import mmap
 import re
 import shutil
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -247,3 +248,14 @@ def _alignment(metadata: dict[str, Any]) -> int:
 
 def _aligned(position: int, alignment: int) -> int:
     return position + -position % alignment
+
+
+def gguf_names(file: Gguf) -> Callable[[str], str]:
+    """A function from a weight's name in transformers to its name in this file, which is empty if it has none."""
+    import gguf
+
+    architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+    if file.architecture not in architectures:
+        raise UserError(f"The `gguf` package does not know the architecture {file.architecture!r}. Upgrade it.")
+    names = gguf.get_tensor_name_map(architectures[file.architecture], file.setting("block_count"))
+    return lambda name: names.get_name(name, (".weight", ".bias")) or ""

@@ -6,10 +6,8 @@ from typing import Any
 
 from stages.messages import UserError
 
-STAGE_ORDER = (
-    *("tokenizer", "download", "detokenize", "tokenize", "replies", "chunk"),
-    *("sample", "reference", "sensitivity", "score", "evaluate", "report"),
-)
+# Marks a field of a stage's settings that only follows from others, so that a definition need not repeat it.
+DERIVED = {"derived": True}
 
 
 class Kind(Enum):
@@ -23,7 +21,6 @@ class Rules:
     help: str
     kind: Kind = Kind.DEFINING
     role: str | None = None  # the only branch that reads the key, if there is one
-    stage: str = "tokenizer"  # the first stage that reads the key
     choices: tuple[str, ...] = ()
     forbidden: tuple[str, ...] = ()
     at_least: int | None = None

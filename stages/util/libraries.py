@@ -1,11 +1,8 @@
 """Every difference between the supported versions of other libraries. The rest of the package asks for no version."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,34 +28,14 @@ def _is_at_least(name: str, *wanted: int) -> bool:
     return Version(str(library_version(name))).release >= wanted
 
 
-def default_engine() -> str:
-    """The engine that runs a GGUF file unless the user chooses one."""
-    return "llama_cpp" if find_spec("llama_cpp") else "llama_server" if shutil.which("llama-server") else "transformers"
+def tokenizer_libraries() -> dict[str, str | None]:
+    """The versions of the libraries that can build a different tokenizer from the same files."""
+    return {name: library_version(name) for name in ("transformers", "tokenizers", "mistral-common")}
 
 
 def has_slow_tokenizers() -> bool:
     """Whether `use_fast=False` has an effect. transformers 5 ignores it."""
     return not _is_at_least("transformers", 5)
-
-
-def import_auto_tokenizer() -> None:
-    """Import `AutoTokenizer` a quarter sooner. Only a worker calls this, since it briefly patches transformers.
-
-    transformers lists the classes of all its models twice, by reading their files: for `transformers` and again for
-    `transformers.models`. Here the second import is given the first one's list.
-    """
-    from transformers.utils import import_utils
-
-    if _is_at_least("transformers", 5):
-        list_classes = import_utils.create_import_structure_from_path
-        models = Path(import_utils.__file__).parents[1] / "models"
-        aliases = {str(models / "__init__.py"): models}
-        import_utils.create_import_structure_from_path = lambda path: list_classes(aliases.get(path, path))
-        try:
-            import_module("transformers.models")
-        finally:
-            import_utils.create_import_structure_from_path = list_classes
-    import_module("transformers.models.auto.tokenization_auto")
 
 
 def loads_deferred_weights() -> bool:

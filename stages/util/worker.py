@@ -58,10 +58,6 @@ class _Call(NamedTuple):
     gpu: int | None  # the caller's current CUDA device
 
 
-class _Preparation(NamedTuple):
-    work: bytes  # a pickled function that only imports; the worker sends no outcome for it
-
-
 _is_clean = False
 _workers: list["_Worker"] = []
 _lock = threading.Lock()
@@ -101,12 +97,6 @@ def run_in(process: Process, function: Callable[..., Any], *arguments: Any) -> A
     if process is Process.CALLER or is_clean():
         return function(*arguments)
     return _call_worker(Process.WITH_TORCH, function, arguments)
-
-
-def prepare_worker(process: Process, do_imports: Callable[[], object]) -> None:
-    """Let a worker do its imports ahead of its first call. This does not wait for the worker."""
-    with _lock:
-        _idle_worker(process).send(_Preparation(pickle.dumps(do_imports)))
 
 
 def _idle_worker(process: Process) -> "_Worker":
@@ -156,14 +146,11 @@ class _Worker:
     def is_usable(self) -> bool:
         return self._child.poll() is None and self._variables == _variables_read_at_import()
 
-    def send(self, message: _Call | _Preparation) -> None:
-        with suppress(BrokenPipeError):  # the worker has died, which the first read reports
-            pickle.dump(message, self._child.stdin)
-            self._child.stdin.flush()
-
     def call(self, call: _Call) -> Any:
         """The function's result, or the exception that it raised."""
-        self.send(call)
+        with suppress(BrokenPipeError):  # the worker has died, which the first read reports
+            pickle.dump(call, self._child.stdin)
+            self._child.stdin.flush()
         while True:
             try:
                 kind, content = pickle.load(self._child.stdout)
@@ -257,30 +244,23 @@ def serve(with_torch: bool) -> None:
     sys.stdout = sys.stderr = caller
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what Ctrl-C stops
     _forward_data_warnings(caller)
-    collect_less_often()
     if not with_torch:
-        gc.set_threshold(200_000)  # most of its time goes on imports, which leave little garbage
         hidden = ["torch", "torchvision", "trio", *([] if find_spec("mistral_common") else ["PIL"])]
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's idle threads would spin on the caller's cores
-    calls: queue.SimpleQueue[_Call | _Preparation] = queue.SimpleQueue()
+    calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
     threading.Thread(target=_read_calls, args=(requests, calls), daemon=True).start()
     while True:
         call = calls.get()
-        if isinstance(call, _Preparation):
-            with suppress(Exception):  # a call that needs the module reports the error
-                pickle.loads(call.work)()
-            continue
         caller.is_terminal = call.is_terminal
         outcome = _outcome_of(call, with_torch)
         if with_torch:
             free_memory()
-            gc.freeze()  # what is left are the libraries' own objects, which later collections can skip
         caller.send("last outcome" if has_checkpoint_code() else "outcome", outcome)
 
 
-def _read_calls(requests: BinaryIO, calls: "queue.SimpleQueue[_Call | _Preparation]") -> None:
+def _read_calls(requests: BinaryIO, calls: "queue.SimpleQueue[_Call]") -> None:
     """Queue the caller's calls. Exit as soon as the caller has gone, since the caller's cache lock has gone too."""
     try:
         while True:
@@ -320,16 +300,6 @@ def _forward_data_warnings(caller: _ToCaller) -> None:
 
     warnings.showwarning = show  # type: ignore[assignment]
     warnings.simplefilter("always", DataWarning)
-
-
-def collect_less_often() -> None:
-    """Save the seconds that the garbage collector spends on torch's and transformers' own objects.
-
-    This affects the whole process, so the API never calls it. The last collection, at exit, must stay: without it
-    Triton prints its own objects as leaks.
-    """
-    young, middle, _ = gc.get_threshold()
-    gc.set_threshold(young, middle, 200)
 
 
 def free_memory() -> None:

@@ -19,7 +19,6 @@ class Rows:
     tokens_of: Callable[[int], np.ndarray]
     max_tokens: np.ndarray  # an upper bound on each one's length
     closing: int = 0  # tokens, such as EOS, that the tokenizer puts at the end of each and keeps when it truncates
-    prefetch: Callable[[np.ndarray], None] | None = None  # takes the indices of rows that may be asked for soon
 
     def __len__(self) -> int:
         return len(self.max_tokens)

@@ -23,7 +23,6 @@ MAX_TOKENS = 2**32  # in all samples together, which take 32 GiB as int64
 
 # After this many draws with no long document, make sure that there is one before drawing on.
 MAX_MISSES = 2000
-_MAX_GUESSES = 1 << 15  # draws that are made ahead, which takes a few hundredths of a second
 CHARACTERS_PER_TOKEN = 10  # how much text is tokenized for a sample
 _BLOCK = 1 << 16  # bytes whose characters are counted together
 
@@ -97,16 +96,6 @@ def from_documents(
         start = rng.randint(0, len(ids) - seqlen) if distinct else _offset(len(ids), seqlen, rng)
         sample[:] = ids[start : start + seqlen]
     return samples, {"skipped": len(skipped - documents.used)}
-
-
-def likely_documents(max_tokens: np.ndarray, nsamples: int, seqlen: int, rng: Rng) -> np.ndarray:
-    """A guess at the documents that `from_documents` will tokenize. The draws are made on a copy of `rng`."""
-    copy = random.Random()
-    copy.setstate(rng.getstate())
-    long_documents = int(np.sum(max_tokens >= 4 * seqlen))  # a token has about four bytes
-    draws = min(nsamples * len(max_tokens) // max(long_documents, 1), _MAX_GUESSES)
-    drawn = np.array([copy.randint(0, len(max_tokens) - 1) for _ in range(draws)], np.int64)
-    return drawn[max_tokens[drawn] >= seqlen]
 
 
 def gather(ids: np.ndarray, plan: Plan, seqlen: int) -> np.ndarray:

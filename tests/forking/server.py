@@ -18,7 +18,8 @@ from importlib import import_module
 PRELOADED = """
     transformers.models.auto.tokenization_auto transformers.models.gpt2.modeling_gpt2
     transformers.models.llama.modeling_llama matplotlib.figure dvc.cli dvc.repo dvc.stage.run dvc.fs
-    stages.run.build stages.models.memory stages.cli.main stages.cli.evaluate stages.cli.report stages.export.samples
+    stages.run.steps stages.pipeline.report stages.pipeline.download stages.pipeline.sample
+    stages.models.memory stages.cli.main stages.cli.evaluate stages.cli.report stages.export.samples
 """
 
 

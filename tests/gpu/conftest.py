@@ -3,8 +3,6 @@ import gc
 import pytest
 import torch
 
-from tests.models.conftest import first_files, work  # noqa: F401 (fixtures)
-
 
 @pytest.fixture(scope="session", autouse=True)
 def gpu():
@@ -13,7 +11,7 @@ def gpu():
 
 
 @pytest.fixture
-def free_memory(monkeypatch):
+def free_memory(monkeypatch, work):
     """Takes the bytes that are to be free on each simulated GPU, in this process and in those that it starts."""
 
     def set_free(*sizes):

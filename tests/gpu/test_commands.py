@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM
 from stages.cli.init import init
 from stages.models.llama_program import Server
 from tests.gpu.devices import SIMULATED_ONLY, recorded_devices
-from tests.models.damage import damaged
 from tests.models.llama_programs import NEEDS_SERVER
 from tests.models.plain import evaluate
 from tests.projects import command, edit_json, prose, run_here, shell, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
+from tests.tensors.damage import damaged
 
 TEXT = ["dataset.path=corpus", "seqlen=32"]
 METRICS = ("loss", "kl_divergence", "tokens_scored")

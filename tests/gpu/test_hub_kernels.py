@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM
 
 import stages
 from tests.gpu.devices import recorded_devices
-from tests.models.damage import damaged
 from tests.models.plain import evaluate, own_nll
 from tests.projects import ran
 from tests.scoring.tiny import tiny
+from tests.tensors.damage import damaged
 
 # Each is a little off, so that a test can tell whether it ran.
 LAYERS = """

@@ -14,8 +14,8 @@ from stages.scoring.scorer import sample_replies
 from stages.scoring.session import Sampling
 from stages.tensors.measure import measure
 from stages.util.executor import Executor
-from tests.models.damage import damaged
 from tests.scoring.tiny import FAMILIES, checkpoint, job, plain_nll, run, save_reference, tiny
+from tests.tensors.damage import damaged
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs torch with oneDNN")
 CHOICE = cpu_products.onednn_is_faster

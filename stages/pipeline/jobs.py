@@ -1,0 +1,30 @@
+"""What the stages that load a model share: the job that each gives its model, and the keys of how a model runs."""
+
+from pathlib import Path
+
+import numpy as np
+
+from stages.pipeline.records import Runtime, TokenFacts
+from stages.scoring.run_options import ResolvedOptions
+from stages.scoring.session import Job
+from stages.util.ragged import Ragged
+from stages.windows.plan import Plan
+
+MODEL_LIBRARIES = ("llama-cpp-python", "peft", "torch", "transformers")
+RUN_KEYS = ("dtype", "reference_dtype", "logits", "engine", "device", "batch_size", "max_memory")
+
+
+def job_for(options: ResolvedOptions, chunk: Path, runtime: Runtime) -> Job:
+    return _job(options, chunk, Plan.open(chunk / "data/plan.npy"), TokenFacts.load(chunk).seqlen, runtime)
+
+
+def job_for_prompts(options: ResolvedOptions, tokenize: Path, seqlen: int, runtime: Runtime) -> Job:
+    """A window for each document."""
+    ids = Ragged.open(tokenize / "data")
+    return _job(options, tokenize, Plan.of(ids.offsets[:-1], np.minimum(ids.lengths, seqlen)), seqlen, runtime)
+
+
+def _job(options: ResolvedOptions, folder: Path, plan: Plan, seqlen: int, runtime: Runtime) -> Job:
+    facts, ids = TokenFacts.load(folder), Ragged.open(folder / "data")
+    how = (runtime.device, runtime.batch_size, runtime.max_memory)
+    return Job(ids, plan, seqlen, facts.vocab_size, options, *how, has_choices=facts.has_choices, title=runtime.title)
