@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-oldest test-quick lint versions test-whole test-consumers test-runtimes bench pins
+.PHONY: run test test-gpu test-oldest test-quick lint manual versions test-whole test-consumers test-runtimes bench pins
 
 run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	"$(BIN)/dvc" repro
@@ -42,6 +42,9 @@ test-oldest: .venv/installed  ## the oldest supported versions, those of the pap
 	$(OLD_PYTEST) tests/compat/test_records.py tests/compat/test_scripts.py tests/tokens/test_slow.py
 	"$(BIN)/pip" install --quiet --upgrade --no-deps --no-compile --target .venv-last4 --requirement tests/environments/last4.txt
 	PYTHONPATH=.venv-last4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$(BIN)/python" -m pytest tests/scoring/test_windows_alone.py
+
+manual: .venv/installed  ## write the tables of keys and metrics
+	"$(BIN)/python" -m tests.manual
 
 versions: .venv/installed  ## accept the digests of the stages that load a model, if their golden outputs allow it
 	"$(BIN)/python" -m tests.planning.golden

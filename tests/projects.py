@@ -100,7 +100,7 @@ def environment(**variables):
 
 @cache
 def forking_programs():
-    """A folder with a `python` and a `dvc` whose commands are forked from a process that has done the imports."""
+    """A folder with `python`, `dvc` and `lmstages`. Their commands are forked from a process that has the imports."""
     folder = folder_until_exit().path / "forking"
     folder.mkdir()
     usual = {name: value for name, value in environment().items() if name not in HUB_VARIABLES}
@@ -108,7 +108,7 @@ def forking_programs():
     settings = {"python": sys.executable, "address": str(folder / "socket"), "variables": read_at_import(usual)}
     (folder / "settings.json").write_text(json.dumps(settings))
     client = shlex.join([sys.executable, "-SE", str(ROOT / "tests/forking/client.py"), str(folder / "settings.json")])
-    for name, words in (("python", ""), ("dvc", "-m dvc")):
+    for name, words in (("python", ""), ("dvc", "-m dvc"), ("lmstages", "-m stages")):
         (folder / name).write_text(f'#!/bin/sh\nexec {client} {words} "$@"\n')
         (folder / name).chmod(0o755)
     words = [sys.executable, ROOT / "tests/forking/server.py", settings["address"]]

@@ -13,6 +13,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stages.cli.init import init
+from tests import manual
 from tests.models import llama_programs
 from tests.projects import ROOT, prose, run_here, shell, write_corpus, write_model
 from tests.scoring.ggufs import convert, write_llama
@@ -113,3 +114,8 @@ def test_a_command_is_run_above_or_is_marked_as_not(page):
     """Blocks of `sh` and `python` are run. A command in any other block starts with $, which the README explains."""
     for kind, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL):
         assert kind in ("sh", "python", "text", "yaml") or (kind == "console" and text.startswith("$ ")), text
+
+
+def test_the_tables_of_keys_and_metrics_are_current():
+    text = "".join(page.read_text("utf-8") for page in manual.PAGES)
+    assert all(table in text for table in manual.TABLES.values()), "Run `make manual`."

@@ -14,7 +14,7 @@ API = "import stages; print(stages.__file__, tuple(stages.calibration('pydocs', 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_commands_and_the_api_work_in_an_empty_folder(source, tmp_path):
     copy, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
-    for name in ("stages", "conf"):
+    for name in ("stages", "conf", "study"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "dvc.yaml", "params.yaml"):
         shutil.copy(ROOT / name, copy)
@@ -49,3 +49,5 @@ def test_commands_and_the_api_work_in_an_empty_folder(source, tmp_path):
     shell("dvc", "repro", "download@eval", **user)
     assert (work / "out/eval/download/manifest.json").exists()
     assert (site / "stages/reporting/page.html").exists()
+    shell("python", "-m", "stages.init", "paper", "--study", **user)
+    assert (work / "paper/compress.py").read_bytes() == (ROOT / "study/compress.py").read_bytes()

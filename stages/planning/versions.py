@@ -152,8 +152,8 @@ def _definitions(tree: ast.Module) -> dict[str, ast.stmt]:
         elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
             found[statement.name] = statement
         else:
-            names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-            found |= {node.id: statement for node in names if isinstance(node.ctx, ast.Store)}
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement]
+            found |= {name: statement for target in targets for name in _names(target, ast.Store)}
     return found
 
 
@@ -163,5 +163,9 @@ def _needed_by(name: str, definitions: dict[str, ast.stmt]) -> list[ast.stmt]:
     while pending:
         if (name := pending.pop()) in definitions and name not in needed:
             needed.add(name)
-            pending += [node.id for node in ast.walk(definitions[name]) if isinstance(node, ast.Name)]
+            pending += _names(definitions[name], ast.Load)
     return [definitions[name] for name in sorted(needed)]
+
+
+def _names(tree: ast.AST, use: type) -> list[str]:
+    return [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)]

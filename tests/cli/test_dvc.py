@@ -54,7 +54,7 @@ def test_experiments_metrics_and_plots(project, settings):
     assert computed(dvc("exp", "run", "-S", "model=sibling")) == []
     perplexity = json.loads((project / "out/evaluate/metrics.json").read_text())["perplexity"]
     assert f"{perplexity:.5f}".rstrip("0") in dvc("metrics", "show").stdout
-    change = json.loads(dvc("metrics", "diff", "--json").stdout)["out/evaluate/metrics.json"]["perplexity"]
+    change = json.loads(dvc("metrics", "diff", "--json").stdout)["out/evaluate/headline.json"]["perplexity"]
     assert change["new"] == perplexity != change["old"]
     dvc("plots", "show")
     assert "mean_nll" in (project / "dvc_plots/index.html").read_text()

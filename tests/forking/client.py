@@ -14,7 +14,9 @@ def read_at_import(environment):
 def main(settings_file, *words):
     with open(settings_file) as file:
         settings = json.load(file)
-    is_ours = words[:1] == ("-m",) and words[1].startswith(("stages", "dvc"))
+    if words[:1] == ("compress.py",):  # a study's script, whose imports take most of its time
+        words = ("-m", "compress", *words[1:])
+    is_ours = words[:1] == ("-m",) and words[1].startswith(("stages", "dvc", "compress"))
     if not is_ours or read_at_import(os.environ) != settings["variables"]:
         os.execv(settings["python"], [settings["python"], *words])
     with socket.socket(socket.AF_UNIX) as connection:

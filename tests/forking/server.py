@@ -51,6 +51,7 @@ def run(connection):
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = [module, *words]
+    sys.path += [folder] * (module == "compress")
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
         status = 0

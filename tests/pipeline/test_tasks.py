@@ -1,7 +1,9 @@
 """Multiple-choice questions: a user's own rows, and lm-evaluation-harness's tasks beside the harness itself."""
 
 import json
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -262,3 +264,15 @@ def test_dvc_repro_scores_questions():
     Path("params.yaml").write_text("model: llama\ndataset.path: questions.jsonl\nprotocol: choices\n")
     shell("dvc", "repro")
     assert json.loads(Path("out/evaluate/metrics.json").read_text())["accuracy"] == ask().accuracy
+
+
+def test_the_window_and_budget_of_a_text_do_not_bind_a_task_beside_it(tasks, capsys):
+    run_here("init", "project")
+    Path("project/conf/dataset/mine.yaml").write_text(
+        "source: task\ntask: mine\ninclude_path: tasks\nprotocol: choices\n"
+    )
+    with patch.dict(os.environ, LMSTAGES_HOME="project"):
+        run_here("evaluate", "llama", "dataset=pydocs,mine", "seqlen=8", "budget=16")
+        text, questions = stages.results()
+    assert (text.settings["seqlen"], questions.questions) == (8, 12) and questions.settings["seqlen"] > 8
+    assert "12 questions" in " ".join(capsys.readouterr().err.split())

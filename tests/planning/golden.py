@@ -128,7 +128,7 @@ def current_digests(versions):
     kinds = Model.__subclasses__()
     for kind in kinds:
         kinds += kind.__subclasses__()
-    modules = sorted({kind.__module__.removeprefix("stages.") for kind in kinds})
+    modules = sorted({one.__module__[len("stages.") :] for one in kinds if one.__module__.startswith("stages.")})
     names = [name for name, stage in all_stages().items() if stage.loads_model]
     for name in names:
         recorded_versions()["stages"].setdefault(name, {"version": 1, "digest": ""})

@@ -137,7 +137,14 @@ for name, (dataset, value, *others) in DATASET_CASES.items():
 # Only calibration reads these. Evaluation refuses text8's symbols.
 CALIBRATION_ONLY = [name for name, key in KEYS.items() if key.rules.role == "train"] + ["dataset.encoding"]
 REFUSED = {"eval_dataset.encoding": "needs the model's own tokenizer"}
-OTHER_REFUSALS = {}
+# Cases that suit only the other stage, each with the start of its refusal.
+OTHER_REFUSALS = {
+    **{(key, "sample"): "Every prompt is also one of the evaluation's" for key in ("replies", "reply_tokens")},
+    ("dataset.id", "sample"): "team/other has no train split",
+    ("dataset.subset", "sample"): "team/text:second has no train split",
+    ("dataset.revision", "sample"): "team/text has no train split",
+    **{(f"{group}.encoding", "evaluate"): "Scoring needs the model's own" for group in ("dataset", "eval_dataset")},
+}
 
 
 def json_lines(seeds):

@@ -69,12 +69,12 @@ def test_a_full_disk_gives_a_message_and_stores_nothing_wrong(project, settings,
 def test_a_file_that_changes_while_it_is_read_is_not_stored(project, settings, monkeypatch):
     from stages.pipeline import download
 
-    def run(*arguments, read=download.run):
-        counts = read(*arguments)
+    def write_rows(*arguments, original=download.write_rows):
+        counts = original(*arguments)
         (project / "corpus/train.txt").write_text("rewritten")
         return counts
 
-    monkeypatch.setattr(download, "run", run)
+    monkeypatch.setattr(download, "write_rows", write_rows)
     with pytest.raises(UserError, match="corpus/train.txt changed while download@train was reading it"):
         build("download", **settings, role="train")
     assert not list(project.glob(".dvc/cache/runs/*"))

@@ -11,7 +11,7 @@ import signal
 import time
 import warnings
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -50,6 +50,13 @@ TOKENIZER_CHOICES = {
     "pad_token": [None, "b"],
     "chat_template": [f"{{% for m in messages %}}{mark} {{{{ m.content }}}}{{% endfor %}}" for mark in "ab"],
 }
+
+
+def expected(error):
+    """Another vocabulary is the only edit that is rightly refused. Any other error fails the test."""
+    if not str(error).startswith("The tokenizer does not match the"):
+        raise error
+    return str(error)
 
 
 class Study:
@@ -131,11 +138,14 @@ class Study:
     def score_in_memory(self):
         """This is not cached itself, but it runs the reference if that is missing."""
         model, settings = AutoModelForCausalLM.from_pretrained(self.folders["model"]), self.request()
-        with warnings.catch_warnings(), suppress(UserError):
+        request = request_from({})
+        objects = replace(request.objects, model=model, call="a call")
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            request = request_from({})
-            objects = replace(request.objects, model=model, call="a call")
-            replace(request, params=settings | {"dtype": None}, objects=objects).make("evaluate")
+            try:
+                replace(request, params=settings | {"dtype": None}, objects=objects).make("evaluate")
+            except UserError as error:
+                expected(error)
 
     def request(self):
         settings = self.settings | {"model": self.folders["model"], "dataset.path": self.folders["corpus"]}
@@ -195,7 +205,7 @@ class Study:
                 try:
                     folder = replace(request_from({}), params=settings).make(stage)[-1].folder  # as in params.yaml
                 except UserError as error:
-                    answer[stage] = str(error)
+                    answer[stage] = expected(error)
                 else:
                     counts = json.loads((folder / "manifest.json").read_text())["counts"]
                     answer[stage] = {"counts": counts, "values": np.load(folder / name).tolist()}
