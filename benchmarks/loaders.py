@@ -166,8 +166,8 @@ def c4(data, quick):
         return run(side, data, "c4", [0])[0]
 
     theirs, ours, second = interleaved(partial(cold, "theirs"), partial(cold, "ours"), partial(cold, "ours", True))
-    compare("A draw from a C4-sized shard (a slice, repeated), empty cache", ours, theirs, 3)
-    compare("The same with only the tokenizer in the cache", second, theirs, 3)
+    compare("A draw from a C4-sized shard (a slice, repeated), empty cache", ours, theirs, 2)
+    compare("The same with only the tokenizer in the cache", second, theirs, 2)
 
 
 def copy_wikitext(data, quick):

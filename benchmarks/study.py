@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 from contextlib import redirect_stderr
-from dataclasses import replace
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -80,7 +79,9 @@ def copy_results(source, home, times):
     os.environ["LMSTAGES_HOME"] = str(home)
     store = open_store(Home.find())
     for number, result in itertools.product(range(times), originals):
-        replace(result, name=f"{result.name}-{number}").keep_in(store)
+        store.add_files({name: result.path(name) for name in result.files}, result.files)
+        fields = result.to_fields() | {"id": f"{result.id}{number}", "name": f"{result.name}-{number}", "turn": 1}
+        store.write(fields["id"], fields)
 
 
 def small_files(root):

@@ -101,6 +101,7 @@ def jsonl_row(name: str, aim: float, megabytes: float, folder: Path) -> None:
         folder
     )  # datatrove reads a backend, and must get the one that AutoTokenizer makes
     settings = ["dataset=files", f"dataset.path={path}", "dataset.documents=rows", "role=train", f"model={model}"]
+    settings.append("rebuilt_tokenizer=true")  # as the peers have it
     words = [sys.executable, "-m", "stages.tokenize", *settings]
     (ours,) = interleaved(lambda: command(words, folder, LMSTAGES_HOME=tempfile.mkdtemp(dir=folder)))
     peers = {

@@ -233,6 +233,6 @@ def _for_a_report(results: Results, over: Any) -> list[Result]:
     listed = [(name, one) for name, some in named for one in ([some] if isinstance(some, Result) else some)]
     if wrong := [one for _, one in listed if not isinstance(one, Result)]:
         raise UserError(f"Expected results, as stages.results() lists them, not a {type(wrong[0]).__name__}.")
-    anew: dict[str, Any] = {"is_named": True, "asked_at": None, "superseded": False}
-    shown = [one if name is None else replace(one, name=str(name), **anew) for name, one in listed]
+    anew: dict[str, Any] = {"is_named": True, "id": None, "asked_at": None, "superseded": False}
+    shown = [one if name is None else one.with_labels(name=str(name), **anew) for name, one in listed]
     return kept.for_a_report(shown, Home.find())

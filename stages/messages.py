@@ -1,6 +1,8 @@
 """What the user is told: mistakes, warnings and progress. All of it goes to stderr, and none through `logging`."""
 
 import os
+import re
+import shlex
 import shutil
 import sys
 import textwrap
@@ -8,6 +10,9 @@ import warnings
 from typing import Any
 
 VERBOSE = "LMSTAGES_VERBOSE"  # the environment variable that --verbose sets
+
+# A warning gives its facts first. Its advice starts with the first later sentence that tells the reader what to do.
+_ADVICE = re.compile(r"(?<=\.) (?=(To|If|Set|Give|Name|Add|Use|Run|Running|Put|A glob,|[\w.]+=\w+) |`)")
 
 
 class UserError(ValueError):
@@ -39,6 +44,26 @@ def warn(message: str) -> None:
     warnings.warn(message, DataWarning, stacklevel=level)
 
 
+def without_advice(warning: str) -> str:
+    """The facts of a warning, for a reader who did not run the command."""
+    return _ADVICE.split(warning, maxsplit=1)[0]
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks and control characters, which would break a table or drive a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def shell_word(word: str) -> str:
+    """Quote a word for a shell. One that holds single quotes gets double quotes if it can, which are easier to read."""
+    return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
+
+
+def is_terminal(stream: Any) -> bool:
+    """A notebook or a logger may put an object with only `write` and `flush` in a stream's place."""
+    return hasattr(stream, "isatty") and stream.isatty()
+
+
 def is_verbose() -> bool:
     return os.environ.get(VERBOSE) == "1"
 
@@ -50,7 +75,7 @@ def say_if_verbose(message: str) -> None:
 
 def terminal_width() -> int | None:
     """The terminal's columns, or None if stderr is a log, which gets each message on one line."""
-    return shutil.get_terminal_size().columns if sys.stderr.isatty() else None
+    return shutil.get_terminal_size().columns if is_terminal(sys.stderr) else None
 
 
 def wrapped(text: str) -> str:
@@ -76,10 +101,10 @@ def progress(description: str, total: int | None, unit: str, *, at_once: bool = 
     """A tqdm bar that appears once the work has taken a while. With `at_once`, it appears now, or a log gets a line."""
     from tqdm import tqdm
 
-    is_terminal = sys.stderr.isatty()
-    if at_once and not is_terminal:
+    on_terminal = is_terminal(sys.stderr)
+    if at_once and not on_terminal:
         say(description)
-    options: dict[str, Any] = {"delay": int(not at_once)} if is_terminal else {"delay": 30, "mininterval": 30}
+    options: dict[str, Any] = {"delay": int(not at_once)} if on_terminal else {"delay": 30, "mininterval": 30}
     if total:
         options["bar_format"] = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     return tqdm(desc=description, total=total, unit=unit, unit_scale=True, leave=False, **options)

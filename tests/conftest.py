@@ -210,3 +210,18 @@ def work(first_files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("LMSTAGES_HOME", str(tmp_path / "home"))
     return tmp_path / "work"
+
+
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    """Takes the name of a home to work in. All the homes share one remote."""
+
+    def enter(name):
+        if not (home := tmp_path / name).exists():
+            init(home)
+            core = "[core]\nremote = t\nno_scm = true\nanalytics = false\ncheck_update = false\n"
+            (home / ".dvc/config").write_text(f"{core}['remote \"t\"']\nurl = {tmp_path}/remote\n")
+        monkeypatch.setenv("LMSTAGES_HOME", str(home))
+        return home
+
+    return enter

@@ -7,8 +7,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from stages.messages import UserError, say
-from stages.reporting.formatting import printable
+from stages.messages import UserError, printable, say
 
 UNMET = 3  # the exit status
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}

@@ -2,17 +2,19 @@
 
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
+from collections.abc import Iterator
 from datetime import datetime
 
 from stages.cli import results
-from stages.messages import UserError, say
+from stages.messages import UserError, printable, say, wrapped
 from stages.reporting.formatting import describe
-from stages.result import kept, old_formats
+from stages.result import kept, old_formats, standing
 from stages.result.overlap import record_overlaps
+from stages.result.private import outputs_of_removed
 from stages.result.result import Result
-from stages.result.store import ResultStore
+from stages.result.store import Fields, ResultStore
 from stages.store import locks, maintenance
-from stages.store.dvc_cache import hash_of
+from stages.store.dvc_cache import hash_of, open_stores
 from stages.store.home import Home
 from stages.store.outputs import StoredOutput, all_outputs, open_output
 from stages.store.remote import Remote
@@ -34,7 +36,8 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 def _run(arguments: Namespace) -> None:
     home = Home.find()
-    store = kept.open_store(home)
+    may_be_damaged = arguments.action in ("verify", "pull")
+    store = ResultStore(open_stores(home)) if may_be_damaged else kept.open_store(home)
     cache = store.caches[0]
     if arguments.action == "list":
         say(f"{_print_outputs(store, all_outputs(cache))} outputs in {cache.root}")
@@ -47,27 +50,58 @@ def _run(arguments: Namespace) -> None:
 
 
 def _push(store: ResultStore, remote: Remote) -> None:
-    say(f"Pushed {maintenance.push(remote.store, remote) + store.push(remote)} files.")
+    withheld = outputs_of_removed(kept.all_results(store), all_outputs(remote.store))
+    count = maintenance.push(remote.store, remote, {output.tree for output in withheld}) + store.push(remote)
+    say(f"Pushed {count} files. They hold the text that was scored and sampled.")
+    if withheld:
+        say(f"Left out {len(withheld)} cached outputs, which come from the text of removed results.")
 
 
 def _pull(store: ResultStore, remote: Remote) -> None:
     remote.check_exists()
-    count, before = store.pull(remote, only_damaged=True), {one.id: one for one in kept.all_results(store)}
+    count = store.mend_log(remote)
+    old_formats.migrate(store)
+    before = standing.read(store)
     count += store.pull(remote) + maintenance.pull(remote.store, remote)
-    old_formats.import_old_results(store)
-    changes: dict[str, list[Result]] = {name: [] for name in ("Added", "Removed", "Restored", "Relabelled")}
-    for result in kept.all_results(store):
-        if (old := before.get(result.id)) is None:
-            changes["Added"] += [] if result.removed else [result]
-        elif old.removed != result.removed:
-            changes["Removed" if result.removed else "Restored"].append(result)
-        elif (old.name, old.tags, old.size_label) != (result.name, result.tags, result.size_label):
-            changes["Relabelled"].append(result)
+    old_formats.migrate(store, after_a_new_result=True)
     say(f"Pulled {count} files.")
+    after, changes = standing.read(store), defaultdict[str, list[Result]](list)
+    for fields in after.values():
+        for change in _changes(before.get(fields["id"]), fields):
+            changes[change].append(Result.of_fields(fields, store))
     for change, changed in changes.items():
-        if changed:
-            undo = f"\n{results.UNDO}" if change == "Removed" else ""
-            say(f"\n{change} {results.counted(changed)}:\n{results.listing(changed)}{undo}")
+        undo = f"\n{results.UNDO}" if change == "Removed" else ""
+        say(f"\n{change} {results.counted(changed)}:\n{results.listing(changed)}{undo}")
+    for message in dict.fromkeys(_conflicts(before, after)):
+        say(wrapped(printable(message)))
+
+
+def _changes(old: Fields | None, new: Fields) -> list[str]:
+    if old is None:
+        return [] if new["removed"] else ["Added"]
+    happened = {
+        "Removed": new["removed"] > old["removed"],
+        "Restored": new["removed"] < old["removed"] or new["superseded"] < old["superseded"],
+        "Superseded": new["superseded"] > old["superseded"],
+        "Relabelled": any(old.get(key) != new.get(key) for key in ("name", "tags", "size_label")),
+    }
+    return [change for change in happened if happened[change]]
+
+
+def _conflicts(before: standing.Stored, after: standing.Stored) -> Iterator[str]:
+    """What two homes did without knowing of each other."""
+    for result in (one for one in after.values() if one != before.get(one["id"])):
+        for key, lost, won in result["overruled"]:
+            if (key, lost, won) not in before.get(result["id"], result)["overruled"]:
+                yield f"{result['name']} was relabelled in two homes at once: {key} is {won}, and not {lost}."
+        rivals = [] if result["superseded"] or result["removed"] else standing.rivals(after, result)
+        if any(
+            not one["removed"] and one["settings"].get("weights") != result["settings"].get("weights") for one in rivals
+        ):
+            yield (
+                f"Two homes gave the name {result['name']} to different weights, and both results stand. Remove or "
+                "rename one, or score the right one again."
+            )
 
 
 def _verify(store: ResultStore) -> None:
@@ -84,7 +118,8 @@ def _clean(home: Home, store: ResultStore, days: float, *, scores: bool, dry_run
     if not days >= 0:  # this also refuses NaN
         raise UserError(f"--older-than must be a number of days from 0 up, not {days}.")
     cache = store.caches[0]
-    record_overlaps(store, kept.all_results(store))  # while the samples are still there
+    purged = store.purged()
+    record_overlaps(store, [one for one in kept.all_results(store) if one.id not in purged])  # while samples are there
     with locks.clean_lock(cache):
         garbage = maintenance.find_garbage(cache, home.root / "dvc.lock", days, scores=scores)
         outputs = (open_output(cache, record) for record in garbage.records)

@@ -10,9 +10,9 @@ import numpy as np
 from stages.cli.bounds import Bound, add_require, exit_if_unmet
 from stages.cli.results import WHERE, conditions, listing, results_in
 from stages.cli.stage import add_out
-from stages.messages import UserError, wrapped
+from stages.messages import UserError, printable, wrapped
 from stages.reporting.columns import columns_of, grouped
-from stages.reporting.formatting import heading, number, printable
+from stages.reporting.formatting import heading, number
 from stages.reporting.tables import difference_text, verdict
 from stages.result import kept
 from stages.result.comparison import Comparison, compare_runs

@@ -9,7 +9,7 @@ from stages.cli import stage
 from stages.cli.bounds import Bound, add_require, exit_if_unmet
 from stages.cli.summary import summary
 from stages.cli.sweep import each_output
-from stages.messages import say, say_if_verbose, terminal_width, wrapped
+from stages.messages import say, say_if_verbose, terminal_width, without_advice, wrapped
 from stages.reporting import formats, tables
 from stages.reporting.study import Study
 from stages.result.folders import write_results
@@ -69,6 +69,7 @@ def _tables_and_notes(outputs: list[Output], metrics: str | None) -> str:
     by_domain = (tables.domain_table(study, column) for column in study.columns)
     shown = [*(replace(table, intervals=False) for table in by_domain if table.rows), main]
     noted = {note for result in results.values() for note in result.notes}
-    hints = dict.fromkeys(warning for output in outputs for warning in output.warnings if warning not in noted)
+    warnings = [(warning, without_advice(warning)) for output in outputs for warning in output.warnings]
+    hints = dict.fromkeys(whole.removeprefix(fact).strip() if fact in noted else whole for whole, fact in warnings)
     text = "\n\n".join(formats.terminal(table, terminal_width()) for table in shown)
-    return "\n".join([text, *(wrapped(f"Note: {hint}") for hint in hints)])
+    return "\n".join([text, *(wrapped(f"Note: {hint}") for hint in hints if hint)])

@@ -50,7 +50,7 @@ def _report(requests: list[Request], arguments: Namespace) -> None:
                 for message in dict.fromkeys(output.warnings):
                     warn(message)
         results = [result for result in kept.all_results(kept.open_store(home)) if not result.removed]
-        results.sort(key=lambda result: result.kept_at or 0)
+        results.sort(key=lambda result: result.labels.kept_at or 0)
     results = kept.matching(results, wanted)
     if wanted and not results:
         raise UserError(f"No result has {' and '.join(arguments.where)}. `lmstages results` lists them.")

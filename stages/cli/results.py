@@ -1,6 +1,7 @@
 """`lmstages results`: list, relabel, remove and restore the results that the home keeps."""
 
 import os
+import shutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -9,15 +10,20 @@ from typing import Any
 from stages.cli.project import graph_of
 from stages.config.overrides import typed_entry
 from stages.config.schema import KEYS
-from stages.messages import UserError, say, wrapped
+from stages.messages import UserError, printable, say, wrapped
 from stages.reporting.columns import differing_settings, grouped
-from stages.reporting.formatting import number, printable, setting
+from stages.reporting.formatting import number, setting
 from stages.reporting.rows import short_names
 from stages.result import kept
 from stages.result.folders import INDEX, holds_results, load_results
+from stages.result.private import outputs_of_removed
 from stages.result.result import Result
 from stages.result.store import ResultStore
+from stages.store import locks
+from stages.store.dvc_cache import hash_of
 from stages.store.home import Home
+from stages.store.maintenance import garbage_of
+from stages.store.outputs import all_outputs
 
 WHERE: dict[str, Any] = {
     "action": "append",
@@ -44,9 +50,9 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 
 def add_remove(actions: Any) -> None:
-    _add_action(actions, "remove", _remove, "take results out of listings and reports").add_argument(
-        "-n", "--dry-run", **DRY_RUN
-    )
+    removing = _add_action(actions, "remove", _remove, "take results out of listings, reports and pushes")
+    removing.add_argument("-n", "--dry-run", **DRY_RUN)
+    removing.add_argument("--purge", action="store_true", help="also delete their files, and their text in the cache")
 
 
 def _add_action(actions: Any, name: str, run: Callable[[ResultStore, Namespace], None], text: str) -> ArgumentParser:
@@ -143,14 +149,37 @@ def _show(store: ResultStore, arguments: Namespace) -> None:
 
 
 def _remove(store: ResultStore, arguments: Namespace) -> None:
-    results = _chosen(store, arguments, removed=False)
-    for result in [] if arguments.dry_run else results:
+    results = _chosen(store, arguments, removed=(False, True) if arguments.purge else (False,))
+    if arguments.dry_run:
+        say(f"Would {'purge' if arguments.purge else 'remove'} {counted(results)}.")
+        return
+    for result in results:
         result.remove()
-    say(f"Would remove {counted(results)}." if arguments.dry_run else f"Removed {counted(results)}. {UNDO}")
+    if arguments.purge:
+        _purge(store, results)
+    else:
+        say(f"Removed {counted(results)}. {UNDO}")
+
+
+def _purge(store: ResultStore, results: list[Result]) -> None:
+    cache, ids = store.caches[-1], {str(result.id) for result in results}
+    with locks.clean_lock(cache):
+        everything = [one.with_labels(removed=one.id in ids) for one in kept.all_results(store)]
+        outputs = outputs_of_removed(everything, all_outputs(cache))
+        garbage_of(cache, outputs).remove()
+    for folder in (*(f"results/evaluate-{hash_of(result.files)[:16]}" for result in results), "report"):
+        shutil.rmtree(cache.state / folder, ignore_errors=True)
+    store.purge(ids)
+    say(
+        wrapped(
+            f"Purged {counted(results)}, and {len(outputs)} cached outputs that led to no other result. What was "
+            "pushed, or written to out/ or with --out, is still there."
+        )
+    )
 
 
 def _restore(store: ResultStore, arguments: Namespace) -> None:
-    results = _chosen(store, arguments, removed=True)
+    results = _chosen(store, arguments, removed=(True,))
     for result in results:
         result.restore()
     say(f"Restored {counted(results)}.")
@@ -160,7 +189,7 @@ def _rename(store: ResultStore, arguments: Namespace) -> None:
     tags = {key: None if value == "null" else typed_entry("tags", value) for key, value in conditions(arguments.tag)}
     if arguments.new is None and not tags:
         raise UserError("Give the new name, or --tag.")
-    results = _chosen(store, arguments, removed=False)
+    results = _chosen(store, arguments, removed=(False,))
     for result in results:
         result.relabel(arguments.new, {key.removeprefix("tags."): value for key, value in tags.items()} or None)
     say(f"Relabelled {counted(results)}.")
@@ -172,13 +201,13 @@ def _wanted(arguments: Namespace) -> list[tuple[str, str]]:
     return [("name", name) for name in arguments.names] + conditions(words)
 
 
-def _chosen(store: ResultStore, arguments: Namespace, *, removed: bool) -> list[Result]:
+def _chosen(store: ResultStore, arguments: Namespace, *, removed: tuple[bool, ...]) -> list[Result]:
     """Find and print the results that the arguments name."""
     if not (wanted := _wanted(arguments)):
         raise UserError("Say which results you mean: give their names, or --where.")
-    results = [result for result in kept.matching(kept.all_results(store), wanted) if result.removed == removed]
+    results = [result for result in kept.matching(kept.all_results(store), wanted) if result.removed in removed]
     if not results:
-        what, flag = ("removed result", " --removed") if removed else ("result", "")
+        what, flag = ("result", "") if False in removed else ("removed result", " --removed")
         words = " and ".join(f"{key}={value}" for key, value in wanted)
         raise UserError(f"No {what} has {words}. `lmstages results{flag}` shows them all.")
     print(listing(results))

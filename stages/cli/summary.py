@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stages.messages import is_verbose, wrapped
-from stages.reporting.formatting import describe, heading, number, printable
+from stages.messages import is_verbose, printable, wrapped
+from stages.reporting.formatting import describe, heading, number
 from stages.run.request import Output
 from stages.scoring.metrics import METRICS
 

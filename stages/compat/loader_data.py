@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # The drop-in loaders must give the originals' tokens, whatever defaults a project's conf/config.yaml has.
 _ORIGINALS = {"chunker": "pack", "eos_between": False, "specials_as_text": None, "stride": None, "pad_to": None}
-_ORIGINALS |= {"bos": None, "as_originals": True, "chat_template_kwargs": None}
+_ORIGINALS |= {"bos": None, "as_originals": True, "chat_template_kwargs": None, "rebuilt_tokenizer": True}
 
 
 def splits(dataset: Any) -> list[str]:

@@ -10,14 +10,13 @@ import json
 import math
 import os
 import re
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stages.config.schema import GROUPS, KEYS
-from stages.messages import UserError
+from stages.messages import UserError, shell_word
 
 Overrides = dict[str, Any]  # dotted key -> value
 
@@ -110,7 +109,7 @@ def to_word(key: str, value: Any) -> str:
         text == "null" or _is_quoted(text) or (is_entry(key) and typed_entry(key, text) != text)
     ):
         text = f'"{text}"'
-    return shlex.quote(f"{key}={text}")
+    return shell_word(f"{key}={text}")
 
 
 def _in_hydra_s_grammar(value: Any) -> str:
@@ -195,7 +194,7 @@ def _checked_key(key: str) -> str:
     if key not in KEYS and not is_entry(key):
         close = [name for name in KEYS if name.endswith(f".{key}")]
         close += difflib.get_close_matches(str(key), KEYS, 1)
-        advice = f"Did you mean {close[0]}?" if close else "`lmstages sample --help-all` lists them."
+        advice = f"Did you mean {close[0]}?" if close else "A command's --help-all lists them."
         raise UserError(f"There is no setting named {key}. {advice}")
     return key
 

@@ -125,6 +125,7 @@ class Config(RunOptions):
         None, "The ids that use_fast=False gave under transformers 4; null is the recipe's choice, else false"
     )
     tokenizer_json: bool = key(False, "Unless slow, take tokenizer.json as it is, as transformers 4 did")
+    rebuilt_tokenizer: bool = key(False, "Keep the tokenizer that transformers 5 builds, though it drops a step")
     no_legacy: bool = key(False, "Build a slow Llama tokenizer with legacy=False, whatever its files say")
     specials_as_text: bool | None = key(
         None, "Read text such as <unk> as plain text; null is the protocol's choice, else false"
@@ -275,7 +276,9 @@ def bytes_in(size: str | None) -> int | None:
     """The bytes of a size such as 8GB, 7.5 GiB or 500M."""
     if size is None:
         return None
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", size.lower())
+    match = re.fullmatch(
+        r"\s*(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.sub(r"(?<=\d)_(?=\d)", "", size.lower())
+    )
     if match is None or (not match[2] and float(match[1]) < 1000) or not float(match[1]):
         raise UserError(f"max_memory is {size!r}. Write a size with its unit, such as 8GB or 500MB.")
     return math.ceil(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

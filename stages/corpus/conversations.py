@@ -1,7 +1,9 @@
 """Conversations in the layouts that people have, made into the one form that chat templates take."""
 
 import ast
+import io
 import json
+import tokenize
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,6 +45,7 @@ class Conversation:
     arguments: dict[str, Any] = field(default_factory=dict)  # for the chat template
     parts_left_out: list[str] = field(default_factory=list)  # the types of images and other content that is no text
     ends_with_chosen: bool = False  # whether its last reply is the better of a preference pair
+    has_later_questions: bool = False  # which were left out, since the row has no replies
 
     @property
     def unknown_roles(self) -> list[str]:
@@ -78,6 +81,8 @@ def from_exchange(get: Fields, question: str, answer: str | None = None) -> Conv
         asked, said = _turns_in(asked) or asked, _turns_in(said) or said
     contexts = [get(name) for name in ("input", "context") if name != question and get(name)]
     earlier = [turn for context in contexts for turn in _turns_in(context)]
+    if isinstance(asked, list) and asked and all(isinstance(one, str) for one in asked) and answer is None:
+        return from_questions(get, question)
     if not isinstance(asked, list):
         passages = [_text(get("input"))] if question != "input" and get("input") and not _turns_in(get("input")) else []
         passages += _passages(get("context")) if get("context") and not _turns_in(get("context")) else []
@@ -85,6 +90,16 @@ def from_exchange(get: Fields, question: str, answer: str | None = None) -> Conv
     turns = said if isinstance(said, list) else [said if is_turn(said) else {"role": "assistant", "content": said}]
     is_whole = answer == "chosen" and any(_with_role_and_content(turn)["role"] == "user" for turn in turns)
     return _conversation(turns if is_whole else earlier + asked + turns, get, is_pair=answer == "chosen")
+
+
+def from_questions(get: Fields, name: str) -> Conversation:
+    """MT-Bench's questions. The later ones need a reply to the first, so only that one is a prompt."""
+    turns = as_list(get(name))
+    if _turns_in(turns):
+        return from_turns(get, name)
+    conversation = _conversation([{"role": "user", "content": text} for text in turns[:1]], get, is_pair=False)
+    conversation.has_later_questions = len(turns) > 1
+    return conversation
 
 
 def from_openai_pair(get: Fields, question: str, answer: str) -> Conversation:
@@ -270,10 +285,20 @@ def _from_cell(value: Any) -> Any:
     try:
         return _parsed(value)
     except ValueError:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
             if value.startswith(("[", "{")):
-                return json.loads(json.dumps(ast.literal_eval(value)))
+                return json.loads(json.dumps(ast.literal_eval(_with_commas(value))))
         raise
+
+
+def _with_commas(literal: str) -> str:
+    """`Dataset.to_csv` writes a list as NumPy prints it, with no commas. Python would join its strings."""
+    words, previous = [], ""
+    for token in tokenize.generate_tokens(io.StringIO(literal).readline):
+        if word := token.string.strip():
+            is_next_item = previous[-1:] in ("'", '"', "}", "]") and word[0] in "'\"{["
+            words += ["," * is_next_item, previous := word]
+    return "".join(words)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -31,6 +31,8 @@ def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[st
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         read, _ = streams.write(_read(key, local, reading, Path(scratch), rows_per_file), out)
         caveat = reading.caveat or _why_not_canonical(key, Ragged.open(out))
+        if reading.rows_are == "prompts" and reading.formats == {"text"} and not reading.lines:
+            _check_prompts_are_files(Ragged.open(out), reading)
         kept = np.ones(read, bool)
         if "percent" in key:
             streams.write(_part(_move(out, Path(scratch, "whole")), *key["percent"]), out)
@@ -87,6 +89,15 @@ def _notes(reading: Reading) -> list[str]:
     return notes
 
 
+def _check_prompts_are_files(rows: Ragged, reading: Reading) -> None:
+    """A text file of several lines may be one prompt, or may hold one on each line."""
+    if any("\n" in rows.text(row).strip() for row in range(len(rows))):
+        advice = "If each line is a prompt, set dataset.lines=true."
+        if len(rows) == 1:
+            raise UserError(f"The prompts are one text file of several lines. {advice} Otherwise use JSON Lines.")
+        reading.notes["prompts"] = f"Each text file is taken as one prompt. {advice}"
+
+
 def _write_domains(labels: list[str], reading: Reading, out: Path) -> None:
     """Write the domain of each row. In this stage, a span counts rows and not bytes."""
     names = sorted(set(labels))
@@ -121,6 +132,8 @@ def _read(
                 rows_per_file[-1] += len(ends)
                 bar.update(len(values))
                 yield values, ends
+            # A note is cached and shared with the rows, so it names no folder of this machine.
+            reading.notes = {kind: note.replace(str(path), path.name) for kind, note in reading.notes.items()}
     if "published" not in key and "caveat" not in key:
         _check_text_field_was_read(reading, paths[0])
     if not size:
@@ -130,7 +143,8 @@ def _read(
 
 def _read_task(key: dict[str, Any], include_path: str | None, copies: list[Path], reading: Reading) -> streams.Piece:
     """Yield the questions of a harness task. Each task of a group becomes a domain."""
-    tasks, reading.shots, reading.caveat = harness.build_task(key["task"], key["shots"], include_path, copies)
+    tasks, reading.shots, reading.caveat, notes = harness.build_task(key["task"], key["shots"], include_path, copies)
+    reading.notes |= {note: note for note in notes}
     reading.kind = "choices"
     reading.domains = [name for name, questions in tasks.items() for _ in questions if len(tasks) > 1]
     return streams.piece_of(question.to_json() for questions in tasks.values() for question in questions)

@@ -1,9 +1,11 @@
 """The questions of a task or a group, as lm-evaluation-harness builds them. No prompt is restated here."""
 
 import difflib
+import glob
 import json
 import logging
 import random
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,18 +32,30 @@ class Task(NamedTuple):
     questions: dict[str, list[Question]]  # for a group, those of each of its tasks
     shots: int  # the most that any of them has
     caveat: str | None  # why the questions may not be the published ones
+    notes: list[str]  # on what the harness does that its numbers do not show
 
 
 def build_task(name: str, shots: int | None, include_path: str | None, copies: list[Path]) -> Task:
     """`copies` are local files named TASK.SPLIT*.jsonl, which stand in for a task's data."""
-    with _as_the_harness_runs(name):
-        tasks, is_copy = _load(name, shots, include_path, copies)
-        questions = {task_name: list(_questions(task_name, task)) for task_name, task in tasks.items()}
+    answered: list[bool] = []
+    # `datasets` tells local files apart by their paths and times, so those get a cache of their own.
+    with _as_the_harness_runs(name), tempfile.TemporaryDirectory(prefix="lmstages-") as cache:
+        tasks, is_copy = _load(name, shots, include_path, copies, cache)
+        questions = {task_name: list(_questions(task_name, task, answered)) for task_name, task in tasks.items()}
+    blank = sum(question.blank_choice is not None for some in questions.values() for question in some)
+    notes = [
+        f"{count:,} of {len(answered):,} questions {what}, as in lm-evaluation-harness."
+        for count, what in (
+            (sum(answered), "stand among their own shots, with the answer"),
+            (blank, "have a blank choice"),
+        )
+        if count
+    ]
     count, published = sum(map(len, questions.values())), PUBLISHED_QUESTIONS.get(name)
     reason = f"it has {count:,} questions, not {published:,}" if published else "there is no way to check it"
     caveat = f"The local copy of {name} is not canonical: {reason}. Results may differ from published ones."
     shots = max(task.config.num_fewshot for task in tasks.values())
-    return Task(questions, shots, caveat if is_copy and count != published else None)
+    return Task(questions, shots, caveat if is_copy and count != published else None, notes)
 
 
 @contextmanager
@@ -61,7 +75,9 @@ def _as_the_harness_runs(name: str) -> Iterator[None]:
         ) from error
 
 
-def _load(name: str, shots: int | None, include_path: str | None, copies: list[Path]) -> tuple[dict[str, Any], bool]:
+def _load(
+    name: str, shots: int | None, include_path: str | None, copies: list[Path], cache: str
+) -> tuple[dict[str, Any], bool]:
     """The harness's tasks with their data, and whether any of the data is a local copy."""
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.tasks import TaskManager
@@ -72,18 +88,21 @@ def _load(name: str, shots: int | None, include_path: str | None, copies: list[P
         advice = f"Did you mean {close[0]}?" if close else "For a task of your own, set dataset.include_path."
         raise UserError(f"lm-evaluation-harness has no task or group named {name!r}. {advice}")
 
-    def download(task: Any, *arguments: Any, **options: Any) -> None:
+    def download(task: Any, dataset_kwargs: dict[str, Any] | None = None, **options: Any) -> None:
         _check_and_set_shots(task, shots)
-        if splits := _local_splits(task, copies):
+        if splits := _local_splits(task, copies, cache):
             task.dataset = splits
             copied.append(task)
+        elif {"data_files", "data_dir"} & set(dataset_kwargs or ()) or Path(task.config.dataset_path or "-").exists():
+            fetch(task, {**(dataset_kwargs or {}), "cache_dir": cache}, **options)
         else:
-            fetch(task, *arguments, **options)
+            fetch(task, dataset_kwargs, **options)
 
     with patch.object(ConfigurableTask, "download", download):
         tasks = manager.load([name])["tasks"]
     for task in tasks.values():  # a task with a class of its own may have its own `download` too
         _check_and_set_shots(task, shots)
+        _check_is_a_mean(task)
     return tasks, bool(copied)
 
 
@@ -99,6 +118,14 @@ def _check_and_set_shots(task: Any, shots: int | None) -> None:
     task.has_our_shots = True
 
 
+def _check_is_a_mean(task: Any) -> None:
+    from lm_eval.api.metrics import mean
+
+    for metric, aggregate in task.aggregation().items():
+        if metric in ("acc", "acc_norm") and aggregate is not mean:
+            raise UserError(f"The task {task.config.task} has an aggregation of its own for {metric}, not the mean.")
+
+
 class _Splits(dict[str, Any]):
     """A task's local splits. The harness opens the split of its shots even when it takes none."""
 
@@ -111,28 +138,40 @@ class _Splits(dict[str, Any]):
         return next(iter(self.values()))
 
 
-def _local_splits(task: Any, copies: list[Path]) -> _Splits:
+def _local_splits(task: Any, copies: list[Path], cache: str) -> _Splits:
+    """The files are read as the harness reads a task's `data_files`."""
     from datasets import Dataset
 
-    rows: dict[str, list[Any]] = {}
+    files: dict[str, list[str]] = {}
     for path in (path for path in copies if path.name.startswith(f"{task.config.task}.")):
         split = path.name.removeprefix(f"{task.config.task}.").partition(".")[0].partition("-")[0]
+        files.setdefault(split, []).append(glob.escape(str(path)))
         for number, line in enumerate(path.read_bytes().splitlines(), 1):
             try:
-                rows.setdefault(split, []).extend([json.loads(line)] if line.strip() else [])
+                json.loads(line.strip() or "{}")
             except ValueError:
                 raise UserError(f"{path}, line {number}: not valid JSON in UTF-8. Repair or remove it.") from None
-    splits = _Splits({split: Dataset.from_list(its_rows) for split, its_rows in rows.items()})
+    splits = _Splits({split: Dataset.from_json(paths, cache_dir=cache) for split, paths in files.items()})
     splits.config = task.config
     return splits
 
 
-def _questions(name: str, task: Any) -> Iterator[Question]:
+def _questions(name: str, task: Any, answered: list[bool]) -> Iterator[Question]:
+    """`answered` gets an entry for each question: whether the question is one of its own shots."""
     task.set_fewshot_seed(SHOTS_SEED)
+    shots, draw = list[Any](), task.sampler.sample if task.config.num_fewshot else None
+
+    def watch_shots(*arguments: Any, **options: Any) -> Any:
+        shots[:] = draw(*arguments, **options)  # type: ignore[misc]
+        return list(shots)
+
+    if draw:
+        task.sampler.sample = watch_shots
     with progress(f"Building {name}", len(task.eval_docs), "question") as bar:
         for number, doc in enumerate(task.eval_docs, 1):
             context = task.fewshot_context(doc, task.config.num_fewshot, gen_prefix=task.doc_to_prefix(doc))
             requests = task.construct_requests(doc=doc, ctx=context, metadata=(name, number, 1))
+            answered.append(doc in shots)
             try:
                 yield _question(name, task, doc, [request.args for request in requests])
             except ValueError as cause:

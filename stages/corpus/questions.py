@@ -22,11 +22,12 @@ class Question:
     def __post_init__(self) -> None:
         if len(self.continuations) < 2:
             raise ValueError("it needs at least two choices")
-        for number, continuation in enumerate(self.continuations):
-            if not continuation.strip():
-                raise ValueError(f"choice {number} (counting from 0) is empty")
         if not any(self.is_right):
             raise ValueError(f"its label is out of range: its choices count from 0 to {len(self.is_right) - 1}")
+
+    @property
+    def blank_choice(self) -> int | None:
+        return next((number for number, text in enumerate(self.continuations) if not text.strip()), None)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), ensure_ascii=False)
@@ -46,7 +47,10 @@ def from_row(get: Fields, *_: str) -> Question | None:
     if not all(isinstance(text, str) for text in (context, *choices)):
         raise ValueError("its context and each of its choices must be text")
     is_right = [number == label for number in range(len(choices))]
-    return Question([context], [f" {choice}" for choice in choices], is_right, list(map(len, choices)))
+    question = Question([context], [f" {choice}" for choice in choices], is_right, list(map(len, choices)))
+    if question.blank_choice is not None:
+        raise ValueError(f"choice {question.blank_choice} (counting from 0) is empty")
+    return question
 
 
 def _index(label: Any) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stages.corpus import catalog, filenames, folders, hub
+from stages.corpus import catalog, filenames, folders, hub, task_files
 from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS, Corpus, Split
 from stages.messages import UserError
 from stages.util.external import Pins
@@ -123,13 +123,11 @@ def _task(query: SplitQuery, pins: Pins) -> Located:
         raise UserError(f"dataset.include_path is {query.include_path}, which is not a folder.")
     folders = [root / "tasks"] if (root := _data_folder()) else []
     copies = [str(path) for folder in folders for path in sorted(folder.glob("*.*.jsonl"))]
-    inside = (
-        [path for path in Path(include_path).rglob("[!.]*") if "__pycache__" not in path.parts] if include_path else []
-    )
-    files = _digests([*copies, *sorted(str(path) for path in inside if path.is_file())], pins)
+    inside, looked_at = task_files.read_by_tasks(Path(include_path)) if include_path else ([], [])
+    files = _digests([*copies, *inside], pins)
     contents = digest_of([[os.path.basename(path), digest] for path, digest in files.items()])
     key = {"task": query.task, "shots": query.shots, "harness": version, "contents": contents}
-    watched = [*map(str, folders + inside), *filter(None, [include_path])]
+    watched = [*map(str, folders), *looked_at]
     return Located(key, {"paths": copies, "include_path": include_path}, watched, files=files)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from stages.export.manifests import manifest_of
 from stages.messages import UserError
+from stages.tokens.decoder import backend_decoder
 from stages.tokens.slow.encoder import MARK, rules_of
 from stages.util.files import atomic_file
 from stages.util.ragged import Ragged
@@ -71,7 +72,10 @@ def _decoding(backend_json: str) -> tuple[list[int], Callable[[list[int]], str],
         raise UserError("Only samples of a tokenizer with a `tokenizers` backend can be exported as text.")
     tokenizer = Tokenizer.from_str(backend_json)
     specials = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-    return tokenizer.encode("").ids[:1], partial(tokenizer.decode, skip_special_tokens=False), specials
+    added = tokenizer.encode("").ids[:1]
+    if getattr(tokenizer.model, "byte_fallback", False):  # its decoder loses a whole run of bytes that is cut
+        return added, backend_decoder(tokenizer.to_str()).with_special_tokens().decode, specials
+    return added, partial(tokenizer.decode, skip_special_tokens=False), specials
 
 
 def _load(folder: Any) -> list[np.ndarray]:

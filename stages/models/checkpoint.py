@@ -11,7 +11,17 @@ from stages.models import folder, hub
 from stages.models.context import Context, context_of
 from stages.models.folder import StoredTensor, stored_tensors
 from stages.models.loading import Loaded, check_peft_is_installed, explained, refuse_unused
-from stages.models.model import LOADING, WEIGHTS_HASH, Hardware, Model, ModuleWeights, hash_weights, load_once, without
+from stages.models.model import (
+    LOADING,
+    WEIGHTS_HASH,
+    Hardware,
+    Model,
+    ModuleWeights,
+    as_ids,
+    hash_weights,
+    load_once,
+    without,
+)
 from stages.models.placement import load_by_layer, load_where_it_fits, unreadable_weights
 from stages.scoring.run_options import DTYPES, ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
@@ -88,6 +98,12 @@ class Checkpoint(Model):
 
     def can_sample(self, options: ResolvedOptions) -> bool:
         return options.engine is None
+
+    def stop_ids(self, pins: Pins) -> list[int]:
+        if self.commit:
+            return []
+        pins.watch([path := Path(self.name, "generation_config.json")])
+        return as_ids(folder.read_config(path).get("eos_token_id")) if path.is_file() else []
 
     def fetch(self) -> None:
         if self.commit:
@@ -187,6 +203,9 @@ class Adapter(Checkpoint):
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
         return self.base.resolve(asked, hardware, pins)
+
+    def stop_ids(self, pins: Pins) -> list[int]:
+        return self.base.stop_ids(pins) + super().stop_ids(pins)
 
     def fetch(self) -> None:
         super().fetch()

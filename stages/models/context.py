@@ -54,6 +54,11 @@ def original_context(config: Any) -> int:
     return text_setting(config, key) or rope_setting(config, key) or 0
 
 
+def long_rope_boundary(config: Any) -> int:
+    """`original_context` for LongRoPE, and 0 for scalings such as YaRN, which state one too."""
+    return original_context(config) if rope_setting(config, "long_factor") else 0
+
+
 def cache_length(config: Any, lengths: np.ndarray, length: int) -> int:
     """The context that llama.cpp needs for one of these input lengths. Its size picks LongRoPE's factors."""
     boundary = original_context(config)

@@ -94,7 +94,7 @@ def two_forms(path_of: Callable[[str], Path | None], has: Callable[[str], bool])
     for whole, index in zip(WEIGHTS_FILES[::2], WEIGHTS_FILES[1::2], strict=True):
         if has(whole):
             path = path_of(index)
-            shards = set(_read_config(path).get("weight_map", {}).values()) if path else set()
+            shards = set(read_config(path).get("weight_map", {}).values()) if path else set()
             return [whole, index] if any(map(has, sorted(shards - {whole})[:1])) else None
         if has(index):
             break
@@ -120,7 +120,7 @@ def describe_folder(folder: Path) -> dict[str, Any]:
 
 def describe(config_file: Path | None, adapter_file: Path | None, has: Callable[[str], bool]) -> dict[str, Any]:
     """What a request needs to know of a model, as JSON. `has` says whether the model has a file of some name."""
-    config = _read_config(config_file) if config_file else {}
+    config = read_config(config_file) if config_file else {}
     dtypes = [config.get(key) or text_setting(config, key) for key in ("dtype", "torch_dtype")]
     quantization = config.get("quantization_config") or text_setting(config, "quantization_config") or None
     found = {
@@ -131,10 +131,11 @@ def describe(config_file: Path | None, adapter_file: Path | None, has: Callable[
         "is_packed_by_mlx": "bits" in (config.get("quantization") or {}) and "quant_method" not in (quantization or {}),
     }
     if adapter_file:
-        adapter = _read_config(adapter_file)
+        adapter = read_config(adapter_file)
         found["adapter"] = {
             "base": adapter.get("base_model_name_or_path"),
             "revision": adapter.get("revision"),
+            "is_for_mlx": "peft_type" not in adapter and bool({"lora_parameters", "fine_tune_type"} & adapter.keys()),
             "virtual_tokens": adapter.get("num_virtual_tokens") or 0,
             "has_tokenizer": has(TOKENIZER_CONFIG) or has("tokenizer.json"),
         }
@@ -152,7 +153,7 @@ def _context(config: dict[str, Any]) -> int | None:
     return None
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     try:
         return dict(read_json(path))
     except (ValueError, TypeError) as error:

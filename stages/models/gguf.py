@@ -10,15 +10,17 @@ from typing import Any
 
 from stages.messages import LoadError, UserError
 from stages.models import llama_library, llama_program
-from stages.models.context import context_of, rope_type
+from stages.models.context import context_of
 from stages.models.engines import default_engine
-from stages.models.loading import Loaded, load_pretrained, refuse_unused
+from stages.models.gguf_config import ADVICE, check_rope, config_of
+from stages.models.loading import Loaded, explained, load_pretrained, refuse_unused
 from stages.models.model import (
     LOADING,
     WEIGHTS_HASH,
     Hardware,
     Model,
     Vocabulary,
+    as_ids,
     hash_weights,
     in_its_own_types,
     load_once,
@@ -36,7 +38,6 @@ from stages.util.libraries import check_reads_gguf, tokenizer_libraries
 
 # llama.cpp never picks these by their type: projectors, importance matrices and drafts for speculative decoding.
 _NOT_THE_MODEL = re.compile(r"(mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$|(^|/)MTP/")
-_ADVICE = "Use engine=llama_server, or engine=llama_cpp with the `gguf` extra."
 _CACHE_BLOCK = 32  # values, in every quantized type of KV cache
 _ROPE_FACTORS = "rope_freqs.weight"  # how Llama 3.1 and its successors store their RoPE scaling
 
@@ -143,6 +144,9 @@ class GgufModel(Model):
     def can_sample(self, options: ResolvedOptions) -> bool:
         return options.engine == "transformers"
 
+    def stop_ids(self, pins: Pins) -> list[int]:
+        return as_ids([self.file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")])
+
     def load_module(self, job: Job) -> Any:
         return load_unpacked(self.name, self.file, job).module
 
@@ -190,7 +194,7 @@ def load_unpacked(name: str, file: Gguf, job: Job) -> Loaded:
 
     from transformers import AutoModelForCausalLM
 
-    check_reads_gguf(_ADVICE)
+    check_reads_gguf(ADVICE)
     # The folder is empty, since transformers would also read a config or an adapter that lies beside the file.
     with tempfile.TemporaryDirectory(prefix="lmstages-") as folder:
         path = file.paths[0]
@@ -200,10 +204,12 @@ def load_unpacked(name: str, file: Gguf, job: Job) -> Loaded:
         try:
             # transformers' switch for its progress bars does not hide this one.
             with patch("transformers.modeling_gguf_pytorch_utils.tqdm", lambda tensors, **_: tensors):
-                loaded = load_pretrained(name, AutoModelForCausalLM, folder, {"gguf_file": str(path)}, job)
+                with explained(name):
+                    arguments = {"gguf_file": str(path), "config": config_of(file, name, str(path), folder)}
+                loaded = load_pretrained(name, AutoModelForCausalLM, folder, arguments, job)
         except LoadError as error:
             cause = str(error).partition("\n")[0]
-            raise LoadError(f"{cause}\nIts architecture is {file.architecture!r}. {_ADVICE}") from error
+            raise LoadError(f"{cause}\nIts architecture is {file.architecture!r}. {ADVICE}") from error
     _check_all_is_used(name, file, loaded.module, applied=_apply_rope_factors(file, loaded.module))
     return replace(loaded, size_bytes=file.weight_bytes)
 
@@ -222,11 +228,9 @@ def _apply_rope_factors(file: Gguf, model: Any) -> list[str]:
 
 def _check_all_is_used(name: str, file: Gguf, model: Any, applied: list[str]) -> None:
     """Refuse a file with tensors or settings that transformers would silently ignore."""
-    scaling = rope_type(file.config())
-    if scaling not in (None, "none", rope_type(model.config)):
-        raise UserError(f"{name} has {scaling} RoPE scaling, which transformers does not read. {_ADVICE}")
+    check_rope(file, name, model)
     tensors = [tensor for tensor in file.tensors if tensor.name not in applied]
     loaded = {id(weight): weight.numel() for weight in model.state_dict(keep_vars=True).values()}
     if sum(tensor.elements for tensor in tensors) > sum(loaded.values()):
         names = {tensor.name for tensor in tensors}
-        refuse_unused(name, names - set(map(gguf_names(file), model.state_dict())) or ["output.weight"], _ADVICE)
+        refuse_unused(name, names - set(map(gguf_names(file), model.state_dict())) or ["output.weight"], ADVICE)

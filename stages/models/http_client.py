@@ -1,5 +1,6 @@
 """JSON requests to one model server. No proxy is used and no redirect is followed, so a key goes nowhere else."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,7 +65,11 @@ class Client:
             return pool.request(method, self.url + path, body=content, redirect=False)
 
     def _without_key(self, text: str) -> str:
-        return text.replace(self.key, "***") if self.key else text
+        """The server may have escaped the key's punctuation, as for JSON, Python, HTML or a URL."""
+        forms = (
+            one if one.isalnum() else rf"(?:\\*{re.escape(one)}|%\w\w|&#?\w+;|\\+u\w{{4}})" for one in self.key or ""
+        )
+        return re.sub("".join(forms), "***", text) if self.key else text
 
 
 def _message_in(content: bytes) -> str:

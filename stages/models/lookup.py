@@ -115,6 +115,8 @@ def _with_base(own: Checkpoint, pins: Pins, is_scored: bool) -> Checkpoint:
     adapter = own.description.get("adapter")
     if adapter is None:
         return own
+    if adapter.get("is_for_mlx"):
+        raise UserError(f"{own.name} is an adapter for MLX. Merge it with `mlx_lm.fuse`, and name the merged folder.")
     if not adapter["base"] or os.path.abspath(adapter["base"]) == os.path.abspath(own.name):
         raise UserError(f"{own.name} names no base in its adapter_config.json. Set base_model_name_or_path.")
     try:

@@ -15,7 +15,7 @@ from stages.models import hub
 from stages.models.context import Context, context_of, token_config
 from stages.models.folder import float_width, stored_tensors
 from stages.models.loading import Loaded
-from stages.models.model import Hardware, Model, ModuleWeights
+from stages.models.model import Hardware, Model, ModuleWeights, as_ids
 from stages.models.pytorch.fingerprint import checksum, fingerprint, function_checksum
 from stages.models.pytorch.forward import dtype_of, logits_in, running_dtype, virtual_tokens
 from stages.models.pytorch.hub_kernels import kernels_in
@@ -53,7 +53,7 @@ class MemoryModel(Model):
         if isinstance(self.module, _Function):
             function = self.module.function
             return getattr(function, "__name__", type(function).__name__).strip("<>")
-        return self.name or type(self.module).__name__
+        return (Path(self.name).name if os.path.isabs(self.name) else self.name) or type(self.module).__name__
 
     @property
     def origin(self) -> str | None:
@@ -75,7 +75,9 @@ class MemoryModel(Model):
         return External(self, self._fingerprint and {"in_memory": self._fingerprint})
 
     def digest(self, pins: Pins) -> str:
-        return (function_checksum if self.is_function else checksum)(self.module)[:12]
+        if isinstance(self.module, _Function):
+            return function_checksum(self.module, self.module.function)[:12]
+        return checksum(self.module)[:12]
 
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
         kernels = "+".join(kernels_in(self.module)) or None
@@ -89,6 +91,9 @@ class MemoryModel(Model):
 
     def can_sample(self, options: ResolvedOptions) -> bool:
         return hasattr(self.module, "prepare_inputs_for_generation")
+
+    def stop_ids(self, pins: Pins) -> list[int]:
+        return as_ids(getattr(getattr(self.module, "generation_config", None), "eos_token_id", None))
 
     def load_module(self, job: Job) -> nn.Module:
         return self.module

@@ -152,6 +152,10 @@ class Model(ABC):
         """Whether its session can write replies."""
         return False
 
+    def stop_ids(self, pins: Pins) -> list[int]:
+        """The ids that end a reply, where the key of `weights` or the loaded model lacks them."""
+        return []
+
     def load_module(self, job: Job) -> Any:
         """The model as a torch module with all its weights."""
         raise NotImplementedError
@@ -162,6 +166,11 @@ class Model(ABC):
 
     def fetch(self) -> None:  # noqa: B027 (some kinds have nothing to fetch)
         """Download the model's files, so that it loads offline."""
+
+
+def as_ids(stated: Any) -> list[int]:
+    """A config gives no id, one, or a list."""
+    return [one for one in (stated if isinstance(stated, list | tuple) else [stated]) if isinstance(one, int)]
 
 
 def without(reasons: dict[str, str], *keys: str) -> dict[str, str]:

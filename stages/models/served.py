@@ -146,8 +146,16 @@ class ServedModel(Model):
         texts = [one.get("decoded_token") for one in own]
         return Scored(nll, np.array(best, np.int64), texts, reply.get("system_fingerprint"))
 
+    def check_weights_are_unchanged(self) -> None:
+        """Other requests in the server's batch change its rounding, so the prompt may be tried twice."""
+        if all(np.abs(self._score_probe().nll - self._probe.nll).mean() > _ROUNDING for _ in range(2)):
+            raise UserError(f"The weights of {self.url} changed during the run. Nothing was kept; run it again.")
+
     @cached_property
     def _probe(self) -> Scored:
+        return self._score_probe()
+
+    def _score_probe(self) -> Scored:
         return self.score(list(range(min(PROBE_TOKENS, self.context))))
 
 
@@ -161,6 +169,7 @@ class ServedSession(Session):
     def score(self, windows: np.ndarray) -> Arrays:
         with ThreadPoolExecutor(self._in_flight) as pool:
             pieces = list(pool.map(self._score_window, windows.tolist()))
+        self._model.check_weights_are_unchanged()
         nll, first_choices, targets = map(np.concatenate, zip(*pieces, strict=True))
         arrays = {"nll": nll} | ({"correct": first_choices == targets} if self.job.accuracy else {})
         if self.job.reference is None:

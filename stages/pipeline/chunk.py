@@ -97,7 +97,13 @@ def evaluation_ids(settings: EvalSettings, tokens: TokenSource, rng: Rng | None 
             rng = random.Random(0)  # the papers always draw C4's evaluation text with seed 0
         with tokens.rows() as rows:
             spans, _ = from_documents(
-                len(rows), rows.tokens_of, rows.max_tokens, settings.eval_draws, settings.seqlen, rng
+                len(rows),
+                rows.tokens_of,
+                rows.max_tokens,
+                settings.eval_draws,
+                settings.seqlen,
+                rng,
+                lengths_of=rows.lengths_of,
             )
         ids = Ragged.of([spans.ravel()])
     else:

@@ -9,6 +9,7 @@ from stages.config.schema import KEYS, Config
 from stages.corpus.download import NAMED_FILES, write_lines, write_rows
 from stages.corpus.sources import OWN_DATA, Located
 from stages.corpus.unparsed import UnparsedRows
+from stages.messages import printable
 from stages.pipeline import detokenize, tokenize
 from stages.pipeline.records import Counts, Provenance, Runtime, TextFacts
 from stages.planning.context import Context
@@ -19,7 +20,6 @@ from stages.planning.graph import declarations
 from stages.planning.settings import fill
 from stages.planning.stage import BOTH_ROLES, Need, Stage, Step
 from stages.planning.unread_keys import is_set
-from stages.reporting.formatting import printable
 from stages.util.external import External
 from stages.util.keys import DERIVED
 

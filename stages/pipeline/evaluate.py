@@ -15,8 +15,8 @@ from stages.planning.datasets import (
     label_of,
     samples_replies,
 )
-from stages.planning.settings import fill
-from stages.planning.stage import Stage, Step
+from stages.planning.settings import defining_values, fill
+from stages.planning.stage import Stage, Step, upstream_of
 from stages.reporting.passages import worst_passages, worst_tokens
 from stages.result.definition import RUN_FACTS, Definition, Labels
 from stages.scoring.metrics import (
@@ -78,7 +78,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         (out / "choices.csv").write_bytes(_choices_table(arrays["nll"], plan, choices))
     if spans.conversations is not None:
         metrics |= read_json(data / "conversations.json")
-    flags = {"canonical": provenance.canonical, "head_only": provenance.head_only}
+    canonical = None if provenance.scored and provenance.canonical else provenance.canonical  # no mixture is published
+    flags = {"canonical": canonical, "head_only": provenance.head_only}
     (out / "metrics.json").write_bytes(json_bytes(metrics | flags))
     (out / "headline.json").write_bytes(json_bytes(headline(metrics)))
     (out / "windows.csv").write_bytes(_windows_table(arrays["nll"], pieces))
@@ -88,7 +89,9 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     if "kl" in arrays:
         for name, find in (("passages", worst_passages), ("tokens", worst_tokens)):
             found = find(arrays, plan, ids, inputs.tokenizer.decoder())
-            found = [one | {"window": int(pieces.window[one["window"]])} for one in found]
+            for one in found:  # its window is still the number of a piece
+                one |= {"domain": spans.names[pieces.domain[one["window"]]]} if spans.names else {}
+                one["window"] = int(pieces.window[one["window"]])
             (out / f"{name}.json").write_bytes(json_bytes(found))
     notes, breakdown = provenance.notes + scoring.notes, {}
     if spans.names:
@@ -98,7 +101,9 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         if unscored := [name for name in spans.names if name not in domains]:
             notes.append(f"No token was scored of {len(unscored)} of the domains, such as {unscored[0]!r}.")
 
-    measured = provenance.for_definition() | {"shots": provenance.shots}
+    measured = provenance.for_definition() | {"shots": provenance.shots, "canonical": canonical}
+    if provenance.scored and settings.windows == "replies":
+        measured["scored"] = provenance.scored
     bos_id = int(plan.prefix.max())
     measured["bos_id"] = None if bos_id == NO_PREFIX else bos_id
     measured |= {name: scoring.model[name] for name in RUN_FACTS}
@@ -175,7 +180,7 @@ def _windows_table(nll: np.ndarray, pieces: Pieces) -> bytes:
 def plan_step(context: Context, role: str) -> Step:
     config, model, reference = context.config, context.models.model, context.models.reference
     settings = fill(Settings, config, role, replies=config.replies if samples_replies(config, role) else None)
-    derived = Definition.from_flat(context.definition("score", settings))
+    derived = Definition.from_flat(context.definition("score", settings) | _by_source(context))
     has_split = not evaluates_a_mixture(config) and config.eval_dataset.source != "task"
     split = context.data(role).split if has_split else None
     names = Labels(label_of(config.eval_dataset), split, config.protocol.name, recipe=config.recipe)
@@ -185,6 +190,15 @@ def plan_step(context: Context, role: str) -> Step:
         names = replace(names, reference=reference.label)
         facts = replace(facts, reference_weights=reference.digest(context.pins))
     return context.new_step("evaluate", replace(settings, definition=Definition(names, facts, derived.settings).flat()))
+
+
+def _by_source(context: Context) -> dict[str, Any]:
+    """The settings in which a mixture's sources differ, each as a mapping from a source's name to its value."""
+    tokens = context.step("tokenize@eval")
+    sources = [one.step for one in tokens.inputs if one.name == "sources"]
+    each = [defining_values([step.settings for step in upstream_of([source])]) for source in sources]
+    differing = [key for key in (each[0] if each else ()) if any(one.get(key) != each[0][key] for one in each)]
+    return {key: dict(zip(tokens.settings.sources, (one.get(key) for one in each), strict=True)) for key in differing}
 
 
 def labels(context: Context) -> dict[str, Any]:

@@ -85,6 +85,7 @@ class Provenance(JsonRecord):
     eos_id: int | None = None  # the token that was put after each document, if any was
     skipped: int = 0  # documents or chunks that were too short for a sample
     shots: int | None = None  # the solved examples before each question of a task, if it has any
+    scored: dict[str, str] | None = None  # for each source of a mixture: `replies`, or `text` for all of it
 
     @classmethod
     def combined(cls, sources: list["Provenance"]) -> "Provenance":

@@ -30,6 +30,7 @@ class Settings:
     seed: int
     options: ResolvedOptions = field(metadata=DERIVED)
     prompts: int | None = field(metadata=DERIVED)  # only the first so many are answered
+    stop_ids: list[int] = field(metadata=DERIVED)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         raise UserError(f"Every prompt fills the model's context of {seqlen:,} tokens, so none can be answered.")
     job = job_for_prompts(settings.options, inputs.tokenize, seqlen, runtime)
     eos = read_json(inputs.specials / "specials.json")["eos"]
-    sampling = Sampling(settings.seed, settings.reply_tokens, () if eos is None else (eos,))
+    sampling = Sampling(settings.seed, settings.reply_tokens, (*settings.stop_ids, *[eos] * (eos is not None)))
     job = replace(job, plan=job.plan[answered], sampling=sampling)
     sampled, facts = sample_replies(inputs.model, job, runtime.executor)
     replies = dict(zip(answered.tolist(), sampled, strict=True))
@@ -76,7 +77,7 @@ def plan_step(context: Context, role: str) -> Step:
     seed, count = (config.seed, config.limit) if role == "eval" else (0, None)
     return context.new_step(
         f"replies@{role}",
-        Settings(config.replies, config.reply_tokens, seed, options, count),
+        Settings(config.replies, config.reply_tokens, seed, options, count, sorted(set(model.stop_ids(context.pins)))),
         [prompts, Input("specials", context.tokenizer_step(role), ("specials.json",))],
         models=[model],
         title=f"Sampling the replies of {Path(model.label).name} to {label_of(dataset_of(config, role))}",

@@ -6,10 +6,12 @@ from typing import Any
 
 from stages.pipeline import evaluate
 from stages.pipeline.records import Counts, Runtime
+from stages.planning.command import shared_paths
 from stages.planning.context import Context
 from stages.planning.stage import BOTH_ROLES, Stage, Step
 from stages.reporting.write import write_report
 from stages.result.overlap import Sample, with_overlaps
+from stages.result.paths import without_paths
 from stages.result.result import Result
 from stages.util.files import read_json
 
@@ -36,9 +38,8 @@ def _was_skipped(folder: Path) -> bool:
 
 
 def plan_step(context: Context, role: str) -> Step:
-    return context.new_step(
-        "report", Settings({} if context.step("evaluate").skip_reason else evaluate.labels(context))
-    )
+    labels = {} if context.step("evaluate").skip_reason else evaluate.labels(context)
+    return context.new_step("report", Settings(labels and without_paths(labels, shared_paths(context))))
 
 
 STAGE = Stage(

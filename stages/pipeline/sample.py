@@ -158,7 +158,16 @@ def _from_documents(settings: Settings, rows: Rows, rng: Rng) -> Samples:
     distinct = settings.sampler == "distinct_documents"
     options = {"distinct": distinct, "longer": not distinct and settings.sampler != "documents"}
     drawn = [
-        samplers.from_documents(len(part), part.tokens_of, part.max_tokens, count, settings.seqlen, rng, **options)
+        samplers.from_documents(
+            len(part),
+            part.tokens_of,
+            part.max_tokens,
+            count,
+            settings.seqlen,
+            rng,
+            **options,
+            lengths_of=part.lengths_of,
+        )
         for part, count in parts
     ]
     return np.concatenate([ids for ids, _ in drawn]), {"skipped": sum(counts["skipped"] for _, counts in drawn)}

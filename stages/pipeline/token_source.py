@@ -70,8 +70,16 @@ class LazyTokens(TokenSource):
                 bar.update()
                 return self.encode(self.texts.text(index))
 
+            def lengths_of(indices: np.ndarray) -> np.ndarray:
+                bar.update(len(indices))
+                lengths = self._encoder.encode_all([self.texts.text(index) for index in indices.tolist()]).lengths
+                if any(self._added) or self._facts.bos != "tokenizer":  # `encode` may add or drop a token of these
+                    near = np.flatnonzero(lengths >= self._facts.seqlen - 1)
+                    lengths[near] = [len(encode(index)) for index in indices[near].tolist()]
+                return lengths
+
             max_tokens = self._encoder.max_tokens(self.texts.lengths) + (self._facts.bos == "document")
-            yield Rows(encode, max_tokens)
+            yield Rows(encode, max_tokens, lengths_of=lengths_of)
 
 
 def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer], unpack: Callable[[Path], Path]) -> TokenSource:

@@ -78,9 +78,9 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 
     documents = Ragged.open(source)
     if facts.choices:
-        starts = write_choices(documents, tokenizer, options, data)
+        starts, notes = write_choices(documents, tokenizer, options, data)
         spans.moved(lambda places: starts[np.searchsorted(documents.offsets, places)]).save(data)
-        provenance = replace(provenance, tokens=len(Ragged.open(data).values))
+        provenance = replace(provenance, tokens=len(Ragged.open(data).values), notes=provenance.notes + notes)
         return TokenFacts(tokenizer.vocab_size, has_choices=True).save(out) | provenance.save(out)
     if facts.ids:
         if settings.passage:
@@ -143,7 +143,9 @@ def join_sources(names: list[str], folders: list[Path], data: Path) -> Provenanc
         ]
         spans = replace(spans, replies=_joined(replies, starts))
     replace(spans, conversations=_joined([own.conversations for own in each], starts)).save(data)
-    return replace(Provenance.combined([Provenance.load(folder) for folder in folders]), tokens=writer.size)
+    kinds = {name: "text" if own.replies is None else "replies" for name, own in zip(names, each, strict=True)}
+    combined = Provenance.combined([Provenance.load(folder) for folder in folders])
+    return replace(combined, tokens=writer.size, scored=kinds)
 
 
 def _joined(each: Sequence[np.ndarray | None], starts: np.ndarray) -> np.ndarray | None:

@@ -54,6 +54,10 @@ STAGE = Stage(
         "tokenizer_json": Need(
             lambda config, role: tokenizer_choice(config, role).tokenizer_json, "slow_tokenizer=false"
         ),
+        "rebuilt_tokenizer": Need(
+            lambda config, role: tokenizer_choice(config, role).rebuilt_tokenizer,
+            "slow_tokenizer=false and tokenizer_json=false",
+        ),
         "no_legacy": Need(lambda config, role: tokenizer_choice(config, role).no_legacy, "slow_tokenizer=true"),
     },
     check=_check_files_stand_for_the_object,

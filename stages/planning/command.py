@@ -54,6 +54,7 @@ def shared_paths(context: Context) -> Paths:
     typed = [*map(config.value, PATH_KEYS), *(source.get("path") for source in sources)]
     typed += [model.origin for model in (context.models.model, context.models.reference) if model]
     local = [name for name in typed if name and (os.path.isabs(name) or glob.glob(name) or os.path.exists(name))]
+    local += [os.path.abspath(name) for name in local]  # as notes have them
     paths = {name: shared_path(name, context.home.root if is_in_project else Path.cwd()) for name in local}
     return {name: path for name, path in paths.items() if path != os.path.normpath(name)}
 

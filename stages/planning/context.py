@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from stages.config.compose import Conf, combine, compose
 from stages.config.overrides import Overrides
 from stages.config.schema import Config
-from stages.messages import NoSuchRole
+from stages.messages import NoSuchRole, printable
 from stages.models.model import Model
 from stages.planning.datasets import RoleData, dataset_of, find_data
 from stages.planning.given import Made, Objects
@@ -18,7 +18,6 @@ from stages.planning.models import Models
 from stages.planning.settings import defining_values, tokenizer_choice
 from stages.planning.stage import Input, Step, stage_named
 from stages.planning.versions import stage_version
-from stages.reporting.formatting import printable
 from stages.store.dvc_cache import Store
 from stages.store.home import Home
 from stages.store.outputs import StoredOutput

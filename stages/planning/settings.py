@@ -54,7 +54,8 @@ def default_seqlen(config: Config, role: str, context: int | None) -> int:
 
 def tokenizer_choice(config: Config, role: str) -> TokenizerChoice:
     slow = bool(fill(TokenizerChoice, config, role).slow_tokenizer)
-    return TokenizerChoice(slow, config.tokenizer_json and not slow, config.no_legacy and slow)
+    is_rebuilt = config.rebuilt_tokenizer and not (slow or config.tokenizer_json)
+    return TokenizerChoice(slow, config.tokenizer_json and not slow, config.no_legacy and slow, is_rebuilt)
 
 
 def bos_of(config: Config, role: str) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from stages.reporting.formatting import printable, setting
+from stages.messages import printable
+from stages.reporting.formatting import setting
 from stages.result.definition import is_on
 from stages.result.result import Result
 
@@ -65,6 +66,16 @@ class Column:
     @property
     def has_mixed_tokenizers(self) -> bool:
         return len({result.settings.get("tokenizer") for result in self.results}) > 1
+
+    @property
+    def is_one_text(self) -> bool:
+        """Whether all its results scored the same text. A part that is counted in tokens differs by tokenizer."""
+        if not self.has_mixed_tokenizers:
+            return True
+        if self.settings.get("budget") or self.settings.get("eval_draws"):
+            return False
+        sizes = [result.metrics.get("bytes_scored") or 0 for result in self.results]
+        return not (self.settings.get("limit") or self.settings.get("eval_windows")) or max(sizes) <= 1.01 * min(sizes)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from stages.messages import printable
 from stages.reporting.columns import Column
+from stages.reporting.formatting import in_words
 
 # By the kind of window, so that a project's own protocol is explained too.
 WINDOWS = {
@@ -13,7 +15,7 @@ WINDOWS = {
     "overlapping": "Windows overlap as in GLM's evaluation, and each scores only its new tokens.",
     "passages": "Each passage is one window, and only its ending is scored.",
     "documents": "Each document is scored alone, in windows that do not overlap.",
-    "replies": "Only the assistant's replies are scored, each after the conversation up to it.",
+    "replies": "Of a conversation, the assistant's replies are scored, each after the turns before it.",
     "choices": "Each choice is scored after its question, and the likeliest is the model's answer, as in "
     "lm-evaluation-harness.",
 }
@@ -35,7 +37,7 @@ SETTINGS = {
     "split": "The part of the dataset that was scored.",
     "text": "A digest of the text. Equal digests mean the same documents.",
     "scored_tokens": "The number of scored tokens, and a digest of them.",
-    "canonical": "Whether the text is the dataset as it was published, or the user's own.",
+    "canonical": "False for a local copy that differs from the published dataset.",
     "bos": "Where a beginning-of-text token stands: as the tokenizer puts it, nowhere, or in each document or window.",
     "windows": "The way in which documents are cut into windows.",
     "words": "The rule by which words are counted for word perplexity.",
@@ -46,6 +48,8 @@ SETTINGS = {
     "text_field": "The field of each row that holds the text.",
     "domain": "What assigns each document to a domain.",
     "sources": "The datasets of the mixture, each of which is a domain.",
+    "scored": "What was scored of each source: the replies, or all the text.",
+    "rebuilt_tokenizer": "The tokenizer is as transformers 5 builds it, even if that drops a step of tokenizer.json.",
     "detokenizer": "The corpus's splitting of words and punctuation was undone, by this rule.",
     "detokenize_by": "The unit of text that the detokenizer was given.",
     "drop_final_newline": "One line feed was taken off the end of each document.",
@@ -94,7 +98,21 @@ def about_text(column: Column) -> str:
     what = next(known, "A text that the study chose")
     if "questions" in first:
         return f"{what}. {first['questions']:,} questions were scored."
-    return f"{what}{split}. {first['tokens_scored']:,} tokens were scored, in {windows}."
+    return (
+        f"{what}{split}. {first['tokens_scored']:,} tokens were scored, in {windows}. {about_sources(column)}".strip()
+    )
+
+
+def about_sources(column: Column) -> str:
+    """What was scored of each source of a mixture, with its share of the tokens."""
+    result, kinds = column.results[0], column.settings.get("scored") or {}
+    if not column.settings.get("sources"):
+        return ""
+    words = {"replies": "the replies in {}", "text": "plain text of {}", None: "from {}"}
+    total, parts = result.metrics["tokens_scored"], []
+    for name, metrics in sorted(result.domains.items(), key=lambda item: -item[1]["tokens_scored"]):
+        parts.append(f"{metrics['tokens_scored'] / total:.0%} are {words[kinds.get(name)].format(printable(name))}")
+    return f"Of the tokens, {in_words(parts, 12)}."
 
 
 def about_setting(key: str, settings: dict[str, Any]) -> str:

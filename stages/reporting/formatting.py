@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.messages import in_units
+from stages.messages import in_units, printable
 from stages.result.definition import is_on
 from stages.scoring.metrics import METRICS
 
@@ -52,11 +52,6 @@ def describe(settings: dict[str, Any]) -> str:
     """The settings on one line, without those that are off. `canonical` is always shown."""
     shown = {key: value for key, value in settings.items() if is_on(value) or key == "canonical"}
     return ", ".join(f"{key}: {described_value(value)}" for key, value in shown.items())
-
-
-def printable(text: str) -> str:
-    """Spell out line breaks and control characters, which would break a table or drive a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def described_value(value: Any) -> str:

@@ -1,7 +1,5 @@
 """A block that can be pasted into a model card as it is."""
 
-import re
-
 from stages.reporting import formats
 from stages.reporting.charts.canvas import Chart
 from stages.reporting.columns import grouped
@@ -15,8 +13,6 @@ from stages.scoring.metrics import METRICS
 
 _SIZES = ("size_bytes", "bits_per_weight")
 _AGAINST_A_REFERENCE = ("kl_divergence", "kl_p99", "top1_agreement")
-# The folders of an absolute path in a command, within quotes or not.
-_FOLDERS = re.compile(r"""(?<=['"=])(?:(?<=['"])/[^'"]*/|/[^\s'"]*/)|(?<==)/[^'"=]*/(?=[^'"=/]*')""")
 
 
 def model_card(study: Study, metrics: list[str] | None, charts: list[Chart]) -> str:
@@ -46,7 +42,7 @@ def model_card(study: Study, metrics: list[str] | None, charts: list[Chart]) -> 
         f"**Metrics**\n\n{_bullets(meanings)}",
         f"Measured with lmstages {in_words(versions)}.",
         "<details><summary>Commands</summary>",
-        formats.markdown_script([_FOLDERS.sub("", command) for command in dict.fromkeys(commands)]) + "\n</details>\n",
+        formats.markdown_script(list(dict.fromkeys(commands))) + "\n</details>\n",
     ]
     return "\n\n".join(blocks)
 

@@ -1,7 +1,7 @@
 "use strict";
 for (const node of document.querySelectorAll(".needs-script")) node.hidden = false;
 
-// Copying a table, and saving a chart.
+// Copying a table or a command, and saving a chart.
 document.addEventListener("click", async ({ target: button }) => {
   if (button.dataset.copy) {
     const source = button.closest(".table").querySelector(`textarea.${button.dataset.copy}`);
@@ -11,6 +11,14 @@ document.addEventListener("click", async ({ target: button }) => {
     } catch {
       source.closest("details").open = true;
       source.select();
+    }
+  } else if ("command" in button.dataset) {
+    const source = button.closest(".command").querySelector("pre");
+    try {
+      await navigator.clipboard.writeText(source.textContent);
+      button.textContent = "Copied";
+    } catch {
+      getSelection().selectAllChildren(source);
     }
   } else if (button.dataset.save) {
     const svg = new XMLSerializer().serializeToString(button.closest("figure").querySelector("svg"));
@@ -29,6 +37,7 @@ addEventListener("beforeprint", () => {
 
 // Comparing any two models. This is the arithmetic of stages/result/comparison.py.
 const data = JSON.parse(document.getElementById("pairs").textContent);
+const Z = 1.959964;
 const total = (values) => values.reduce((sum, value) => sum + value, 0);
 
 function difference(a, b, name, units) {
@@ -37,10 +46,12 @@ function difference(a, b, name, units) {
   const value = total(excess) / total(units);
   const squares = total(excess.map((one, part) => (one - value * units[part]) ** 2));
   let margin = (data.t[parts - 1] * Math.sqrt((parts / (parts - 1)) * squares)) / total(units);
+  if (name === "correct") margin = Math.max(margin, Z ** 2 / (total(units) + Z ** 2));
   if (parts < 2 || (margin <= 1e-6 * Math.abs(value) && excess.some(Boolean))) return [value];
   const degrees = a.runs + b.runs - 2;
   if (degrees) margin = Math.hypot(margin, data.t[degrees] * Math.sqrt(a.variances[name] + (b.variances[name] ?? 0) || 0));
-  return [value, value - margin, value + margin];
+  const limit = name === "correct" ? 1 : Infinity;
+  return [value, Math.max(value - margin, -limit), Math.min(value + margin, limit)];
 }
 
 const signed = (text) => (text.startsWith("-") ? text : `+${text}`);
@@ -55,7 +66,9 @@ function compare() {
   const body = document.querySelector("#compare tbody");
   const addRow = (...texts) => {
     const row = body.insertRow();
-    for (const text of texts) row.insertCell().textContent = text;
+    for (const [place, text] of texts.entries()) {
+      Object.assign(row.insertCell(), { textContent: text, className: place === 2 ? "value" : "" });
+    }
   };
   body.replaceChildren();
   for (const column of data.columns) {
@@ -77,5 +90,7 @@ function compare() {
 
 if (document.getElementById("compare")) {
   document.getElementById("compare").addEventListener("change", compare);
+  // After Back, the browser puts the reader's choices back once this script has run, and sends no event for that.
+  addEventListener("pageshow", () => setTimeout(compare));
   compare();
 }

@@ -86,7 +86,7 @@ def _method(study: Study) -> list[tuple[str, str]]:
 def _other_settings(study: Study) -> list[tuple[str, str]]:
     def keys(column: Column) -> list[str]:
         on = [key for key, value in sorted(column.settings.items()) if is_on(value) and value != "None"]
-        return [key for key in on if key not in ("dataset", *column.named_keys)]
+        return [key for key in on if key not in ("dataset", "canonical", *column.named_keys)]
 
     return _explained(study, keys)
 

@@ -22,7 +22,8 @@ def worst_tokens(arrays: dict[str, np.ndarray], plan: Plan, ids: np.ndarray, dec
         stop = plan.start[index] + plan.length[index] - (window_ends[index] - token - 1)
         *context, text = decoder.pieces(ids[max(stop - TOKEN_CONTEXT, plan.start[index]) : stop])
         if arrays["kl"][token] > ROUNDING:
-            found.append({"window": index, "context": "".join(context)} | _token(text, arrays, token))
+            place = {"window": index, "position": int(stop - 1 - plan.start[index])}
+            found.append(place | {"context": "".join(context)} | _token(text, arrays, token))
     return found
 
 
@@ -48,8 +49,9 @@ def worst_passages(
         stop = plan.start[index] + plan.length[index] - (window_ends[index] - end)
         pieces = decoder.pieces(ids[max(stop - SHOWN, plan.start[index]) : stop])
         context = len(pieces) - (end - start)
-        tokens = [_token(text, arrays, place) for place, text in enumerate(pieces[context:], start)]
+        tokens = [_token(text, arrays, token) for token, text in enumerate(pieces[context:], start)]
         kl = round(float(sums[start]), 4)
-        passages.append({"window": int(index), "kl": kl, "context": "".join(pieces[:context]), "tokens": tokens})
+        place = {"window": int(index), "position": int(stop - len(tokens) - plan.start[index])}
+        passages.append(place | {"kl": kl, "context": "".join(pieces[:context]), "tokens": tokens})
         sums[(starts < end) & (ends > start)] = 0
     return passages

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from stages.messages import UserError
+from stages.messages import UserError, printable
 from stages.reporting.columns import Column, grouped
-from stages.reporting.formatting import printable, setting
+from stages.reporting.formatting import setting
 from stages.result.result import Result
 from stages.scoring.run_options import RESOLVED_OPTIONS, RunOptions
 
@@ -78,9 +78,9 @@ class Row:
 
     def metric(self, name: str) -> Any:
         """A metric that is the same on every text, such as the size. The newest result's label counts."""
-        newest_first = sorted(self.cells.values(), key=lambda scores: -(scores.results[0].asked_at or 0))
+        newest_first = sorted(self.cells.values(), key=lambda scores: -(scores.results[0].labels.asked_at or 0))
         labelled_first = sorted(
-            newest_first, key=lambda scores: bool(scores.prefix) or not scores.results[0].size_label
+            newest_first, key=lambda scores: bool(scores.prefix) or not scores.results[0].labels.size_label
         )
         return next((one.metrics[name] for one in labelled_first if one.metrics.get(name) is not None), None)
 
@@ -91,7 +91,7 @@ def rows_of(results: list[Result], columns: list[Column]) -> list[Row]:
     references = _references(results, column_of)
     rows = [
         row
-        for same_weights in grouped(results, lambda result: (result.name, result.weights))
+        for same_weights in grouped(_without_repeats(results, column_of), _name_and_weights)
         for same_run in _by_run(same_weights, column_of)
         for row in _rows_of_run(same_run, column_of, references)
     ]
@@ -103,6 +103,20 @@ def rows_of(results: list[Result], columns: list[Column]) -> list[Row]:
         row.label += f" against {row.reference.label}" if row.reference else ""
     _make_labels_unique([*distinct, *rows])
     return [*distinct, *rows]
+
+
+def _name_and_weights(result: Result) -> tuple[Any, ...]:
+    return result.name, result.weights, result.superseded
+
+
+def _without_repeats(results: list[Result], column_of: dict[Result, Column]) -> list[Result]:
+    """Leave out a superseded result if one that stands has the same weights and the same numbers."""
+
+    def place(result: Result) -> tuple[Any, ...]:
+        return result.name, result.weights, column_of[result], result.definition.run_key, repr(result.tags)
+
+    standing = {place(result): result for result in results if not result.superseded}
+    return [one for one in results if not (one.superseded and _repeats(one, standing.get(place(one))))]
 
 
 def _references(results: list[Result], column_of: dict[Result, Column]) -> dict[Result, Row]:
@@ -170,7 +184,9 @@ def _is_answered(result: Result, cell: Scores | None) -> bool:
     return cell is not None and (result is cell.results[0] or _repeats(result, cell.results[0]))
 
 
-def _repeats(result: Result, shown: Result) -> bool:
+def _repeats(result: Result, shown: Result | None) -> bool:
+    if shown is None:
+        return False
     if result.definition.reference_key is None and shown.definition.reference_key is not None:
         return True  # the same weights, run in the same way, and without a reference
     pairs = [(result.metrics.get(key), shown.metrics.get(key)) for key in ("loss", "accuracy", "kl_divergence")]
@@ -191,12 +207,20 @@ def _labelled(rows: list[Row]) -> list[Row]:
 
 
 def _label_by_age(rows: list[Row], name: str, marks: list[str]) -> list[Row]:
-    """Label rows that share a name and tags. The newest weights get the plain name, and earlier weights are marked."""
+    """Label rows that share a name and tags. The newest weights that stand get the plain name."""
     newest_first = _newest_first([result for row in rows for result in row.answers])
-    is_dated = all(result.asked_at is not None for result in newest_first)
-    ages = {weights: age for age, weights in enumerate(dict.fromkeys(result.weights for result in newest_first))}
-    rows = sorted(rows, key=lambda row: ages[row.weights])
-    for same_weights in grouped(rows, lambda row: row.weights):
+    is_dated = all(result.labels.asked_at is not None for result in newest_first)
+    newest_first.sort(key=lambda result: result.superseded)
+    ages = {key: age for age, key in enumerate(dict.fromkeys(map(_name_and_weights, newest_first)))}
+    rivals = _rival_weights(newest_first) if is_dated else set()
+    rows = sorted(rows, key=lambda row: ages[_name_and_weights(row.results[0])])
+    for same_weights in grouped(rows, lambda row: _name_and_weights(row.results[0])):
+        first = same_weights[0].results[0]
+        age, digest = ages[_name_and_weights(first)], str(first.weights)[:8]
+        state = (
+            ["superseded"] if first.superseded else ["earlier"] * bool(age and is_dated and first.weights not in rivals)
+        )
+        number = f" #{age + 1}" if age and not (is_dated or state) else ""
         keys = _differing([row.results[0] for row in same_weights], [*RESOLVED_OPTIONS, "tokenizer", "bos_id"])
         if any(row.options["kv_cache"] not in (None, RunOptions.kv_cache) for row in same_weights):
             keys = list(dict.fromkeys([*keys, "kv_cache"]))  # a file's name alone would stand for the usual cache
@@ -204,23 +228,27 @@ def _label_by_age(rows: list[Row], name: str, marks: list[str]) -> list[Row]:
         for row in same_weights:
             own = [setting(key, value) for key in keys if (value := row.results[0].settings.get(key)) is not None]
             runs[run := repr([own, id(row.reference)])] += 1
-            age, number = ages[row.weights], ""
-            if age and is_dated:
-                state = "superseded" if any(result.superseded for result in row.results) else "earlier"
-                own = [state, str(row.weights)[:8], *own]
-            elif age:
-                number = f" #{age + 1}"
+            own = [*state, *[digest] * bool(state or first.weights in rivals), *own]
             if runs[run] > 1 and is_dated:
                 own.append(f"earlier run {runs[run] - 1}")
-            row.is_outdated = is_dated and (age > 0 or runs[run] > 1)
+            row.is_outdated = bool(state) or (is_dated and runs[run] > 1)
             row.label = with_marks(name + number, [*marks, *own])
     return rows
+
+
+def _rival_weights(newest_first: list[Result]) -> set[str | None]:
+    """The newest weights and any others that stand for the same request, as two homes may make without knowing."""
+    standing = [one for one in newest_first if one.id and not (one.superseded or one.labels.is_fallback)]
+    requests = {one.definition.run_key for one in standing if one.weights == standing[0].weights}
+    rivals = {one.weights for one in standing if one.definition.run_key in requests}
+    return rivals if len(rivals) > 1 else set()
 
 
 def _merged_into_reference(row: Row, references: list[Row]) -> bool:
     """A model that is also a reference is shown once, with its own results where it has them."""
     for reference in references:
         is_same = row.weights == reference.weights and not _options_differ(row.options, reference.options)
+        is_same &= not any(result.differs_from_its_digest for result in row.results)
         if is_same and row.reference in (None, reference) and not reference.label and not row.is_outdated:
             reference.label, reference.tags = row.label, row.tags
             reference.cells |= row.cells
@@ -257,15 +285,15 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     short = {}
     for name, its in parts.items():
         unique = (its[-count:] for count in range(1, len(its)) if endings[its[-count:]] == 1)
-        short[name] = "/".join(next(unique, [name])) if os.path.isabs(name) else name
+        short[name] = "/".join(next(unique, its[-1:])) if os.path.isabs(name) else name
     return short
 
 
 def _newest_first(results: list[Result]) -> list[Result]:
     """Results that are not kept have no time, and stay in the order in which they were given."""
-    if any(result.asked_at is None for result in results):
+    if any(result.labels.asked_at is None for result in results):
         return results
-    return sorted(results, key=lambda result: -(result.asked_at or 0))
+    return sorted(results, key=lambda result: -(result.labels.asked_at or 0))
 
 
 def _differing(results: list[Result], keys: list[str]) -> list[str]:
@@ -282,7 +310,7 @@ def _tag_differs(rows: list[Row], key: str) -> bool:
 
 
 def _source(row: Row) -> str | None:
-    return next((result.source for result in row.results if not result.is_named), None)
+    return next((result.source for result in row.results if not result.labels.is_named), None)
 
 
 def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from stages.messages import printable
 from stages.reporting.charts.canvas import render
 from stages.reporting.columns import grouped
 from stages.reporting.formats import to_csv
-from stages.reporting.formatting import in_words, printable
+from stages.reporting.formatting import in_words
 from stages.util.files import read_json
 
 SHOWN = 10  # tensors, and layers, in the summary

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stages.messages import UserError
+from stages.messages import UserError, printable
 from stages.models import engines
 from stages.reporting.columns import Column, columns_of, grouped
-from stages.reporting.formatting import HEAD_ONLY, in_words, printable
+from stages.reporting.formatting import HEAD_ONLY, in_words
 from stages.reporting.rows import Row, over_tag, rows_of
 from stages.result.result import Result
 
@@ -90,12 +90,12 @@ class Study:
                     f"Do not compare across the columns of {neighbours[0].dataset}: they differ in {', '.join(keys)}."
                 )
         if mixed := [column for column in self.columns if column.has_mixed_tokenizers]:
-            limit = " A limit on windows ends at another place in the text for each tokenizer."
+            parts = [column.heading for column in mixed if not column.is_one_text]
+            other_text = f" They were scored on different parts of {in_words(parts)}, so none is marked as the best."
             notes.append(
                 f"The models on {in_words([column.heading for column in mixed])} have different tokenizers: "
-                f"{_by_value(self._rows_by('tokenizer', mixed))}. Across tokenizers, compare bits per byte."
-                + limit
-                * any(column.settings.get("limit") for column in mixed)
+                f"{_by_value(self._rows_by('tokenizer', mixed))}."
+                + (other_text if parts else " Across tokenizers, compare bits per byte.")
             )
         if copies := [column.heading for column in self.columns if _is_unremarked_copy(column)]:
             notes.append(f"{in_words(copies)}: The text is a local copy that differs from the published split.")
@@ -114,7 +114,7 @@ class Study:
 
 def _is_unremarked_copy(column: Column) -> bool:
     is_said = any("not canonical" in note for result in column.results for note in result.own_notes)
-    return not column.settings["canonical"] and not is_said
+    return column.settings["canonical"] is False and not is_said
 
 
 def _by_value(labels: dict[Any, list[str]]) -> str:

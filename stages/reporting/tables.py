@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from stages.messages import UserError
+from stages.messages import UserError, printable
 from stages.reporting.columns import Column, grouped
-from stages.reporting.formatting import heading, in_words, number, printable, spread
+from stages.reporting.explanations import about_sources
+from stages.reporting.formatting import heading, in_words, number, spread
 from stages.reporting.rows import Row, Scores
 from stages.reporting.study import Study
 from stages.result.comparison import Totals, differences, totals
@@ -159,20 +160,22 @@ def main_table(
 
 
 def _means(rows: list[Row], columns: list[Column], metrics: Sequence[str] | None) -> Iterator[tuple[str, list[Any]]]:
-    """The unweighted mean over tasks, for each row that has them all. There is no mean if a task appears twice."""
+    """The unweighted mean over tasks, for each row with as many runs of each. There is none if a task appears twice."""
     columns = [column for column in columns if column.settings.get("windows") in ("choices", "passages")]
     for name in (name for name in metrics or ["accuracy"] if name in ("accuracy", "accuracy_norm", "answer_flips")):
         tasks = [column for column in columns if any(name in result.metrics for result in column.results)]
         if len(tasks) < 2 or len({column.dataset for column in tasks}) < len(tasks):
             continue
         cells = {}
-        for row in (
-            row for row in rows if all(task in row.cells and name in row.cells[task].metrics for task in tasks)
-        ):
+        whole = [row for row in rows if all(task in row.cells and name in row.cells[task].metrics for task in tasks)]
+        for row in (row for row in whole if len({len(row.cells[task].results) for task in tasks}) == 1):
             keys = (name, f"{name}_low", f"{name}_high")
             each = [{key: row.cells[task].metrics.get(key) for key in keys} for task in tasks]
             cells[row] = Cell(name, mean_over_domains(each))
-        yield name, list(map(_with_best_marked(cells).get, rows))
+        yield (
+            name,
+            list(map((_with_best_marked(cells) if all(task.is_one_text for task in tasks) else cells).get, rows)),
+        )
 
 
 def _short(metric: str) -> str:
@@ -200,8 +203,14 @@ def _text_cells(rows: list[Row], column: Column, metric: str) -> list[Any]:
             runs = len(scores.results) if len(scores.results) < _runs(row) else None
             itself = {metric: float(metric in ("perplexity_ratio", "top1_agreement"))}
             cells[row] = Cell(metric, itself if is_blank else scores.metrics, scores, is_blank=is_blank, runs=runs)
-    is_per_token = metric in ("perplexity", "token_perplexity", "loss")
-    return list(map((cells if is_per_token and column.has_mixed_tokenizers else _with_best_marked(cells)).get, rows))
+    return list(map((_with_best_marked(cells) if has_a_best(column, metric) else cells).get, rows))
+
+
+def has_a_best(column: Column, metric: str) -> bool:
+    """Models of different tokenizers are ranked only on the same text, and not per token."""
+    if METRICS[metric].needs_reference or not column.has_mixed_tokenizers:
+        return True
+    return column.is_one_text and metric not in ("perplexity", "token_perplexity", "loss")
 
 
 def _with_best_marked(cells: dict[Row, Cell]) -> dict[Row, Cell]:
@@ -237,10 +246,10 @@ def _setup(columns: list[Column]) -> list[str]:
     def described(column: Column) -> str:
         counts = {result.metrics.get("questions") for result in column.results}
         count = f", {counts.pop():,} questions" if len(counts) == 1 and None not in counts else ""
-        return column.described(column.named_keys) + count
+        return f"{column.described(column.named_keys)}{count}. {about_sources(column)}".strip()
 
     return [
-        f"{in_words([one.heading for one in group])}: {described(group[0])}." for group in grouped(columns, described)
+        f"{in_words([one.heading for one in group])}: {described(group[0])}" for group in grouped(columns, described)
     ]
 
 
@@ -280,7 +289,7 @@ def domain_table(study: Study, column: Column) -> Table:
             row: row.cells[column].domains.get(name, {}) if name else row.cells[column].domain_mean for row in rows
         }
         cells = {row: Cell(metric, part, row.cells[column]) for row, part in parts.items() if metric in part}
-        by_domain.append(_with_best_marked(cells))
+        by_domain.append(_with_best_marked(cells) if has_a_best(column, metric) else cells)
     body: list[list[Any]] = [[row.label, *(cells.get(row) for cells in by_domain)] for row in rows]
     headings = [Heading(printable(name)) for name in ("model", "mean over domains", *names)]
     what = heading(metric)

@@ -32,6 +32,7 @@ class View:
 
 def write_report(results: list[Result], out: Path, view: View = View(), width: int | None = None) -> str:
     """Report on `results`, in their order, in the folder `out`. Returns the main table, for a terminal of `width`."""
+    results = [result.as_shared() for result in results]
     study = Study.of(results, view.over, view.tags)
     metrics = tables.checked_metrics(study, view.metrics)
     main, gallery = tables.main_table(study, metrics, view.intervals), draw_all(study, metrics, view.x, view.series)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stages.messages import UserError
 from stages.result.result import Result
-from stages.scoring.metrics import are_right, ratio_interval, t_percentile, window_sums
+from stages.scoring.metrics import are_right, ratio_interval, share_interval, t_percentile, window_sums
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Totals:
 
     sums: np.ndarray
     units: np.ndarray  # the tokens or passages of each part
+    is_share: bool = False
 
     @property
     def variance(self) -> float:
@@ -43,10 +44,10 @@ def totals(runs: Sequence[Result], prefix: str = "") -> dict[str, Totals]:
             if name == "correct" and per_passage:
                 sums = [correct == plan.scored for correct in sums]
             units = np.bincount(parts) if per_passage and name != "kl" else tokens
-            found[name] = Totals(np.array([np.bincount(parts, one) for one in sums]), units)
+            found[name] = Totals(np.array([np.bincount(parts, one) for one in sums]), units, name == "correct")
     if "choices.npy" in first.files:  # the losses of wrong answers make no perplexity
         answers = [are_right(run.array(f"{prefix}nll"), plan, first.array("choices")) for run in runs]
-        found["correct"] = Totals(np.array(answers, float), np.ones(len(answers[0])))
+        found["correct"] = Totals(np.array(answers, float), np.ones(len(answers[0])), is_share=True)
         del found["nll"]
     return found
 
@@ -61,6 +62,8 @@ def difference(first: Totals, second: Totals) -> tuple[float, float | None]:
     if len(excess) < 2:
         return value, None
     margin = ratio_interval(excess, first.units)[1] - value
+    if first.is_share:  # even if no answer flips, so many may flip in the next questions. This is Tango's bound
+        margin = max(margin, share_interval(0, float(first.units.sum()))[1])
     if margin <= 1e-12 * abs(value) and excess.any():
         return value, None
     if degrees := len(first.sums) + len(second.sums) - 2:
@@ -74,6 +77,7 @@ def differences(first: dict[str, Totals], second: dict[str, Totals]) -> dict[str
         value, margin = difference(first[array], second[array]) if array in first and array in second else (None, None)
         for end, sign in (("", 0), ("_low", -1), ("_high", 1)):
             bound = None if value is None or (sign and margin is None) else value + sign * (margin or 0)
+            bound = min(max(bound, -1), 1) if array == "correct" and bound is not None else bound
             found[name + end] = math.exp(min(bound, 700)) if array == "nll" and bound is not None else bound
     return found
 
@@ -111,10 +115,17 @@ def compare_runs(runs_of_a: Sequence[Result], runs_of_b: Sequence[Result]) -> Co
             f"{', '.join(sorted(keys)) or 'their windows'}. Score both with the same text and settings."
         )
     first, second = totals(runs_of_a), totals(runs_of_b)
-    if b.settings.get("reference_weights") == a.weights and "kl" not in first:  # a is b's reference
+    if _is_reference_of(a, b) and "kl" not in first:
         first["kl"] = totals([b], "reference_")["kl"]
-    elif a.settings.get("reference_weights") == b.weights and "kl" not in second:
+    elif _is_reference_of(b, a) and "kl" not in second:
         second["kl"] = totals([a], "reference_")["kl"]
     elif a.definition.reference_key != b.definition.reference_key:
         first.pop("kl", None)
     return Comparison(differences(first, second))
+
+
+def _is_reference_of(model: Result, result: Result) -> bool:
+    """A digest may not tell two models in memory apart, so the losses must agree too."""
+    if result.settings.get("reference_weights") != model.weights:
+        return False
+    return not model.in_memory or np.allclose(model.nll, result.array("reference_nll"), rtol=0, atol=1e-3)

@@ -12,7 +12,7 @@ from typing import Any
 
 from stages.messages import UserError
 from stages.result.evaluation import paths_in
-from stages.result.paths import without_paths
+from stages.result.paths import paths_of, without_paths
 from stages.result.result import Result
 from stages.result.store import Fields
 from stages.scoring.metrics import headline
@@ -26,7 +26,8 @@ _LABELS = ("name", "tags", "size_label", "is_named", "command", "reference_comma
 def write_results(results: Sequence[Result], folder: Path) -> None:
     files: dict[str, Path | bytes] = {}
     entries, metrics = list[Fields](), dict[str, Any]()
-    labels = [without_paths({key: getattr(one, key) for key in (*_LABELS, "own_notes")}, one.paths) for one in results]
+    shared = [without_paths(one.to_fields(), paths_of(one.to_fields())) for one in results]
+    labels = [{key: fields[key] for key in (*_LABELS, "own_notes")} for fields in shared]
     places = [(own["name"], result.settings["dataset"]) for own, result in zip(labels, results, strict=True)]
     varying = [index for index in (0, 1) if len({place[index] for place in places}) > 1]
     for result, own, place in zip(results, labels, places, strict=True):

@@ -1,7 +1,7 @@
-"""Upgrades what releases of formats 1 and 2 stored. No other module knows those formats.
+"""Upgrades what earlier releases stored. No other module knows their formats.
 
-There, a result was a cached output of the evaluate stage, and its labels were dated notes in the run-cache. Each is
-copied into the result store once, and left where it was.
+In formats 1 and 2, a result was a cached output of the evaluate stage, and its labels were dated notes in the
+run-cache. Each is copied into the result store once, and left where it was.
 """
 
 import json
@@ -16,6 +16,7 @@ import numpy as np
 
 from stages.models.folder import main_weights_files
 from stages.models.model import weights_digest
+from stages.result import standing
 from stages.result.definition import ModelFacts
 from stages.result.evaluation import paths_in, read_evaluation, result_id
 from stages.result.store import Fields, ResultStore
@@ -36,7 +37,36 @@ _LABELS = ("dataset", "split", "protocol", "reference", "recipe")
 _SHARD = re.compile(r".*-\d+-of-\d+\.(safetensors|bin)")
 
 
-def import_old_results(store: ResultStore) -> None:
+def migrate(store: ResultStore, *, after_a_new_result: bool = False) -> None:
+    """Bring the results of earlier releases up to date. This writes to the log once, and listings only read it."""
+    _import_old_results(store)
+    marker = store.caches[-1].state / "migrated.json"
+    early = sorted(result_id for result_id, fields in store.read().items() if "turn" not in fields)
+    if early and (after_a_new_result or read_cached_json(marker) != early):
+        stored = list(store.read().values())
+        for before, after in zip(stored, _aligned(stored, store), strict=True):
+            if after["settings"] != before.get("aligned", before["settings"]):
+                store.write(before["id"], {"aligned": after["settings"]})
+        _record_successors(store)
+        with suppress(OSError):
+            write_atomically(marker, json.dumps(early).encode())
+
+
+def _record_successors(store: ResultStore) -> None:
+    """Earlier releases let the later of two results replace the other, and did not always record that."""
+    stored, named = standing.read(store), defaultdict[str, list[Fields]](list)
+    for result in sorted(stored.values(), key=lambda one: ("turn" in one, one.get("asked_at") or 0), reverse=True):
+        later = named[result["name"]]
+        if "turn" not in result and not result["superseded"]:
+            lost = result.get("replaced_by") if result.get("replaced_by") not in stored else None
+            if successor := lost or next(
+                (one["id"] for one in reversed(later) if standing.are_alike(one, result)), None
+            ):
+                store.write(result["id"], {"successors": {successor: 0}})
+        later.append(result)
+
+
+def _import_old_results(store: ResultStore) -> None:
     """Copy the old results that are new in the caches, as they are after an upgrade or after a pull."""
     for cache in store.caches:
         marker = store.caches[-1].state / f"imported-{digest_of(str(cache.root))[:8]}.json"
@@ -179,7 +209,7 @@ def _weights_among(files: dict[str, str], *, with_code: bool) -> dict[str, str]:
     return {name: files[name] for name in names}
 
 
-def aligned(results: list[Fields], store: ResultStore) -> list[Fields]:
+def _aligned(results: list[Fields], store: ResultStore) -> list[Fields]:
     """Update the settings of results from the first scorer, so that they line up with newer results.
 
     An old result takes the settings of a newer one that scored the same tokens in the same way. It takes the weights'

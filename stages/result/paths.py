@@ -1,10 +1,14 @@
 """Takes the paths of the author's machine out of a result's labels, before anyone else sees them."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any
 
+from stages.messages import shell_word
+
+_QUOTE = "'\"'\"'"  # as a shell word holds a single quote
 Paths = dict[str, str]  # each path as it was typed, and as it is shared
 PATH_KEYS = ("model", "reference", "tokenizer", "eval_dataset.path", "eval_dataset.include_path")
 
@@ -21,6 +25,16 @@ def shared_path(typed: str, project: Path) -> str:
     return path.name
 
 
+def paths_of(fields: dict[str, Any]) -> Paths:
+    """A result's paths. An absolute path that an earlier release left in a name or a command is cut to its end."""
+    texts = [fields.get(key) or "" for key in ("command", "reference_command")]
+    words = [word.partition("=") for text in texts if _is_for_a_shell(text) for word in shlex.split(text)]
+    typed = [value for key, _, value in words if key in (*PATH_KEYS, "dataset.path")]
+    typed += [path for text in texts for path in re.findall(r"(?:path'?: ?|\w=)'(/[^']+)'", text.replace(_QUOTE, "'"))]
+    typed += [fields.get("asked_as", {}).get("name", "")]
+    return {path: Path(path).name for path in typed if os.path.isabs(path)} | fields.get("paths", {})
+
+
 def without_paths(fields: dict[str, Any], paths: Paths) -> dict[str, Any]:
     """A result's fields, or some of them, as they are shared."""
     shared = dict(fields)
@@ -29,6 +43,8 @@ def without_paths(fields: dict[str, Any], paths: Paths) -> dict[str, Any]:
     by_name = {os.path.normpath(typed): path for typed, path in paths.items()}
     if "name" in fields:
         shared["name"] = by_name.get(fields["name"], fields["name"])
+    if "name" in (changes := fields.get("relabelled", {})):
+        shared["relabelled"] = changes | {"name": [by_name.get(name, name) for name in changes["name"]]}
     if "asked_as" in fields:
         shared["asked_as"] = without_paths(fields["asked_as"], paths)
     for key in fields.keys() & {"command", "reference_command"}:
@@ -38,13 +54,18 @@ def without_paths(fields: dict[str, Any], paths: Paths) -> dict[str, Any]:
     return shared
 
 
+def _is_for_a_shell(command: str) -> bool:
+    """Whether it is neither a Python call nor a comment."""
+    return command.startswith(("lmstages ", "python -m "))
+
+
 def _in_command(command: str, paths: Paths) -> str:
-    if not command.startswith("lmstages "):  # a Python call, or a comment
+    if not _is_for_a_shell(command):
         return _in_text(command, paths)
     words = []
     for key, equals, value in (word.partition("=") for word in shlex.split(command)):
         words.append(key + equals + (paths.get(value, value) if key in PATH_KEYS else _in_text(value, paths)))
-    return shlex.join(words)
+    return " ".join(map(shell_word, words))
 
 
 def _in_text(text: str, paths: Paths) -> str:

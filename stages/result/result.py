@@ -1,12 +1,11 @@
-"""A result: one model's numbers on one text, with its labels and all that qualifies them."""
+"""A result: one model's numbers on one text, which never change, and its labels, which may."""
 
 import json
 import math
 import re
 import shutil
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,36 +13,54 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from stages.messages import UserError
+from stages.messages import UserError, without_advice
+from stages.result import standing
 from stages.result.definition import Definition
 from stages.result.evaluation import paths_in, read_evaluation, result_id
 from stages.result.old_formats import pickled_fields
-from stages.result.store import Fields, ResultStore
+from stages.result.paths import paths_of, without_paths
+from stages.result.store import Fields, ResultStore, text_key
 from stages.scoring.metrics import with_size_label
 from stages.store.dvc_cache import hash_of, open_stores
 from stages.store.home import Home
 from stages.util.files import TemporaryFolder, atomic_path, read_json
 from stages.windows.plan import Plan
 
+_ROUNDING = 1e-6  # the KL divergence between two runs of one model
+Location = ResultStore | TemporaryFolder | Path
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class Result:
-    """Each entry of `metrics` is also an attribute: `result.perplexity`, `result.kl_divergence`, and so on."""
 
-    # What was measured, which never changes.
-    settings: dict[str, Any]  # its definition, flat
-    measured: dict[str, Any]  # the metrics, without the size label
-    domains: dict[str, dict[str, Any]] = field(default_factory=dict)
-    domain_mean: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, str]  # the MD5 of each
-    scored_digest: str  # of the scored tokens and their windows, whatever settings and code led to them
+@dataclass(kw_only=True)
+class Labels:
+    """What a result is called, and its place among the kept results."""
 
-    # Its labels, and how it came about.
     name: str
     tags: dict[str, Any] = field(default_factory=dict)
     size_label: int | None = None
     is_named: bool = False  # by the user, and not by the model's path
     is_fallback: bool = False  # the name is a bare commit, which is shown only for weights that have no other name
+
+    store: ResultStore | None = None  # this and the rest are set once it is kept
+    id: str | None = None
+    asked_as: dict[str, Any] = field(default_factory=dict)  # the labels that it was first kept under
+    kept_at: float | None = None  # these two order listings, and decide nothing
+    asked_at: float | None = None
+    removed: bool = False
+    superseded: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result:
+    """Each entry of `metrics` is also an attribute: `result.perplexity`, `result.kl_divergence`, and so on."""
+
+    settings: dict[str, Any]  # its definition, flat
+    measured: dict[str, Any]  # the metrics, without the size label
+    domains: dict[str, dict[str, Any]] = field(default_factory=dict)
+    domain_mean: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, str]  # the MD5 of each
+    location: Location  # where those files are
+    scored_digest: str  # of the scored tokens and their windows, whatever settings and code led to them
+
     source: str | None = None  # tells apart two folders that were typed alike
     paths: dict[str, str] = field(default_factory=dict)  # of this machine, each with the form that others get
     command: str
@@ -51,23 +68,17 @@ class Result:
     reference_commit: str | None = None
     version: str | None = None  # of lmstages
     own_notes: list[str] = field(default_factory=list)
-
-    # Its place among the kept results. A result that is not kept has no id.
-    id: str | None = None
-    asked_as: dict[str, Any] = field(default_factory=dict)  # the labels that it was first kept under
-    kept_at: float | None = None
-    asked_at: float | None = None  # the later of two results replaces the earlier
-    replaced_by: str | None = None
-    removed: bool = False
-    superseded: bool = False
     overlaps: list[dict[str, Any]] = field(default_factory=list)  # of its text with calibration samples
-    location: ResultStore | TemporaryFolder | Path  # where its files are
+
+    labels: Labels
 
     @classmethod
-    def of_fields(cls, values: Fields, location: ResultStore | TemporaryFolder | Path) -> Self:
+    def of_fields(cls, values: Fields, location: Location) -> Self:
         """Make a result of stored fields. The settings and tags are copied, so the caller may change them."""
-        own: Fields = {name: values[name] for name in values.keys() & _FIELDS} | {"location": location}
-        return cls(**own | {name: values[name].copy() for name in ("settings", "tags") if name in values})
+        own: Fields = {name: values[name] for name in values.keys() & _MEASURED}
+        own["settings"] = dict(values["settings"])
+        store = location if isinstance(location, ResultStore) else None
+        return cls(**own, location=location, labels=Labels(**_labels_in(values), store=store))
 
     @classmethod
     def of_folder(cls, location: TemporaryFolder | Path, labels: Fields) -> Self:
@@ -76,9 +87,41 @@ class Result:
         notes = list(dict.fromkeys([*values["own_notes"], *labels.get("own_notes", [])]))
         return cls.of_fields(values | labels | {"own_notes": notes}, location)
 
-    @cached_property
+    def to_fields(self) -> Fields:
+        return {name: getattr(self if name in _MEASURED else self.labels, name) for name in sorted(_MEASURED | _LABELS)}
+
+    def with_labels(self, **labels: Any) -> Self:
+        """A copy with other labels. The store is not changed."""
+        return replace(self, labels=replace(self.labels, **labels))
+
+    def as_shared(self) -> Self:
+        """A copy whose commands and notes hold no path of this machine."""
+        texts = {name: getattr(self, name) for name in ("command", "reference_command", "own_notes")}
+        return replace(self, **without_paths(texts, paths_of(self.to_fields())))
+
+    @property
+    def name(self) -> str:
+        return self.labels.name
+
+    @property
+    def tags(self) -> dict[str, Any]:
+        return self.labels.tags
+
+    @property
+    def id(self) -> str | None:
+        return self.labels.id
+
+    @property
+    def removed(self) -> bool:
+        return self.labels.removed
+
+    @property
+    def superseded(self) -> bool:
+        return self.labels.superseded
+
+    @property
     def metrics(self) -> dict[str, Any]:
-        return with_size_label(self.measured, self.size_label)
+        return with_size_label(self.measured, self.labels.size_label)
 
     @cached_property
     def definition(self) -> Definition:
@@ -94,23 +137,32 @@ class Result:
         return bool(self.settings.get("in_memory"))
 
     @property
+    def differs_from_its_digest(self) -> bool:
+        """Whether the model has its reference's digest and yet other predictions, as two models in memory may."""
+        has_the_digest = self.in_memory and self.weights == self.settings.get("reference_weights")
+        return has_the_digest and (self.measured.get("kl_divergence") or 0) > _ROUNDING
+
+    @property
     def notes(self) -> list[str]:
-        """Sentences that qualify the result's numbers."""
+        """Sentences that qualify the result's numbers. Advice to the one who ran it is left out."""
+        return list(dict.fromkeys(map(without_advice, self.own_notes))) + self.leak_notes
+
+    @property
+    def leak_notes(self) -> list[str]:
         if not self.overlaps:
-            return list(self.own_notes)
+            return []
         worst = max(self.overlaps, key=lambda overlap: (overlap["of_text"], overlap["sample"]))
         others = f", as do {len(self.overlaps) - 1} more samples in part" if len(self.overlaps) > 1 else ""
-        leak = (
+        return [
             f"The calibration sample {worst['sample']} holds {100 * worst['of_text']:.3g}% of this text's 13-grams, "
             f"which make up {100 * worst['of_sample']:.3g}% of its own{others}. A model that was calibrated on it has "
             "seen that much of the evaluation text."
-        )
-        return [*self.own_notes, leak]
+        ]
 
     @property
     def text_key(self) -> str:
         """A key that all results share which scored the same tokens."""
-        return f"{self.settings.get('tokenizer')}-{self.scored_digest}"
+        return text_key({"settings": self.settings, "scored_digest": self.scored_digest})
 
     @property
     def nll(self) -> np.ndarray:
@@ -165,47 +217,59 @@ class Result:
 
         A result that is not kept yet is kept once it has a name.
         """
-        stored = self.location.read()[str(self.id)] if isinstance(self.location, ResultStore) else vars(self)
-        changes = checked_labels(name, tags, size_bytes, stored["tags"])
-        self.change(**changes | ({"replaced_by": None} if changes.keys() & {"name", "tags"} else {}))
-        if self.id is None and self.is_named:
-            self.keep_in(ResultStore(open_stores(Home.find())))
+        if store := self.labels.store:
+            before = standing.read(store)[str(self.id)]
+            store.change(str(self.id), checked_labels(name, tags, size_bytes, before["tags"]))
+            standing.after_relabelling(store, str(self.id), before["superseded"])
+            self._take_labels(store, str(self.id))
+        else:
+            self._set_labels(checked_labels(name, tags, size_bytes, self.tags))
+            if self.labels.is_named:
+                store = ResultStore(open_stores(Home.find()))
+                self._take_labels(store, self.add_to(store))
         return self
 
     def remove(self) -> None:
         """Take the result out of the home's listings and reports. `restore` undoes that."""
-        if self.id is None:
+        if self.labels.store is None:
             raise UserError("This result is not kept in a home, so there is nothing to remove.")
-        self.change(removed=True)
+        self.labels.store.change(str(self.id), {"removed": True})
+        self.labels.removed = True
 
     def restore(self) -> None:
-        self.change(removed=False)
+        if store := self.labels.store:
+            if self.id in store.purged():
+                raise UserError(f"The files of {self.name} were purged. Its own command makes it again.")
+            store.change(str(self.id), {"removed": False})
+            self._take_labels(store, str(self.id))
 
-    def change(self, **values: Any) -> None:
-        """Set fields here, and in the store if the result is kept."""
-        if isinstance(self.location, ResultStore) and values:
-            self.location.write(str(self.id), values)
-        vars(self).update(values)
-        vars(self).pop("metrics", None)
+    def add_to(self, store: ResultStore) -> str:
+        """Store a copy, which replaces any result with the same labels and definition. Returns its id."""
+        stored, new_id = standing.read(store), result_id(self.files, self.name, self.tags)
+        values = {name: value for name, value in self.to_fields().items() if name not in _NOT_STORED}
+        values["asked_as"] = self.labels.asked_as or {key: values[key] for key in ("name", "tags", "size_label")}
+        values |= standing.next_turn(stored, values)
+        store.add_files({name: self.path(name) for name in self.files}, self.files, new_id)
+        if new_id in stored:  # it was kept under these labels before, and has others now
+            store.change(new_id, values)
+        else:
+            store.write(new_id, values)
+        values["id"] = new_id
+        standing.replace(store, [] if values["is_fallback"] else standing.rivals(stored, values), values)
+        return new_id
 
-    def keep_in(self, store: ResultStore) -> None:
-        store.add_files({name: self.path(name) for name in self.files}, self.files)
-        asked_as = self.asked_as or {"name": self.name, "tags": self.tags, "size_label": self.size_label}
-        vars(self).update(asked_as=asked_as, asked_at=time.time())
-        values = {name: getattr(self, name) for name in sorted(_FIELDS - _NOT_STORED)}
-        vars(self).update(id=result_id(self.files, self.name, self.tags), location=store, kept_at=self.asked_at)
-        store.write(str(self.id), values)
+    def _take_labels(self, store: ResultStore, kept_id: str) -> None:
+        self._set_labels(_labels_in(standing.read(store)[kept_id]) | {"store": store})
+
+    def _set_labels(self, values: Fields) -> None:
+        for name, value in values.items():
+            setattr(self.labels, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        metrics = self.metrics if "measured" in vars(self) else {}
+        metrics = self.metrics if "labels" in vars(self) else {}
         if name not in metrics:
             raise AttributeError(f"This result has no {name}, only {', '.join(metrics)}.")
         return metrics[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name not in _FIELDS:
-            raise AttributeError(f"A result's {name} cannot be set. Use result.relabel(name=, tags=, size_bytes=).")
-        vars(self)[name] = value
 
     def __repr__(self) -> str:
         shown = ("perplexity", "accuracy", "kl_divergence")
@@ -215,9 +279,8 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the result's files, so it is whole in any process and on any machine."""
-        location = self.location if isinstance(self.location, ResultStore) else None
-        values = {name: getattr(self, name) for name in _FIELDS} | {"location": location}
-        return values | {"_files": {name: self.path(name).read_bytes() for name in self.files}}
+        files = {name: self.path(name).read_bytes() for name in self.files}
+        return self.to_fields() | {"location": self.labels.store, "_files": files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         location = state.get("location")
@@ -230,8 +293,13 @@ class Result:
         vars(self).update(vars(self.of_fields(state, location)))
 
 
-_FIELDS = {one.name for one in fields(Result)}
-_NOT_STORED = {"id", "kept_at", "superseded", "overlaps", "location"}
+_MEASURED = {one.name for one in fields(Result)} - {"labels", "location"}
+_LABELS = {one.name for one in fields(Labels)} - {"store"}
+_NOT_STORED = {"id", "kept_at", "superseded", "overlaps"}
+
+
+def _labels_in(values: Fields) -> Fields:
+    return {name: values[name] for name in values.keys() & _LABELS} | {"tags": dict(values.get("tags", {}))}
 
 
 def check_tags(tags: Mapping[str, Any]) -> None:

@@ -3,12 +3,14 @@
     results/files/MD5                 a file of one or more results
     results/log/ID.TIME.HASH.json     a result's fields as it was first kept, or those that were changed later
     results/overlaps/TEXT.SAMPLE.json how much of a scored text a calibration sample holds
+    results/purged/ID                 marks a result whose files were deleted here. It is never pushed
 
-No file is ever changed or deleted, so a push or a pull is a union of files, and a removal can be undone.
+No file is ever changed, and only a purge deletes one. So a push or a pull only adds files.
 """
 
 import json
 import os
+import re
 import shutil
 import time
 from collections import defaultdict
@@ -18,12 +20,15 @@ from pathlib import Path
 from typing import Any
 
 from stages.messages import UserError
+from stages.result.paths import paths_of, without_paths
 from stages.store.dvc_cache import Listing, Store, is_hash
 from stages.store.remote import Remote
 from stages.util.files import hash_file, md5_of, read_cached_json
 
 Fields = dict[str, Any]
 _PARTS = ("files", "overlaps", "log")  # in the order of a transfer, so that a result arrives after its files
+_NAMES = {"files": "[0-9a-f]{32}", "log": r"\w+\.\d+\.\w+\.json", "overlaps": r"[^.].*\.json", "purged": "[0-9a-f]+"}
+_OWN_LABELS = ("name", "tags", "size_label")
 _MEND = "`lmstages cache pull` or the result's own command mends it."
 
 
@@ -37,11 +42,22 @@ class ResultStore:
         found: dict[str, Fields] = {}
         for name, path in sorted(self._names_in("log").items()):
             result_id, change = name.partition(".")[0], _read_change(path)
-            if result_id in found and "files" in change:  # a colleague made it too, which must not undo new labels
-                change = {key: change[key] for key in ("asked_at", "removed")}
-            if result_id in found or "files" in change:
-                found[result_id] = found.get(result_id, {"id": result_id, "kept_at": change.get("asked_at")}) | change
+            if result_id in found:
+                _apply(change, found[result_id])
+            elif "files" in change:
+                start: Fields = {"id": result_id, "kept_at": change.get("asked_at"), "removed": False, "paths": {}}
+                found[result_id] = start | {"successors": {}, "overruled": []} | change
         return found
+
+    def change(self, result_id: str, values: Fields) -> None:
+        """Record those of the values that are new. Each label is recorded alone, with the value that it had."""
+        before = self.read()[result_id]
+        entry = {key: value for key, value in values.items() if key not in _OWN_LABELS and value != before.get(key)}
+        old, new = _flat_labels(before), _flat_labels(before | values)
+        if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+            entry["relabelled"] = {key: [old.get(key), new.get(key)] for key in changed}
+        if entry:
+            self.write(result_id, entry)
 
     def write(self, result_id: str, fields: Fields, at: float | None = None) -> None:
         """Record a new result or a change.
@@ -54,12 +70,30 @@ class ResultStore:
             content = json.dumps(fields).encode()
             self._write(f"log/{result_id}.{nanoseconds:020}.{md5_of(content)[:8]}.json", content)
 
-    def add_files(self, paths: dict[str, Path], listing: Listing) -> None:
+    def add_files(self, paths: dict[str, Path], listing: Listing, result_id: str = "") -> None:
         """Copy a result's files into the store. A hard link would let a write to the cache reach the result."""
         for name, md5 in listing.items():
             if not self._intact(md5):
                 with self._writable.writing(self._writable.root / "results/files" / md5) as temporary:
                     shutil.copyfile(paths[name], temporary)
+        if result_id in self.purged():
+            os.unlink(self._names_in("purged")[result_id])
+
+    def purged(self) -> set[str]:
+        return set(self._names_in("purged"))
+
+    def purge(self, result_ids: set[str]) -> None:
+        """Delete these results' files, except those that another result has too."""
+        for result_id in result_ids:
+            self._write(f"purged/{result_id}", b"")
+        for md5 in self._files_of_only(self.purged()):
+            (self._writable.root / "results/files" / md5).unlink(missing_ok=True)
+
+    def _files_of_only(self, result_ids: set[str]) -> set[str]:
+        theirs, others = set[str](), set[str]()
+        for result_id, fields in self.read().items():
+            (theirs if result_id in result_ids else others).update(fields["files"].values())
+        return theirs - others
 
     def file(self, md5: str, what: str) -> Path:
         if path := self._intact(md5):
@@ -82,49 +116,127 @@ class ResultStore:
             return [f"{path} is damaged." for path in broken]
         results, paths = self.read(), self._names_in("files")
         intact = {md5 for md5, path in paths.items() if _matches_its_name(Path(path))}
-        faults = []
-        for fields in results.values():
+        faults, purged = [], self.purged()
+        for fields in (one for one in results.values() if one["id"] not in purged):
             lost = [name for name, md5 in fields["files"].items() if md5 not in intact]
             faults += [f"{name} of the result {fields['name']} is missing or damaged." for name in lost]
-            if fields.get("replaced_by") not in (None, *results):
+            if fields["successors"].keys() - results.keys() - set(fields.get("withheld", [])):
                 faults.append(f"The newest result named {fields['name']} is missing.")
         ids = {name.partition(".")[0] for name in self._names_in("log")}
         return faults + [f"The result with the id {one} is missing." for one in sorted(ids - results.keys())]
 
     def push(self, remote: Remote) -> int:
-        pushed = 0
-        for part in _PARTS:
-            folder = remote.store.root / "results" / part
-            new = sorted(set(folder.glob("[!.]*")) - set(remote.names(folder)))
-            remote.push(new := list(filter(_matches_its_name, new)))
-            pushed += len(new)
-        return pushed
+        """Send what the remote lacks. Of a removed result it gets only the removal, and only if it has the result."""
+        root, results = remote.store.root / "results", self.read()
+        there = {part: {path.name for path in remote.names(root / part)} for part in _PARTS}
+        removed = {result_id for result_id, fields in results.items() if fields["removed"]}
+        unsent = removed - {name.partition(".")[0] for name in there["log"]}
+        for result_id in results.keys() - unsent:  # so that a colleague's `verify` does not miss such a successor
+            if successors := sorted(unsent & results[result_id]["successors"].keys()):
+                self.change(result_id, {"withheld": successors})
+        texts = {text_key(fields) for fields in results.values() if not fields["removed"]}
+        withheld = self._files_of_only(removed)
+        files = [path for path in root.glob("files/*") if is_hash(path.name) and path.name not in withheld]
+        overlaps = [path for path in root.glob("overlaps/*.json") if path.name.partition(".")[0] in texts]
+        new = [path for path in files + overlaps if path.name not in there[path.parent.name] and _is_whole(path)]
+        remote.push(new)
+        entries = {
+            root / "log" / shared: content
+            for name, (shared, content) in self._shared_log().items()
+            if name.partition(".")[0] not in unsent and there["log"].isdisjoint((name, shared))
+        }
+        remote.push_contents(entries)
+        return len(new) + len(entries)
 
-    def pull(self, remote: Remote, *, only_damaged: bool = False) -> int:
-        """Fetch what is missing here or damaged."""
+    def _shared_log(self) -> dict[str, tuple[str, bytes]]:
+        """Each entry of the log, with the name and content that a remote gets. Those hold no path of this machine."""
+        results, shared = self.read(), {}
+        for name, path in self._names_in("log").items():
+            change, paths = _read_change(path), paths_of(results.get(name.partition(".")[0], {}))
+            sent = without_paths({key: value for key, value in change.items() if key != "paths" or not value}, paths)
+            content = Path(path).read_bytes() if sent == change else json.dumps(sent).encode()
+            shared[name] = f"{name.rsplit('.', 2)[0]}.{md5_of(content)[:8]}.json", content
+        return shared
+
+    def pull(self, remote: Remote) -> int:
+        """Fetch what is missing here, and any damaged file. A damaged log must be mended first."""
+        unwanted = {shared for shared, _ in self._shared_log().values()} | self._files_of_only(self.purged())
         pulled = 0
         for part in _PARTS:
             names = remote.names(remote.store.root / "results" / part)
+            names = [path for path in names if re.fullmatch(_NAMES[part], path.name) and path.name not in unwanted]
             new = [path for path in names if not (self._intact(path.name) if part == "files" else _is_whole(path))]
-            new = [path for path in new if path.exists()] if only_damaged else new
             remote.fetch(new, _matches_its_name)
             pulled += len(new)
         return pulled
+
+    def mend_log(self, remote: Remote) -> int:
+        """Replace each damaged entry by the remote's, whose hash differs if paths were taken out of it."""
+        folder, mended = remote.store.root / "results/log", 0
+        damaged = [path for path in map(Path, self._names_in("log").values()) if not _matches_its_name(path)]
+        there = {path.name.rsplit(".", 2)[0]: path for path in remote.names(folder)} if damaged else {}
+        for path in damaged:
+            if twin := there.get(path.name.rsplit(".", 2)[0]):
+                remote.fetch([twin], _matches_its_name)
+                if _is_whole(twin):
+                    mended += 1
+                    if twin != path:
+                        path.unlink()
+        return mended
 
     def _intact(self, md5: str) -> Path | None:
         paths = (cache.root / "results/files" / md5 for cache in self.caches if is_hash(md5))
         return next((path for path in paths if self._writable.digests.matches(path, md5)), None)
 
     def _names_in(self, part: str) -> dict[str, str]:
-        found: dict[str, str] = {}
+        """Files that others leave there, such as Thumbs.db, are passed over."""
+        found, is_ours = dict[str, str](), re.compile(_NAMES[part]).fullmatch
         for cache in self.caches:
             with suppress(FileNotFoundError), os.scandir(cache.root / "results" / part) as entries:
-                found |= {entry.name: entry.path for entry in entries if entry.name[0] != "."}
+                found |= {entry.name: entry.path for entry in entries if is_ours(entry.name)}
         return found
 
     def _write(self, name: str, content: bytes) -> None:
         with self._writable.writing(self._writable.root / "results" / name) as temporary:
             temporary.write_bytes(content)
+
+
+def text_key(fields: Fields) -> str:
+    """A key that all results share which scored the same tokens."""
+    return f"{fields['settings'].get('tokenizer')}-{fields['scored_digest']}"
+
+
+def _flat_labels(fields: Fields) -> Fields:
+    tags = {f"tags.{name}": value for name, value in fields["tags"].items()}
+    return {"name": fields["name"], "size_label": fields.get("size_label")} | tags
+
+
+def _apply(change: Fields, result: Fields) -> None:
+    """Apply a later entry of the log. Two homes that have the same entries get the same fields."""
+    if "files" in change:  # a colleague made the result too, which must not undo a change
+        change = {key: change[key] for key in (("turn",) if "turn" in change else ("asked_at", "removed"))}
+    for key, value in change.items():
+        if key == "turn":
+            result[key] = max(result.get(key, 0), value)
+        elif key == "successors":
+            result[key] = result[key] | {one: max(turn, result[key].get(one, 0)) for one, turn in value.items()}
+        elif key == "paths":
+            result[key] = result[key] | value
+        elif key == "relabelled":
+            _relabel(value, result)
+        else:
+            result[key] = value
+
+
+def _relabel(changes: dict[str, list[Any]], result: Fields) -> None:
+    """A value that a change did not know of was set in another home meanwhile. It is recorded as overruled."""
+    labels = _flat_labels(result)
+    for key, (old, new) in changes.items():
+        if labels.get(key) not in (old, new) and not os.path.isabs(str(labels.get(key))):
+            result["overruled"] = [*result["overruled"], (key, labels.get(key), new)]
+        labels[key] = new
+    tags = {key[5:]: value for key, value in labels.items() if key.startswith("tags.") and value is not None}
+    result |= {"name": labels["name"], "size_label": labels["size_label"], "tags": tags}
 
 
 def _is_whole(path: Path) -> bool:

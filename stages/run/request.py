@@ -165,8 +165,7 @@ class Request:
             result = kept.keep(kept.open_store(self.home), result)
             if output.files == result.files and not output.evaluation["is_cached"]:  # its own folder is temporary
                 output = replace(output, path=str(result.folder))
-        leaks = result.notes[len(result.own_notes) :]
-        return replace(output, result=result, warnings=output.warnings + leaks)
+        return replace(output, result=result, warnings=output.warnings + result.leak_notes)
 
     @property
     def _state(self) -> Path:

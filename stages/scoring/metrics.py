@@ -261,7 +261,8 @@ def are_right(nll: np.ndarray, plan: Plan, choices: np.ndarray, by_length: bool 
 
     `choices` has a row for each window: its question, whether it is right, and its length.
     """
-    losses = window_sums(nll, plan) / (choices[:, 2] if by_length else 1)
+    with np.errstate(divide="ignore"):  # a blank choice is then never the likeliest
+        losses = window_sums(nll, plan) / (choices[:, 2] if by_length else 1)
     ranked = np.lexsort((losses, choices[:, 0]))
     return choices[ranked[np.unique(choices[:, 0], return_index=True)[1]], 1].astype(bool)
 

@@ -21,7 +21,7 @@ class Sampling:
 
     seed: int
     max_tokens: int  # in a reply
-    stop_ids: tuple[int, ...]  # the tokenizer's; the model's own end a reply too
+    stop_ids: tuple[int, ...]  # those in the loaded model's configs end a reply too
 
     def generators(self, prompts: list[np.ndarray], numbers: np.ndarray) -> list[np.random.Generator]:
         """A generator for each prompt, so that its reply does not depend on its batch."""

@@ -20,9 +20,9 @@ DAY = 86400
 SCORE_STAGES = ("score", "evaluate")  # these are small, and take the longest to make again
 
 
-def push(store: Store, remote: Remote) -> int:
-    """Send every intact result that the remote lacks, and count the files. A record goes last, after its data."""
-    results = [result for result in all_outputs(store) if store.has_all(result.hashes)]
+def push(store: Store, remote: Remote, withheld: set[str]) -> int:
+    """Send every intact output but the `withheld` trees, and count the new files. A record goes after its data."""
+    results = [one for one in all_outputs(store) if one.tree not in withheld and store.has_all(one.hashes)]
     files = {store.path(md5) for result in results for md5 in result.listing.values()}
     trees = {store.path(result.tree) for result in results}
     records = {result.record.path for result in results} | {
@@ -114,6 +114,16 @@ def find_garbage(store: Store, dvc_lock: Path, days: float, *, scores: bool) -> 
     if oldest_run is None:  # otherwise a run may be about to resume from these checkpoints
         paths += store.state.glob("work/*")
     return Garbage(old, paths)
+
+
+def garbage_of(store: Store, outputs: list[StoredOutput]) -> Garbage:
+    """These outputs with their checked-out folders, and the files that no other output has."""
+    records = {output.record.path: output.record for output in outputs}
+    needed = {md5 for record in store.records() if record.path not in records for md5 in _hashes(store, record)}
+    unused = {md5 for output in outputs for md5 in output.hashes} - needed
+    folders = [store.state / "results" / output.folder_name for output in outputs]
+    folders += [*store.state.glob("results/input-*"), store.state / "memo"]
+    return Garbage(list(records.values()), [*records, *map(store.path, sorted(unused)), *folders])
 
 
 def _stale_state(store: Store, kept: list[StoredOutput], cutoff: float) -> list[Path]:

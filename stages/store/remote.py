@@ -1,6 +1,7 @@
 """The home's DVC remote, reached through DVC's own file systems. It has the same layout as the cache."""
 
 import posixpath
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -68,6 +69,13 @@ class Remote:
     def push(self, paths: list[Path]) -> None:
         self._transfer_all("Pushing", self._put, paths)
 
+    def push_contents(self, contents: dict[Path, bytes]) -> None:
+        """Send these bytes as the files at these paths of the cache."""
+        with tempfile.TemporaryDirectory() as folder:
+            for path, content in contents.items():
+                Path(folder, path.name).write_bytes(content)
+            self._transfer_all("Pushing", lambda path: self._put(path, Path(folder, path.name)), sorted(contents))
+
     def fetch(self, paths: list[Path], is_intact: Callable[[Path, Path], bool]) -> None:
         """Download files into the cache. `is_intact(path, download)` must accept each before it takes its place."""
 
@@ -91,14 +99,14 @@ class Remote:
     def _has_its_hash(self, path: Path, content: Path) -> bool:
         return self.store.digests.matches(content, path.parent.name + path.name.removesuffix(".dir"))
 
-    def _put(self, path: Path) -> None:
+    def _put(self, path: Path, source: Path | None = None) -> None:
         target = self._remote_path(path)
         if self.fs.protocol == "s3":  # an upload appears whole or not at all
-            self.fs.put_file(str(path), target)
+            self.fs.put_file(str(source or path), target)
             return
         temporary = self._remote_path(temporary_name(path))
         self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
-        self.fs.put_file(str(path), temporary)
+        self.fs.put_file(str(source or path), temporary)
         self.fs.move(temporary, target)
 
     def _transfer_all(self, description: str, transfer: Callable[[Path], None], paths: list[Path]) -> None:

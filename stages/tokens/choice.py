@@ -8,3 +8,4 @@ class TokenizerChoice:
     slow_tokenizer: bool = False
     tokenizer_json: bool = False
     no_legacy: bool = False
+    rebuilt_tokenizer: bool = False

@@ -34,6 +34,10 @@ class Decoder:
         self._before, self._after = list(before), list(after)
         self._adds_space = adds_space
 
+    def with_special_tokens(self) -> "Decoder":
+        """A decoder that spells BOS and EOS out."""
+        return Decoder(self.spell, adds_space=self._adds_space)
+
     def pieces(self, ids: Sequence[int] | np.ndarray) -> list[str]:
         """Each token's text. A character that is split over several goes to the last of them."""
         ids = np.asarray(ids, np.int64)

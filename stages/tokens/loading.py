@@ -1,5 +1,6 @@
 """Tokenizers by hub id or folder, as `AutoTokenizer` makes them."""
 
+import json
 import os
 from typing import Any
 
@@ -7,6 +8,7 @@ from stages.messages import LoadError, UserError, warn
 from stages.tokens.mistral import is_mistral_common
 from stages.util.hub import cached_file, is_offline, optional_file
 
+_RULES = ("normalizer", "pre_tokenizer", "decoder")
 _UNSET = ("", "<unk>")
 # transformers does without any of these if its request for the file fails.
 _OPTIONAL_FILES = ["config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
@@ -58,6 +60,36 @@ def _repaired_llama(name: str, options: dict[str, Any]) -> Any:
     warn_of_early_llama(name)
     repairs = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
     return LlamaTokenizer.from_pretrained(name, **options, **repairs)
+
+
+def restore_dropped_steps(tokenizer: Any, saved: dict[str, Any]) -> None:
+    """transformers 5 builds a tokenizer from its class, which may lack a step of tokenizer.json, as SmolLM2's does.
+
+    The tokenizer then gets the file's own normalizer, pre-tokenizer and decoder. `saved` is the content of that file.
+    """
+    from tokenizers import Tokenizer
+
+    if not saved or (live := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return
+    built = [json.loads(part.__getstate__()) for part in (live.normalizer, live.pre_tokenizer) if part is not None]
+    if _steps([saved.get("normalizer"), saved.get("pre_tokenizer")]) - _steps(built):
+        rules = {name: saved.get(name) for name in _RULES}
+        own = Tokenizer.from_str(json.dumps(rules | {"model": {"type": "BPE", "vocab": {}, "merges": []}}))
+        for name in _RULES:
+            setattr(live, name, getattr(own, name))
+
+
+def _steps(parts: list[Any]) -> set[str]:
+    """Each step's kind and pattern. There are several ways to write SentencePiece's marks for spaces."""
+    steps: set[str] = set()
+    for part in filter(None, parts):
+        if part["type"] == "Sequence":
+            steps |= _steps(part.get("normalizers") or part.get("pretokenizers") or [])
+        elif "▁" in part.values() or part.get("pattern") == {"String": " "}:
+            steps.add("spaces")
+        else:
+            steps.add(f"{part['type']} {part.get('pattern')}")
+    return steps
 
 
 def warn_of_early_llama(name: str) -> None:

@@ -14,14 +14,16 @@ from stages.util.ragged import Ragged, RaggedWriter
 _AT_ONCE = 1000  # questions
 
 
-def write_choices(rows: Ragged, tokenizer: Tokenizer, options: dict[str, bool], out: Path) -> np.ndarray:
-    """Write the ids, `context.npy` and `choices.npy`, and return where each question's ids start.
+def write_choices(
+    rows: Ragged, tokenizer: Tokenizer, options: dict[str, bool], out: Path
+) -> tuple[np.ndarray, list[str]]:
+    """Write the ids, `context.npy` and `choices.npy`. Returns where each question's ids start, and any warning.
 
     `choices.npy` has a row for each choice: its question, whether it is right, and its length in characters.
     """
     encoder = tokenizer.encoder(**options)
     opening = encoder.added_ids()[0]
-    starts, contexts, choices = [], [], []
+    starts, contexts, choices, spanned = [], [], [], set()
     with RaggedWriter(out, encoder.dtype) as writer:
         for first in range(0, len(rows), _AT_ONCE):
             questions = [json.loads(rows.text(row)) for row in range(first, min(first + _AT_ONCE, len(rows)))]
@@ -33,12 +35,18 @@ def write_choices(rows: Ragged, tokenizer: Tokenizer, options: dict[str, bool], 
                     ids = np.append(ids_of[context], ids_of[whole][len(ids_of[context]) :])
                     if len(ids) == len(ids_of[context]):
                         raise UserError(f"Choice {index} of question {number + 1} adds no token to its context.")
+                    if not np.array_equal(ids, ids_of[whole]):
+                        spanned.add(number)
                     writer.write(ids, [len(ids)])
                     contexts.append(len(ids_of[context]))
                     choices.append((number, question["is_right"][index], question["lengths"][index]))
     np.save(out / "context.npy", np.array(contexts, np.int64))
     np.save(out / "choices.npy", np.array(choices, np.int64))
-    return np.array(starts)
+    note = (
+        f"In {len(spanned):,} of {len(rows):,} questions a token spans the context and a choice. As in "
+        "lm-evaluation-harness, the choice's part of that token is not scored."
+    )
+    return np.array(starts), [note] * bool(spanned)
 
 
 def _pairs(question: dict[str, list[str]]) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from tokenizers import pre_tokenizers, processors
 
 from stages.messages import UserError
 from stages.tokens.frozen import CannotFreeze, Frozen, chat_of, describe_python_tokenizer, freeze, freeze_backend
-from stages.tokens.loading import fetch_optional_files, load_tokenizer
+from stages.tokens.loading import fetch_optional_files, load_tokenizer, restore_dropped_steps
 from stages.tokens.slow.freezing import freeze_fast, freeze_slow
 from stages.tokens.slow.saved import SavedTokenizer
 from stages.tokens.tokenizer import PythonTokenizer, Tokenizer, from_frozen
@@ -34,6 +34,7 @@ class NamedTokenizer:
     slow_tokenizer: bool = False
     tokenizer_json: bool = False
     no_legacy: bool = False
+    rebuilt_tokenizer: bool = False
 
     @property
     def process(self) -> Process:
@@ -53,6 +54,8 @@ class NamedTokenizer:
                     ) from None
         tokenizer = self.load()
         try:
+            if not (self.rebuilt_tokenizer or self.slow_tokenizer or has_slow_tokenizers()):
+                restore_dropped_steps(tokenizer, SavedTokenizer(self.name, self.commit).json("tokenizer.json"))
             return freeze(tokenizer)
         except CannotFreeze:
             return describe_python_tokenizer(tokenizer, [self.key, "slow"] if self.slow_tokenizer else self.key)

@@ -24,7 +24,7 @@ from enum import IntEnum
 from importlib.util import find_spec
 from typing import Any, BinaryIO, NamedTuple
 
-from stages.messages import DataWarning, LoadError, UserError, warn
+from stages.messages import DataWarning, LoadError, UserError, is_terminal, warn
 from stages.util.files import PACKAGE
 
 # Libraries read these once, when they are imported. If one changes, the next call gets a new worker.
@@ -111,7 +111,7 @@ def _call_worker(process: Process, function: Callable[..., Any], arguments: tupl
     if _is_clean and process is Process.WITH_TORCH:
         gc.collect()  # the command's last model may still be in a reference cycle
     gpu = _share_gpu() if process is Process.WITH_TORCH else None
-    call = _Call(pickle.dumps((function, arguments)), os.getcwd(), dict(os.environ), sys.stderr.isatty(), gpu)
+    call = _Call(pickle.dumps((function, arguments)), os.getcwd(), dict(os.environ), is_terminal(sys.stderr), gpu)
     with _lock:
         worker = _idle_worker(process)
         worker.is_idle = False

@@ -19,12 +19,15 @@ class Rows:
     tokens_of: Callable[[int], np.ndarray]
     max_tokens: np.ndarray  # an upper bound on each one's length
     closing: int = 0  # tokens, such as EOS, that the tokenizer puts at the end of each and keeps when it truncates
+    lengths_of: Callable[[np.ndarray], np.ndarray] | None = None  # counts the tokens of many at once
 
     def __len__(self) -> int:
         return len(self.max_tokens)
 
     def in_order(self, order: np.ndarray) -> "Rows":
-        return Rows(lambda index: self.tokens_of(int(order[index])), self.max_tokens[order], self.closing)
+        count = self.lengths_of
+        lengths_of = (lambda some: count(order[some])) if count else None
+        return Rows(lambda index: self.tokens_of(int(order[index])), self.max_tokens[order], self.closing, lengths_of)
 
     def shuffled(self, seed: int) -> "Rows":
         """The rows in the order that `datasets.Dataset.shuffle(seed=seed)` gives."""

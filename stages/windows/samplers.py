@@ -24,6 +24,7 @@ MAX_TOKENS = 2**32  # in all samples together, which take 32 GiB as int64
 # After this many draws with no long document, make sure that there is one before drawing on.
 MAX_MISSES = 2000
 CHARACTERS_PER_TOKEN = 10  # how much text is tokenized for a sample
+_AT_ONCE = 4096  # documents that are tokenized together to find a long one
 _BLOCK = 1 << 16  # bytes whose characters are counted together
 
 
@@ -69,10 +70,12 @@ def from_documents(
     *,
     longer: bool = False,
     distinct: bool = False,
+    lengths_of: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Samples:
     """A window from each of `nsamples` random documents of at least `seqlen` tokens (more than that, with `longer`).
 
     `max_tokens` bounds each document's length from above, which rules most of them out untokenized.
+    `lengths_of` counts the tokens of many documents, faster than `tokens_of` would.
     `skipped` counts the distinct documents that were drawn and found too short.
     With `distinct`, as in LLM-Pruner, no document is used twice and a window may also end at its document's end.
     """
@@ -84,7 +87,7 @@ def from_documents(
         misses = 0
         while True:
             if not documents.long and misses == min(MAX_MISSES, count):
-                documents.find_long(seqlen)
+                documents.find_long(seqlen, lengths_of)
             index = rng.randint(0, count - 1)
             if documents.is_long(index):
                 break
@@ -166,15 +169,22 @@ class _Documents:
     def is_long(self, index: int) -> bool:
         return self.max_tokens[index] >= self.needed and self.length(index) >= self.needed
 
-    def find_long(self, seqlen: int) -> None:
-        """Fail unless a long document exists, trying the likeliest first and none that cannot be the longest."""
-        longest = 0
-        for index in np.argsort(self.max_tokens)[::-1].tolist():
+    def find_long(self, seqlen: int, lengths_of: Callable[[np.ndarray], np.ndarray] | None) -> None:
+        """Fail unless a long document exists. The likeliest are tried first, and then the rest many at a time."""
+        longest, likeliest = 0, np.argsort(self.max_tokens)[::-1]
+        for index in likeliest[:MAX_MISSES].tolist():
             if self.max_tokens[index] <= longest:
                 break
             longest = max(longest, self.length(index))
             if longest >= self.needed:
                 return
+        else:
+            rest = np.sort(likeliest[MAX_MISSES:][self.max_tokens[likeliest[MAX_MISSES:]] >= self.needed])
+            for some in np.array_split(rest, len(rest) // _AT_ONCE + 1):
+                lengths = lengths_of(some) if lengths_of else np.array(list(map(self.length, some.tolist())))
+                longest = max(longest, int(lengths[~np.isin(some, list(self.used))].max(initial=0)))
+                if longest >= self.needed:
+                    return
         if self.used:
             raise UserError(f"Only {len(self.used)} documents have seqlen={seqlen} tokens. Lower nsamples or seqlen.")
         raise UserError(

@@ -231,3 +231,21 @@ def test_a_first_pair_without_its_prompt_does_not_make_the_rest_plain_text(tmp_p
     path = tmp_path / "pairs.jsonl"
     path.write_text('{"chosen": "B"}\n{"prompt": "Q", "chosen": "A"}\n')
     assert [[turn["content"] for turn in json.loads(row)] for row in rows(path)] == [["Q", "A"]]
+
+
+@pytest.mark.parametrize(
+    ("field", "row"),
+    [
+        ("chosen", {"prompt": "Why?", "chosen": "So.", "rejected": "No."}),
+        (
+            "preferred_output",
+            {
+                "input": {"messages": [{"role": "user", "content": "Why?"}]},
+                "preferred_output": [{"role": "assistant", "content": "So."}],
+            },
+        ),
+    ],
+)
+def test_a_reply_that_text_field_names_is_read_with_its_prompt(save, field, row):
+    (stored,) = rows(save("pairs.jsonl", json.dumps(row)), text_field=field)
+    assert [message["content"] for message in json.loads(stored)] == ["Why?", "So."]

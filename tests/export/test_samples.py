@@ -13,6 +13,7 @@ from stages.messages import UserError
 from stages.util.ragged import Ragged
 from stages.windows.chunkers import chunk
 from tests.projects import environment, forking_programs
+from tests.tokens.toys import sentencepiece, wrap
 
 
 def sample_folder(folder, tokenizer, rows):
@@ -91,3 +92,12 @@ def test_the_command_names_mistakes_and_spares_files(tmp_path, arguments, cause)
     done = export(*arguments, cwd=tmp_path)
     assert done.returncode and cause in done.stderr and "Traceback" not in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_text_under_byte_fallback_loses_at_most_a_character_at_each_cut(tmp_path):
+    tokenizer, text = wrap(sentencepiece()), "ພາສາລາວ" * 8
+    ids = tokenizer(text, add_special_tokens=False).input_ids
+    assert len(ids) > 2 * len(text)  # each character is spelt as bytes
+    write_text(sample_folder(tmp_path, tokenizer, [ids[5:105]]), tmp_path / "out.txt")
+    written = (tmp_path / "out.txt").read_text("utf-8").strip()
+    assert written in text and len(written) >= 100 // 3 - 1

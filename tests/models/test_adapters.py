@@ -95,3 +95,10 @@ def test_an_adapter_that_does_not_fit_its_base_is_refused(monkeypatch):
     with Hub() as hub, pytest.raises(stages.UserError, match="Cannot find the base.*llama does not exist"):
         hub.use(monkeypatch, Path("hub").absolute())
         evaluate("adapter")
+
+
+def test_an_adapter_for_mlx_is_named_as_one():
+    Path("lora").mkdir()
+    Path("lora/adapter_config.json").write_text('{"model": "llama", "fine_tune_type": "lora", "lora_parameters": {}}')
+    with pytest.raises(ValueError, match="adapter for MLX.*mlx_lm.fuse"):
+        evaluate("lora")

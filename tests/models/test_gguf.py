@@ -145,7 +145,7 @@ def test_llama_3_s_rope_factors_are_applied(engine):
     ("options", "message"),
     [
         ({"extra": {"blk.0.attn_q.bias": np.ones(64)}}, "unused, such as blk.0.attn_q.bias"),
-        ({"settings": {"rope_scaling_type": gguf.RopeScalingType.YARN}}, "yarn RoPE scaling"),
+        ({"settings": {"rope_scaling_type": gguf.RopeScalingType.YARN}}, "rope.scaling.type to yarn"),
     ],
 )
 def test_what_transformers_would_pass_over_is_refused(options, message):

@@ -154,3 +154,35 @@ def test_a_function_is_a_model_and_a_reference(model):
 def test_a_function_that_gives_no_causal_logits_is_refused(function, message):
     with pytest.raises(stages.UserError, match=message):
         evaluate(function, "llama")
+
+
+class Windowed(torch.nn.Module):
+    def __init__(self, inner, window):
+        super().__init__()
+        self.inner, self.window = inner, window
+
+    def forward(self, ids):
+        back = torch.arange(ids.shape[1])[:, None] - torch.arange(ids.shape[1])
+        mask = torch.where((back >= 0) & (back < self.window), 0, torch.finfo(torch.float32).min)
+        return self.inner(ids, attention_mask=mask.expand(len(ids), 1, -1, -1)).logits
+
+
+def in_a_closure(inner, window):
+    return lambda ids: Windowed(inner, window)(torch.from_numpy(ids))
+
+
+def out_of_sight(inner, window):
+    """No digest reads a NumPy array in a closure."""
+    hidden = np.array([window])
+    return lambda ids: Windowed(inner, int(hidden[0]))(torch.from_numpy(ids))
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("wrap", [Windowed, in_a_closure, out_of_sight])
+def test_two_wrappers_of_one_module_are_two_rows(wrap):
+    inner = tiny(vocab_size=320)
+    result = evaluate(wrap(inner, 8), "llama", reference=wrap(inner, 10**6), name="narrow")
+    table = stages.table([result])
+    assert len(table) == 2 and table.loc["narrow", ("corpus", "kl_divergence")] == result.kl_divergence > 0.01
+    assert (result.weights != result.settings["reference_weights"]) == (wrap is not out_of_sight)
+    assert evaluate(wrap(inner, 8), "llama", seqlen=16).weights == result.weights

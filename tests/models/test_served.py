@@ -1,5 +1,8 @@
 """Models behind vLLM's API, on a loopback server."""
 
+import html
+import json
+import urllib.parse
 from pathlib import Path
 
 import pytest
@@ -156,3 +159,24 @@ def test_a_report_puts_a_server_beside_models_with_kl_divergence(server):
     assert frame.loc["served"].isna().tolist() == [False, True, False]
     assert "served ran on a vLLM server" in stages.write_report(results, "report").read_text()
     assert stages.compare(*results).kl_difference is None
+
+
+def test_a_server_whose_weights_change_during_a_run_is_refused(server):
+    other = AutoModelForCausalLM.from_pretrained(write_llama("other", seed=1))
+
+    def swap(_):
+        server.model = other if len(server.replies) > 5 else server.model
+
+    server.edit = swap
+    with pytest.raises(UserError, match="changed during the run"):
+        evaluate(server.url)
+    assert stages.results() == []
+
+
+@pytest.mark.parametrize("escape", [json.dumps, repr, html.escape, urllib.parse.quote])
+def test_a_key_that_the_server_echoes_in_any_escaping_is_masked(server, monkeypatch, escape):
+    monkeypatch.setenv("LMSTAGES_API_KEY", "sk-very\"sec'ret")
+    server.answer = lambda path, authorization, body: (401, {"detail": escape(authorization)})
+    with pytest.raises(UserError) as refusal:
+        evaluate(server.url)
+    assert "***" in str(refusal.value) and "very" not in str(refusal.value)

@@ -232,3 +232,47 @@ def test_a_project_s_dvc_yaml_needs_no_new_stage():
     shell("dvc", "repro")
     assert "stages.replies" not in Path("dvc.yaml").read_text()
     assert json.loads(Path("out/evaluate/metrics.json").read_text())["conversations"] == 6
+
+
+@pytest.mark.newest
+def test_under_long_rope_each_reply_is_the_one_that_its_prompt_gets_alone():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4}
+    sizes = {"original_max_position_embeddings": 11, "rope_scaling": rope, "rope_theta": 10.0}
+    model, expected = tiny("phi3", **FAMILIES["llama"], **sizes), []
+    for number, prompt in enumerate(UNEVEN):  # some stay below the boundary, one crosses it and some start above
+        generators, ids = Sampling(0, 6, ()).generators([prompt], np.array([number])), prompt.tolist()
+        while len(ids) == len(prompt) or (ids[-1] != 2 and len(ids) < len(prompt) + 6):
+            ids += sampling._draw(model(torch.tensor([ids]), use_cache=False).logits[:, -1].detach(), generators)
+        expected.append(ids[len(prompt) :])
+    assert sampled(model, UNEVEN) == sampled(model, UNEVEN, batch_size=1) == expected
+
+
+def replies_of(model, **settings):
+    usual = {"dataset.path": "prompts.jsonl", "replies": "sampled", "reply_tokens": 8, "role": "eval"}
+    replies = Ragged.open(stages.build("replies", model=model, **usual | settings) / "data")
+    return [replies[index].tolist() for index in range(len(replies))]
+
+
+def test_an_eos_id_that_is_added_to_the_generation_config_ends_the_replies():
+    first = replies_of("llama")[0]
+    edit_json("llama/generation_config.json", eos_token_id=[2, first[2]])
+    assert replies_of("llama")[0] == first[:3]
+
+
+@pytest.mark.newest
+def test_a_reply_of_a_gguf_file_ends_at_its_end_of_turn():
+    first = replies_of("llama")[0]
+    convert("llama", "turns.gguf", settings={"eot_token_id": first[2]})
+    assert replies_of("turns.gguf", tokenizer="llama", engine="transformers")[0] == first[:3]
+
+
+def test_prompts_on_lines_are_not_taken_for_one_and_mt_bench_s_are_read():
+    expected = on_replies().scored_digest
+    Path("prompts.txt").write_text("\n".join(PROMPTS) + "\n")
+    with pytest.raises(UserError, match="dataset.lines=true"):
+        on_replies(dataset={"path": "prompts.txt"})
+    assert on_replies(dataset={"path": "prompts.txt", "lines": True}).scored_digest == expected
+    for field in ("turns", "prompt"):
+        rows = write_rows(({"category": "a", field: [one, "And then?"]} for one in PROMPTS), f"{field}.jsonl")
+        result = on_replies(dataset=rows)
+        assert result.scored_digest == expected and "only the first is a prompt" in " ".join(result.notes)

@@ -41,6 +41,9 @@ TASKS = {
     "generating": {"output_type": "generate_until"},
     "no_shots": {"num_fewshot": 0},
     "only_f1": {"metric_list": [{"metric": "f1"}]},
+    "own_aggregation": {"metric_list": [{"metric": "acc", "aggregation": "median", "higher_is_better": True}]},
+    "only_test": {"training_split": None},
+    "unspaced": {"doc_to_text": "{{context}}", "target_delimiter": ""},
     "past_the_end": {"doc_to_target": "{{label * 5}}"},
 }
 
@@ -225,7 +228,7 @@ def test_a_reference_adds_its_accuracy_flips_and_a_paired_test():
     assert (other.reference_accuracy, other.accuracy) == (pytest.approx(first.mean()), pytest.approx(second.mean()))
     assert other.answer_flips == pytest.approx((first != second).mean()) and other.kl_divergence > 0
     found = stages.compare(other, original)
-    margin = 2.0687 * np.std(second - first, ddof=1) / 24**0.5
+    margin = max(2.0687 * np.std(second - first, ddof=1) / 24**0.5, 3.8415 / (24 + 3.8415))
     assert found.accuracy_difference_high == pytest.approx((second - first).mean() + margin, abs=1e-4)
     assert found.perplexity_ratio is None
 
@@ -276,3 +279,79 @@ def test_the_window_and_budget_of_a_text_do_not_bind_a_task_beside_it(tasks, cap
         text, questions = stages.results()
     assert (text.settings["seqlen"], questions.questions) == (8, 12) and questions.settings["seqlen"] > 8
     assert "12 questions" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("place", ["outside", "behind a link", "by a glob"])
+def test_rows_that_are_added_to_a_task_s_file_are_scored(tasks, place):
+    pattern = {"outside": "rows/a.jsonl", "behind a link": "tasks/link/a.jsonl", "by a glob": "rows/*.jsonl"}[place]
+    write_rows(ROWS[:6], "rows/a.jsonl")
+    if place == "behind a link":
+        Path("tasks/link").symlink_to("../rows")
+    config = OWN_TASK | {"task": "growing", "training_split": None, "dataset_kwargs": {"data_files": {"test": pattern}}}
+    Path("tasks/growing.yaml").write_text(json.dumps(config))
+    assert stages.perplexity("llama", dataset=task("growing")).questions == 6
+    before = Path("rows/a.jsonl").stat()
+    write_rows(ROWS[6:9], "rows/b.jsonl") if place == "by a glob" else write_rows(ROWS[:9], "rows/a.jsonl")
+    os.utime("rows/a.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert stages.perplexity("llama", dataset=task("growing")).questions == 9
+
+
+def test_a_task_with_an_aggregation_of_its_own_is_refused(tasks):
+    with pytest.raises(UserError, match="aggregation of its own"):
+        stages.perplexity("llama", dataset=task("own_aggregation"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shots", "note"),
+    [
+        ("only_test", 6, "stand among their own shots"),
+        ("unspaced", 0, "a token spans the context and a choice"),
+        ("mine", 0, "1 of 12 questions have a blank choice"),
+    ],
+)
+def test_the_harness_s_traps_give_its_numbers_with_a_note(tasks, tmp_path, name, shots, note):
+    rows = [row | {"choices": [f"{choice} {prose(2, 1)}" for choice in row["choices"]]} for row in ROWS[:12]]
+    rows[1]["choices"][0] *= name != "mine"
+    write_rows(rows, tmp_path / "test.jsonl")
+    result = stages.perplexity("llama", dataset=task(name, shots=shots))
+    metrics, expected = harness(name, shots, max_length=64)
+    assert_allclose(log_likelihoods(result), expected, atol=1e-3)
+    assert (result.accuracy, result.accuracy_norm) == pytest.approx((metrics["acc,none"], metrics["acc_norm,none"]))
+    assert note in " ".join(result.notes)
+
+
+def test_a_local_copy_is_read_as_the_harness_reads_that_file(tasks, tmp_path, monkeypatch):
+    rows = [row | ({"hint": "so"} if number else {}) for number, row in enumerate(ROWS[:12])]  # the first lacks a field
+    for path in (tmp_path / "test.jsonl", tmp_path / "train.jsonl"):
+        write_rows(rows, path)
+    write_rows(rows, "data/tasks/hinted.test.jsonl")
+    config = json.loads(Path("tasks/mine.yaml").read_text()) | {"task": "hinted", "doc_to_text": "{{hint}} {{context}}"}
+    Path("tasks/hinted.yaml").write_text(json.dumps(config))
+    expected = stages.perplexity("llama", dataset=task("hinted")).scored_digest
+    monkeypatch.setenv("LMSTAGES_DATA", "data")
+    assert stages.perplexity("llama", dataset=task("hinted")).scored_digest == expected
+
+
+def test_choices_that_datasets_saved_as_csv_are_read():
+    from datasets import Dataset
+
+    rows = [row | {"choices": [f'it\'s "{choice}" ' + prose(9, 2) for choice in row["choices"]]} for row in ROWS]
+    Dataset.from_list(rows).to_csv("questions.csv")
+    assert ask(dataset={"path": "questions.csv"}).scored_digest == ask(rows=rows).scored_digest
+
+
+def test_ten_questions_with_no_flip_give_the_interval_that_ten_allow():
+    result = ask(rows=ROWS[:10])
+    found = stages.compare(result, result)
+    assert (found.accuracy_difference_low, found.accuracy_difference_high) == pytest.approx((-0.2775, 0.2775), abs=1e-4)
+
+
+def test_there_is_no_mean_over_tasks_that_have_unequal_numbers_of_runs():
+    for seed in range(3):
+        ask(write_llama(f"s{seed}", seed), name="ours", tags={"seed": seed})
+    other = write_rows(ROWS[:8], "other.jsonl")
+    ask("s0", name="ours", tags={"seed": 0}, dataset=other)
+    assert "mean" not in stages.table(stages.results(), over="seed").columns.get_level_values(0)
+    for seed in (1, 2):
+        ask(f"s{seed}", name="ours", tags={"seed": seed}, dataset=other)
+    assert "mean" in stages.table(stages.results(), over="seed").columns.get_level_values(0)

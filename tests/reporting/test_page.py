@@ -11,6 +11,7 @@ import pytest
 
 import stages
 from stages.reporting import explanations
+from stages.reporting.charts.canvas import short
 from tests.reporting.folders import candidate, evaluation, written
 
 MARKUP = '</pre></svg><img src=x>"<script>document.title="ran"</script>'
@@ -207,3 +208,42 @@ def test_it_reads_without_its_script(browser):
         browser.refresh()
         text = browser.find_element("tag name", "body").text
         assert "9.49" in text and "Source, also in table.md" in text and "Copy as" not in text
+
+
+def test_after_back_the_numbers_are_those_of_the_models_that_are_chosen(browser, root):
+    state = "[[...node.querySelectorAll('select')].map(one => one.value), node.querySelector('tbody').textContent]"
+    (first,) = each(browser, "#compare", state)
+    for select, name in zip(browser.find_elements("css selector", "#compare select"), ("w3", "<b>"), strict=True):
+        select.send_keys(name)
+    (chosen,) = each(browser, "#compare", state)
+    browser.execute_script("addEventListener('unload', () => {})")  # so that Back loads the page again
+    browser.find_element("link text", "table.txt").click()
+    until(lambda: browser.current_url.endswith("table.txt"))
+    browser.back()
+    until(lambda: each(browser, "#compare", state) == [chosen])
+    assert chosen != first
+
+
+def test_on_a_phone_signs_numbers_and_labels_are_readable(browser):
+    boxes_of_text = "(range => (range.selectNodeContents(node), range.getClientRects()))(new Range())"
+    lines = f"new Set([...{boxes_of_text}].map(one => one.top)).size"
+    with screen(browser, 390):
+        each(browser, "details", "node.open = true")
+        cells = ".cards td.number, .cards td.value"
+        boxes = each(browser, cells, "node.getBoundingClientRect()")
+        assert len(boxes) > 6 and all(box["left"] >= 0 and box["right"] <= 390 for box in boxes)
+        assert max(each(browser, cells, lines)) == 1
+        assert set(each(browser, ".cards", "node.parentNode.scrollWidth > node.parentNode.clientWidth")) == {False}
+        assert min(each(browser, "svg text", "node.getScreenCTM().a ** 2 + node.getScreenCTM().b ** 2")) > 1.7
+
+
+def test_a_long_label_breaks_between_its_parts():
+    assert short("bartowski/SmolLM2-135M-Instruct-Q4_0.gguf") == "bartowski/SmolLM2-135M-Instruct-\nQ4_0.gguf"
+
+
+def test_each_command_can_be_copied(browser):
+    each(browser, "details", "node.open = true")
+    assert set(each(browser, "#commands pre", "node.parentNode.querySelectorAll('button').length")) == {1}
+    browser.find_elements("css selector", "[data-command]")[1].send_keys("\n")
+    until(lambda: "Copied" in each(browser, "[data-command]"))
+    assert browser.execute_script("return navigator.clipboard.readText()") == f"echo '{MARKUP}'"

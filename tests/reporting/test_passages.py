@@ -24,7 +24,7 @@ def test_passages_and_tokens_come_in_the_order_of_their_kl_with_their_context():
     assert first["tokens"] == [{"text": "23 ", "nll": 9, "reference_nll": 9, "kl": 0}, worst]
     assert (second["window"], second["kl"]) == (0, 1)
     first, second = passages(kl, plan, worst_tokens)
-    assert first == worst | {"window": 2, "context": "20 21 22 23 "} and second["text"] == "3 "
+    assert first == worst | {"window": 2, "position": 4, "context": "20 21 22 23 "} and second["text"] == "3 "
 
 
 @pytest.mark.parametrize("worst", [worst_passages, worst_tokens])

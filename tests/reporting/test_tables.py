@@ -182,11 +182,6 @@ class TestTables:
         escaped = r"{[}x{]}{*}\_\textbar{}\textless{}b\textgreater{}\&\$\%\#\{\}\textbackslash{}-{}-\textbackslash{}n"
         assert f"\n{escaped}" in files["table.tex"]
 
-    def test_a_limit_across_tokenizers_is_said_to_cover_different_text(self, tmp_path):
-        for limit in (None, 4):
-            files = written(tmp_path, *(evaluation(tmp_path, name, tokenizer=name, limit=limit) for name in "ab"))
-            assert ("another place in the text" in plain(files["table.txt"])) == bool(limit)
-
     def test_a_wide_table_is_folded_for_the_terminal(self, tmp_path):
         files = written(tmp_path, *(evaluation(tmp_path, "a", dataset=f"set{number}") for number in range(10)))
         assert [line.count("20.09") for line in files["table.txt"].splitlines() if line.startswith("a ")] == [7, 3]

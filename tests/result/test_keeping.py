@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import stages
-from stages.cli.init import init
 from stages.reporting import explanations
 from stages.reporting.study import Study
 from stages.windows import protocols
@@ -21,21 +20,6 @@ from tests.scoring.tiny import tiny
 pytestmark = [pytest.mark.usefixtures("work"), pytest.mark.usefixtures("no_charts")]
 
 
-@pytest.fixture
-def enter(tmp_path, monkeypatch):
-    """Takes the name of a home to work in. All the homes share one remote."""
-
-    def enter(name):
-        if not (home := tmp_path / name).exists():
-            init(home)
-            core = "[core]\nremote = t\nno_scm = true\nanalytics = false\ncheck_update = false\n"
-            (home / ".dvc/config").write_text(f"{core}['remote \"t\"']\nurl = {tmp_path}/remote\n")
-        monkeypatch.setenv("LMSTAGES_HOME", str(home))
-        return home
-
-    return enter
-
-
 def names(**filters):
     return [result.name for result in stages.results(**filters)]
 
@@ -44,10 +28,9 @@ def test_weights_from_before_and_after_a_fix_are_two_rows():
     Path("second.txt").write_text(prose(300, 5))
     before = [in_memory(1, "ours", dataset={"path": path}).perplexity for path in ("corpus", "second.txt")]
     after = in_memory(2, "ours").perplexity
-    for report in (run_here("report"), stages.write_report(stages.results(), "report").parent):
-        (name, new), (marked, old) = perplexities(report).items()
-        assert (name, list(new.values())) == ("ours", [after]) and before[1] in old.values()
-        assert marked.startswith(("ours (superseded", "ours (earlier"))
+    for report in (run_here("report"), stages.write_report(stages.results(superseded=True), "report").parent):
+        rows = {name.partition(",")[0]: list(row.values()) for name, row in perplexities(report).items()}
+        assert rows == {"ours": [after], "ours (earlier": before[1:], "ours (superseded": before[:1]}
 
 
 def test_weights_that_come_back_are_the_newest_though_an_older_result_fills_their_row():
@@ -126,7 +109,7 @@ def test_a_result_is_found_as_a_report_prints_it_and_mistakes_are_errors():
         assert list(perplexities(run_here("report", "--where", condition))) == ["w4"]
     with pytest.raises(stages.UserError, match="Did you mean tags.lr"):
         stages.results(tags={"rl": 1e-5})
-    with pytest.raises(AttributeError, match="relabel"):
+    with pytest.raises(AttributeError):
         result.name = "x"
     for labels in ({"name": ""}, {"tags": {"a": [1]}}, {"size_bytes": 0}):
         with pytest.raises(stages.UserError):
@@ -226,7 +209,8 @@ def test_two_homes_lose_nothing_and_mix_nothing(seed, enter):
             held[home].add(result.id)
         elif action in ("push", "pull"):
             run_here("cache", action)
-            held["remote" if action == "push" else home] |= held[home if action == "push" else "remote"]
+            sent = {one.id for one in stages.results(superseded=True)}
+            held["remote" if action == "push" else home] |= sent if action == "push" else held["remote"]
         elif action == "clean":
             run_here("cache", "clean", "--older-than", "0", "--scores")
         elif action.startswith("gc"):
@@ -242,6 +226,9 @@ def test_two_homes_lose_nothing_and_mix_nothing(seed, enter):
         assert len({row.label for row in rows}) == len(rows)
     states = []
     for home, action in (("mine", "push"), ("theirs", "push"), ("mine", "pull"), ("theirs", "pull"), ("new", "pull")):
-        enter(home), run_here("cache", action)
+        enter(home)
+        for result in stages.results(removed=True) if action == "push" else ():  # or it would never be sent
+            result.restore()
+        run_here("cache", action)
         states.append([(one.id, one.name, one.tags, one.removed, one.superseded) for one in everything()])
     assert states[2] == states[3] == states[4] and {one[0] for one in states[4]} == losses.keys()

@@ -66,8 +66,8 @@ def test_for_one_name_and_definition_the_newest_stands():
     assert [one.perplexity for one in stages.results()] == [elsewhere.perplexity, new.perplexity]
     assert [one.perplexity for one in stages.results(superseded=True) if one.superseded] == [old.perplexity]
     rows = (run_here("report") / "table.csv").read_text().splitlines()[1:]
-    assert len(rows) == 2 and rows[0].startswith("w4,") and rows[1].startswith('"w4 (superseded')
-    assert str(new.perplexity) in rows[0] and all(str(one.perplexity) in rows[1] for one in (old, elsewhere))
+    assert [row.partition(",")[0] for row in rows] == ["w4", '"w4 (earlier', '"w4 (superseded']
+    assert all(str(one.perplexity) in row for one, row in zip((new, elsewhere, old), rows, strict=True))
     assert in_memory(1, "w4").perplexity == stages.results(seqlen=32)[0].perplexity == old.perplexity
 
 

@@ -27,7 +27,7 @@ def convert(source, path, kind="F32", *, pre="gpt-2", architecture="llama", part
     model = AutoModelForCausalLM.from_pretrained(source).float()
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=parts_of)
     _describe_model(writer, model.config)
-    _describe_tokenizer(writer, AutoTokenizer.from_pretrained(source), pre)
+    describe_tokenizer(writer, AutoTokenizer.from_pretrained(source), pre)
     for name, value in (settings or {}).items():
         getattr(writer, f"add_{name}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.config.model_type.upper()], model.config.num_hidden_layers)
@@ -62,7 +62,7 @@ def _describe_model(writer, config):
     writer.add_vocab_size(config.vocab_size)
 
 
-def _describe_tokenizer(writer, tokenizer, pre):
+def describe_tokenizer(writer, tokenizer, pre):
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)

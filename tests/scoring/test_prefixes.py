@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -52,7 +53,7 @@ def test_shared_tokens_are_computed_once_where_the_model_allows_it(family, share
     sizes, batch = [], prefixes._batch
     monkeypatch.setattr(prefixes, "_batch", lambda *given: sizes.append((made := batch(*given)).inputs.size) or made)
     run(getattr(tiny(family, **OTHERS.get(family, {})), dtype)(), IDS, PLAN, has_choices=True)
-    assert sizes[2:] == ([6 + 34 + 6 * 4] if shares else [])  # the first two are the trial's
+    assert sizes[3:] == ([6 + 34 + 6 * 4] if shares else [])  # the first three are the trial's
 
 
 def test_a_reference_may_share_while_the_model_does_not(tmp_path):
@@ -76,3 +77,16 @@ def test_each_token_of_a_tree_sees_exactly_its_window_s_past(windows, row_limit)
             assert batch.position_ids[row, past].tolist() == list(range(past.sum()))
             seen.append([*batch.inputs[row, past], target])
     assert seen == [window[:end] for window in windows for end in range(2, len(window) + 1)]
+
+
+@pytest.mark.newest
+def test_a_model_that_goes_by_the_place_in_a_row_only_late_gets_its_own_losses(monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaAttention
+
+    def scaled_late(self, hidden_states, *arguments, forward=LlamaAttention.forward, **options):
+        scale = 1 + (torch.arange(hidden_states.shape[1]) >= 32)[:, None]
+        return forward(self, hidden_states * scale, *arguments, **options)
+
+    monkeypatch.setattr(LlamaAttention, "forward", scaled_late)
+    shared, alone = run(tiny(), IDS, PLAN, has_choices=True), run(tiny(), IDS, PLAN, batch_size=1)
+    assert_allclose(shared.arrays["nll"], alone.arrays["nll"], atol=1e-4)

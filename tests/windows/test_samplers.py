@@ -87,3 +87,25 @@ def test_chunks_are_full_and_never_repeated():
     assert sorted(samplers.from_chunks(plan, 4, 4, random.Random(0)).start) == [0, 4, 13, 17]
     with pytest.raises(UserError, match="4 full chunks.*nsamples=5"):
         samplers.from_chunks(plan, 5, 4, random.Random(0))
+
+
+@pytest.mark.parametrize("has_a_long_one", [False, True])
+def test_many_short_documents_are_counted_together_and_a_long_one_among_them_is_found(has_a_long_one):
+    lengths, alone = np.full(20_000, 3), set()
+    lengths[7] = 9 if has_a_long_one else 3
+
+    def draw():
+        def tokens_of(index):
+            alone.add(index)
+            return np.arange(lengths[index])
+
+        return samplers.from_documents(
+            len(lengths), tokens_of, np.arange(20_000) + 10, 1, 8, random.Random(0), lengths_of=lengths.take
+        )
+
+    if has_a_long_one:
+        assert draw()[0].tolist() == [list(range(8))]
+    else:
+        with pytest.raises(UserError, match="the longest has 3"):
+            draw()
+        assert len(alone) <= 4000

@@ -140,6 +140,8 @@ class Reading:
         self.parts_left_out.update(row.parts_left_out)
         for role in row.unknown_roles:
             self.notes.setdefault("role", f"{where}: the role {role!r} is kept as it is, and is not scored as a reply.")
+        if row.has_later_questions:
+            self.notes.setdefault("turns", f"{where}: of a row's questions, only the first is a prompt.")
         if row.ends_with_chosen:
             self.notes.setdefault("chosen", f"{where}: of a pair of replies, only the chosen one is read.")
 

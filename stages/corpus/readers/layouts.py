@@ -84,9 +84,12 @@ LAYOUTS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
 _OF_QUESTIONS: list[tuple[tuple[str, ...], Callable[..., Any]]] = [
     ((name,), questions.from_row) for name in ("choices", "context")
 ]
+_OF_TURNS: tuple[tuple[str, ...], Callable[..., Row]] = (("turns",), conversations.from_questions)
 _OF_PROMPTS: list[tuple[tuple[str, ...], Callable[..., Row]]] = [
-    ((name,), from_exchange) for name in ("prompt", "instruction", "question", "query", "problem")
+    *(((name,), from_exchange) for name in ("prompt", "instruction", "question", "query", "problem")),
+    _OF_TURNS,
 ]
+_PREFERRED = ("chosen", "preferred_output")
 _MARKS = {mark for marks, _ in LAYOUTS for mark in marks}
 _OPTIONAL = (*conversations.OPTIONAL_FIELDS, "choices", "attention_mask", *LOSS_MASKS)
 # Fields of these names hold a part of the row's text, however short they are.
@@ -108,7 +111,10 @@ class Layout:
         if rows_are == "questions":
             layouts = _OF_QUESTIONS
         elif text_field:
-            layouts = [((text_field,), dict(LAYOUTS).get((text_field.casefold(),), _text_or_list))]
+            # The field of a reply, such as `chosen`, is read with the row's prompt.
+            paired = [one for one in LAYOUTS if one[0][1:] == (text_field.casefold(),) and one[0][1] in _PREFERRED]
+            alone = dict(LAYOUTS + [_OF_TURNS] * (rows_are == "prompts")).get((text_field.casefold(),), _text_or_list)
+            layouts = [*paired, ((text_field,), alone)]
         for marks, read in layouts:
             if all(spelling(mark, fields) is not None for mark in marks):
                 found = {name: spelling(name, fields) for name in (*marks, *_OPTIONAL)}

@@ -1,10 +1,13 @@
 """Digests of a model in memory: a strong one that can be a cache key, and a quick one that only names a row."""
 
 import hashlib
+import inspect
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,7 @@ from stages.models.context import context_of
 from stages.models.pytorch.forward import evaluating, input_size, keeping_rope, own_logits
 from stages.models.pytorch.hub_kernels import kernels_in
 from stages.models.pytorch.network import split
-from stages.models.pytorch.plain import hooks, runs_only_library_code
+from stages.models.pytorch.plain import hooks, is_library_code, runs_only_library_code
 from stages.models.pytorch.size import stored_values
 from stages.scoring.devices import devices_of, offloaded_weight
 
@@ -26,6 +29,7 @@ _NOT_STATE = re.compile(  # the weights, and what only loading, placing, trainin
     "^(training|name_or_path|_parameters|_buffers|_modules|hf_device_map|_cos_cached|_sin_cached)$"
     "|hook|_device$|_weights_keys|_initialized"
 )
+_FUNCTIONS = (FunctionType, MethodType, partial)
 _CHECKSUM_BLOCK = 1 << 24  # bytes summed at once
 
 
@@ -40,7 +44,7 @@ def fingerprint(model: nn.Module, seqlen: int) -> str | None:
     context_of(getattr(model, "config", None)).check(seqlen)
     outputs = _probe(model, 1 if runs_only_library_code(model) else seqlen)
     digest = xxh3_128(_structure(model) + _precision_settings() + " ".join(kernels_in(model)).encode())
-    for tensor in chain(_weights(model), _other_state(model), outputs):
+    for tensor in chain(_weights(model), _other_state(model), _values_in_own_code(model), outputs):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(_bytes_of(tensor).cpu().numpy().data)
     return digest.hexdigest()
@@ -54,7 +58,7 @@ def checksum(model: nn.Module) -> str:
     context = context_of(getattr(model, "config", None)).tokens
     outputs = _probe(model, min(context or _SHORT_PROBE, _SHORT_PROBE))  # first, since it may unpack the weights
     digest = hashlib.sha256(_structure(model) + repr(hooks(model)).encode())
-    for tensor in chain(_weights(model), outputs):
+    for tensor in chain(_weights(model), _other_state(model), _values_in_own_code(model), outputs):
         data = _bytes_of(tensor)
         words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
         sums = [int(block.sum(dtype=words.dtype)) for block in words.split(_CHECKSUM_BLOCK // 4)]
@@ -62,11 +66,37 @@ def checksum(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def function_checksum(function: nn.Module) -> str:
-    """Fingerprint a function by its logits on the first few ids, since it has no weights to read."""
-    with evaluating(function):
-        logits = own_logits(function, torch.arange(_SHORT_PROBE)[None])
-    return hashlib.sha256(_bytes_of(logits).cpu().numpy().data).hexdigest()
+def function_checksum(module: nn.Module, function: Any) -> str:
+    """A function has no weights to read. This takes its logits on a few ids, and the plain values that it refers to."""
+    with evaluating(module):
+        logits = own_logits(module, torch.arange(_SHORT_PROBE)[None])
+    return hashlib.sha256(_bytes_of(logits).cpu().numpy().tobytes() + repr(_values_of(function)).encode()).hexdigest()
+
+
+def _values_in_own_code(model: nn.Module) -> Iterator[Tensor]:
+    """What code outside the libraries refers to, such as a window's width in a closure. It may act only late."""
+    forwards = dict.fromkeys(type(layer).forward for layer in model.modules())
+    held = (value for layer in model.modules() for value in vars(layer).values() if isinstance(value, _FUNCTIONS))
+    yield _spelled([_values_of(function) for function in (*forwards, *held) if not is_library_code(function)])
+
+
+def _values_of(function: Any, depth: int = 3) -> list[Any]:
+    """A callable's code, and the numbers and texts among its defaults, closure, globals and attributes."""
+    if isinstance(function, partial):
+        found = [function.func, function.args, function.keywords]
+    elif isinstance(function, MethodType):
+        found = [function.__func__, getattr(function.__self__, "__dict__", {})]
+    elif not isinstance(function, FunctionType):
+        found = [type(function).__call__, getattr(function, "__dict__", {})]
+    elif is_library_code(function):
+        return []
+    else:
+        code, variables = function.__code__, inspect.getclosurevars(function)
+        found = [code.co_code, code.co_consts, function.__defaults__, function.__kwdefaults__]
+        found += [dict(variables.nonlocals), dict(variables.globals)]
+    leaves = list(_leaves(found))
+    inner = [_values_of(one, depth - 1) for one in leaves if depth and isinstance(one, _FUNCTIONS)]
+    return [one for one in leaves if isinstance(one, int | float | str | bytes)] + inner
 
 
 def _precision_settings() -> bytes:

@@ -71,7 +71,11 @@ def runs_only_library_code(model: nn.Module) -> bool:
     functions = [value for names in namespaces for value in names.values() if callable(value)]
     if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():  # modes intercept operations
         return False
-    return is_plain(model) and all(_origin(function).partition(".")[0] in _LIBRARIES for function in functions)
+    return is_plain(model) and all(map(is_library_code, functions))
+
+
+def is_library_code(function: Any) -> bool:
+    return _origin(function).partition(".")[0] in _LIBRARIES
 
 
 def _is_defined_in(value: Any, module: Any) -> bool:

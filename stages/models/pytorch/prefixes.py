@@ -4,7 +4,7 @@ A row of a batch holds a tree of tokens. Position ids and an attention mask give
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from stages.windows.plan import Plan
 USUAL_ROW = 256  # tokens, after which a row takes no new question. Attention costs more in a longer one
 MAX_WINDOW = 4096  # beyond this, the mask would be large
 # Some models apply these to the places in a row, and the others leave them out when they are given a mask.
-_ATTENTION_LIMITS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+_ATTENTION_LIMITS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "floor_scale")
 
 
 @dataclass
@@ -64,7 +64,12 @@ def max_row(config: Any, longest: int) -> int | None:
         original_context(config),
         *(text_setting(config, key) for key in _ATTENTION_LIMITS),
     ]
-    tokens = min([2 * MAX_WINDOW, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
+    tokens = min(
+        [
+            max(USUAL_ROW, longest * 3 // 2) + longest,
+            *(limit for limit in limits if isinstance(limit, int) and limit > 0),
+        ]
+    )
     return tokens if longest <= min(tokens, MAX_WINDOW) else None
 
 
@@ -108,18 +113,21 @@ def _batch(ids: np.ndarray, plan: Plan, rows: list[_Row]) -> TreeBatch:
     )
 
 
-def gives_own_states(network: Network, probe: Tensor, vocab_size: int, dtype: torch.dtype) -> bool:
+def gives_own_states(network: Network, probe: Tensor, vocab_size: int, dtype: torch.dtype, row_limit: int) -> bool:
     """Whether a window in a tree gets the states that it gets alone, whatever else the tree holds.
 
-    That fails for a recurrent layer, which sees the other branches, and for positions that ignore the position ids.
+    That fails for a recurrent layer, which sees the other branches, and for any layer that goes by a token's place in
+    the row. Such a layer may act only late in a row, so the window is also tried at the end of the longest.
     """
     generator, shared = np.random.default_rng(0), probe[:2].tolist()
     window = [*shared, *generator.integers(vocab_size, size=5).tolist()]
 
-    def in_a_tree() -> Tensor:
-        decoy = [*shared, (window[len(shared)] + 1) % vocab_size, *generator.integers(vocab_size, size=8).tolist()]
+    def in_a_tree(others: int) -> Tensor:
+        decoy = [*shared, (window[len(shared)] + 1) % vocab_size, *generator.integers(vocab_size, size=others).tolist()]
         plan = Plan.of([0, len(decoy)], [len(decoy), len(window)])
-        (batch,) = tree_batches(np.array(decoy + window), plan, USUAL_ROW, USUAL_ROW, None)
+        (batch,) = tree_batches(
+            np.array(decoy + window), replace(plan, group=plan.group * 0), 2 * len(decoy + window), 0, 2
+        )
         inputs = torch.from_numpy(batch.inputs).to(probe.device)
         return network.states(inputs, **batch.arguments(probe.device, dtype))[
             0, batch.positions[1 - len(window) :]
@@ -128,10 +136,11 @@ def gives_own_states(network: Network, probe: Tensor, vocab_size: int, dtype: to
     try:
         with keeping_rope(network.model):
             alone = network.states(probe.new_tensor([window[:-1]]))[0].float()
-            first, second = in_a_tree(), in_a_tree()
+            first, second, late = in_a_tree(8), in_a_tree(8), in_a_tree(max(row_limit - len(window) + 1, 8))
     except Exception as error:  # a model that takes no such mask fails in its own way
         if is_out_of_memory(error):
             raise
         return False
     rounding = 1e-3 if dtype.itemsize > 2 else 4 * torch.finfo(dtype).eps
-    return bool((first - alone).norm() <= rounding * alone.norm() and (first - second).norm() <= 1e-5 * alone.norm())
+    is_own = all((states - alone).norm() <= rounding * alone.norm() for states in (first, late))
+    return is_own and bool((first - second).norm() <= 1e-5 * alone.norm())

@@ -5,6 +5,7 @@ have ended, and draw every row from one generator, so that a reply would depend 
 """
 
 import inspect
+import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map
 
 from stages.messages import UserError
+from stages.models.context import long_rope_boundary
 from stages.models.pytorch.forward import dtype_of, keeping_rope
 from stages.models.pytorch.network import Network
 from stages.scoring.session import is_out_of_memory
@@ -78,19 +80,32 @@ def sample_batch(
     vocab_size: int,
     device: torch.device,
 ) -> list[list[int]]:
-    """A reply to each prompt, through the token that ends it."""
+    """A reply to each prompt, through the token that ends it.
+
+    LongRoPE encodes every position otherwise once the input passes a boundary. So all replies are first taken up to
+    it, and those that go on are then read again from their start, as each would be alone.
+    """
     replies: list[list[int]] = [[] for _ in prompts]
-    batch, active = _Batch(network, prompts, device), list(range(len(prompts)))
-    with keeping_rope(network.model):
-        while True:
-            tokens = _draw(batch.next_logits()[:, :vocab_size], [generators[index] for index in active])
-            for index, token in zip(active, tokens, strict=True):
-                replies[index].append(token)
-            has_room = [len(replies[index]) < max_lengths[index] for index in active]
-            if not (rows := [row for row, token in enumerate(tokens) if has_room[row] and token not in stop_ids]):
-                return replies
-            batch.extend(rows, [tokens[row] for row in rows])
-            active = [active[row] for row in rows]
+
+    def goes_on(index: int, longest_input: float) -> bool:
+        reply = replies[index]
+        has_room = len(reply) < max_lengths[index] and len(prompts[index]) + len(reply) <= longest_input
+        return has_room and not stop_ids.intersection(reply[-1:])
+
+    for longest_input in filter(None, [long_rope_boundary(network.model.config), math.inf]):
+        if not (active := [index for index in range(len(prompts)) if goes_on(index, longest_input)]):
+            continue
+        batch = _Batch(network, [np.append(prompts[one], replies[one]).astype(np.int64) for one in active], device)
+        with keeping_rope(network.model):
+            while True:
+                tokens = _draw(batch.next_logits()[:, :vocab_size], [generators[index] for index in active])
+                for index, token in zip(active, tokens, strict=True):
+                    replies[index].append(token)
+                if not (rows := [row for row, index in enumerate(active) if goes_on(index, longest_input)]):
+                    break
+                batch.extend(rows, [tokens[row] for row in rows])
+                active = [active[row] for row in rows]
+    return replies
 
 
 def _draw(logits: Tensor, generators: list[np.random.Generator]) -> list[int]:

@@ -66,7 +66,7 @@ class TorchSession(LogitsSession):
             return None
         limit = prefixes.max_row(model.config, int(batches.input_lengths(self.job.plan).max()))
         with self._running():
-            is_exact = limit and prefixes.gives_own_states(self.network, probe, largest_id + 1, self._dtype)
+            is_exact = limit and prefixes.gives_own_states(self.network, probe, largest_id + 1, self._dtype, limit)
         return limit if is_exact else None
 
     @cached_property

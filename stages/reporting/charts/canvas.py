@@ -117,4 +117,9 @@ def fit_scale(axes: Any, which: str, values: Any, span: float = 10, base: int = 
 def short(label: str) -> str:
     """Shorten a label and wrap it. The end is kept, since that is where the paths of checkpoints differ."""
     label = label if len(label) <= 2 * _LABEL_WIDTH else "..." + label[3 - 2 * _LABEL_WIDTH :]
-    return textwrap.fill(label, _LABEL_WIDTH, break_on_hyphens=False)
+    lines = [""]
+    for piece in re.findall(rf"[^ /-]{{1,{_LABEL_WIDTH}}}[ /-]*|[ /-]+", label):  # a line ends only after those
+        if lines[-1] and len(lines[-1] + piece.rstrip()) > _LABEL_WIDTH:
+            lines.append("")
+        lines[-1] += piece
+    return "\n".join(line.rstrip() for line in lines)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stages.messages import printable
 from stages.reporting.charts.canvas import (
     COLOURS,
     GREY,
@@ -18,7 +19,7 @@ from stages.reporting.charts.canvas import (
     render,
     short,
 )
-from stages.reporting.formatting import heading, number, printable
+from stages.reporting.formatting import heading, number
 from stages.reporting.rows import Scores
 from stages.scoring.metrics import METRICS
 from stages.windows.plan import NO_PREFIX, Plan

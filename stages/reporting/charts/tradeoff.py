@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from stages.messages import UserError
+from stages.messages import UserError, printable
 from stages.reporting.charts.canvas import COLOURS, GREY, Chart, estimate, fit_scale, render, short
 from stages.reporting.columns import Column, grouped
-from stages.reporting.formatting import heading, printable
+from stages.reporting.formatting import heading
 from stages.reporting.rows import Row
 from stages.reporting.study import Study
+from stages.reporting.tables import has_a_best
 from stages.scoring.metrics import METRICS
 
 MAX_LABELS = 40  # the best come first
@@ -87,7 +88,7 @@ def draw(name: str, column: Column, rows: list[Row], metric: str, axis: Axis) ->
             fit_scale(axes, "y", [*points[:, 0], *filter(None, [y_of_reference])])
         low = np.maximum(points[:, 1], points[:, 0] / 3) if axes.get_yscale() == "log" else points[:, 1]
         axes.vlines(x, low, points[:, 2], color=GREY, linewidth=1.2)
-        entries, best = _draw_points(axes, axis, rows, x, points[:, 0], metric)
+        entries, best = _draw_points(axes, axis, rows, x, points[:, 0], metric, has_a_best(column, metric))
         if reference:
             entries += _draw_reference(axes, reference, x_of_reference, y_of_reference)
         against = f"Against {short(reference.label)}. " if reference else ""
@@ -122,6 +123,8 @@ def _place_along(axes: Any, axis: Axis, rows: list[Row], reference: Row | None) 
     if axis.metric == "size_bytes":
         unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if max(places) >= pair[0]), (1e3, "kB"))
         axes.set_xlabel(f"size ({name})")
+    if axis.tag and len(set(places)) <= 8:  # such as bit widths, which have no values between them
+        axes.set_xticks(sorted(set(places)))
     if axis.metric == "sparsity":
         axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     else:
@@ -136,7 +139,7 @@ def _reference_level(reference: Row | None, column: Column, metric: str) -> floa
 
 
 def _draw_points(
-    axes: Any, axis: Axis, rows: list[Row], x: np.ndarray, y: np.ndarray, metric: str
+    axes: Any, axis: Axis, rows: list[Row], x: np.ndarray, y: np.ndarray, metric: str, is_ranked: bool
 ) -> tuple[list[tuple[Any, str]], list[int]]:
     """Returns the legend's entries, and the rows that are the best at their size."""
     axes.plot(x, y, "o", markerfacecolor="white", markeredgecolor="#5a6572", markersize=4)
@@ -149,7 +152,7 @@ def _draw_points(
         entries.append(
             (*axes.plot(x[members], y[members], **style), printable(str(rows[members[0]].tags[str(axis.series)])))
         )
-    if not axis.series and axis.metric in ("size_bytes", "bits_per_weight"):
+    if is_ranked and not axis.series and axis.metric in ("size_bytes", "bits_per_weight"):
         best = best_at_each_size(x, -y if METRICS[metric].best is max else y)
         entries.append((*axes.plot(x[best], y[best], "o-", color=COLOURS[0], linewidth=1), "best at its size"))
     return entries, best
