@@ -1,5 +1,6 @@
 """The package as users install it. Its dependencies come from this environment, which has them already."""
 
+import re
 import shutil
 import sys
 
@@ -51,3 +52,9 @@ def test_commands_and_the_api_work_in_an_empty_folder(source, tmp_path):
     assert (site / "stages/reporting/page.html").exists()
     shell("python", "-m", "stages.init", "paper", "--study", **user)
     assert (work / "paper/compress.py").read_bytes() == (ROOT / "study/compress.py").read_bytes()
+
+
+def test_the_changelog_opens_with_this_version():
+    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    sections = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+    assert sections[0] == version and len(set(sections)) == len(sections)
