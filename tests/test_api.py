@@ -55,7 +55,8 @@ def test_a_named_tokenizer_with_no_backend_is_keyed_by_its_files(project, steps)
     expected = tokenizer((project / "corpus/train.txt").read_text()).input_ids
     assert loader_data.tokens(CORPUS, "bytes", as_originals=False).values.tolist() == expected
     steps()
-    assert stages.calibration(CORPUS, "bytes", 2, 8).shape == (2, 8) and steps() == []
+    assert stages.calibration(CORPUS, "bytes", 2, 8).shape == (2, 8)
+    assert steps() == ["tokenizer"]  # the loaders take transformers' rebuilt tokenizer, which is the same here
 
 
 def test_text8_s_symbols_need_no_tokenizer(project):

@@ -10,8 +10,13 @@ def gpu():
         pytest.skip("needs a CUDA GPU, or `make test-gpu` with a CPU build of torch")
 
 
+@pytest.fixture(autouse=True)
+def in_a_working_directory(gpu, work):
+    """Every test here starts with a model in `llama` and a text in `corpus`."""
+
+
 @pytest.fixture
-def free_memory(monkeypatch, work):
+def free_memory(monkeypatch):
     """Takes the bytes that are to be free on each simulated GPU, in this process and in those that it starts."""
 
     def set_free(*sizes):

@@ -179,8 +179,9 @@ def test_the_newest_weights_have_the_folder_s_name(settings):
     shutil.copy("sibling/model.safetensors", "model")
     second = perplexity_in(build("evaluate", **settings))
     folder = report()
-    (_, newest), (marked, older) = perplexities(folder).items()
-    assert list(newest.values()) == [second] and marked.startswith("model (superseded") and first in older.values()
+    (name, newest), (unreplaced, _), (replaced, older) = perplexities(folder).items()
+    assert (name, list(newest.values()), list(older.values())) == ("model", [second], [first])
+    assert unreplaced.startswith("model (earlier") and replaced.startswith("model (superseded")
     assert [command.startswith("# ") for command in sorted(commands_in(folder))] == [True, True, False]
 
     shutil.copy("first/model.safetensors", "model")  # a cache hit, but the newest again

@@ -82,6 +82,7 @@ def test_all_other_work_goes_the_same_way(work, products, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("tokens", [2, 64, 129, 400])
 @pytest.mark.parametrize("heads, key_heads, scale", [(2, 2, None), (6, 2, 0.3), (8, 1, None)])
+@pytest.mark.newest  # enable_gqa came with torch 2.5
 def test_causal_attention(tokens, heads, key_heads, scale, products):
     query = random(2, tokens, heads, 8).transpose(1, 2)
     key, value = random(2, 2, key_heads, tokens, 8)

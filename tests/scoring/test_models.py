@@ -130,6 +130,7 @@ def test_a_model_offloaded_to_disk(head, folder, tmp_path):
     assert any(offloaded) and offloaded == [weight.is_meta for weight in model.parameters()]
 
 
+@pytest.mark.newest  # accelerate 0.27 cannot run such a model
 @pytest.mark.parametrize("embedding, head", [("disk", "disk"), ("cpu", "cpu")])
 def test_tied_weights_count_once_in_a_model_that_is_offloaded_to_disk(embedding, head, tmp_path):
     resident = tiny(tie_word_embeddings=True)

@@ -99,7 +99,8 @@ def test_python_code_in_a_tokenizer_is_run_and_not_frozen():
 def test_freezing_by_name_spares_torch_and_changes_nothing(tmp_path):
     script = (
         "import shutil, sys, stages; "
-        "shutil.copytree(stages.build('tokenizer', model=sys.argv[1]), sys.argv[2], dirs_exist_ok=True); "
+        "folder = stages.build('tokenizer', model=sys.argv[1], rebuilt_tokenizer=True); "
+        "shutil.copytree(folder, sys.argv[2], dirs_exist_ok=True); "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     shell(sys.executable, "-c", script, toys.REAL["real_smollm2"], tmp_path, LMSTAGES_HOME=tmp_path / "home")
