@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-oldest test-quick lint manual versions test-whole test-consumers test-runtimes bench pins
+.PHONY: run test test-gpu test-oldest test-quick lint manual versions test-whole test-consumers test-llama test-runtimes bench pins
 
 run: .venv/installed  ## the whole pipeline, as params.yaml sets it
 	"$(BIN)/dvc" repro
@@ -61,11 +61,20 @@ test-whole: .venv/installed  ## real models on whole corpora: about an hour on t
 test-consumers: .venv-consumers/installed
 	.venv-consumers/bin/python -m pytest -m consumers tests/export tests/compat
 
-test-runtimes: .venv-runtimes/installed  ## llama.cpp's programs, if they are on the PATH, add the test on SmolLM2
+LLAMA_BUILDS := 6191 8606 9222
+LLAMA_TESTS := $(addprefix tests/models/test_,llama_library.py llama_programs.py gguf.py)
+
+test-llama: .venv/installed  ## engine=llama_cpp on builds from conda-forge, each beside its own llama-perplexity
+	for build in $(LLAMA_BUILDS); do \
+		test -d .venv-llama-$$build || micromamba create -yq -p "$(CURDIR)/.venv-llama-$$build" -c conda-forge llama.cpp=$$build; \
+		PATH="$(CURDIR)/.venv-llama-$$build/bin:$$PATH" "$(BIN)/python" -m pytest -m '' $(LLAMA_TESTS) || exit; \
+	done
+
+test-runtimes: .venv-runtimes/installed
 	TRITON_INTERPRET=1 .venv-runtimes/bin/python -m pytest -m runtimes tests/scoring/test_kernels.py
 	.venv-runtimes/bin/python -m pytest -m runtimes tests/models
 
-bench: .venv/peers .venv-runtimes/installed
+bench: .venv/peers
 	test -x "$(OLD)/python" || tests/environments/install oldest
 	tests/environments/install papers
 	"$(BIN)/python" -m benchmarks
@@ -82,7 +91,7 @@ pins: .venv/peers  ## record the versions that are installed now
 	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	touch $@
 
-# llm-compressor needs an older transformers than the pinned one, and llama-cpp-python takes minutes to compile.
+# llm-compressor needs an older transformers than the pinned one.
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable '.[$*]'

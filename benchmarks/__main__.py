@@ -17,9 +17,9 @@ for name in (
     "commands",
     "checkpoints",
     "scale",
+    "llama",
     "study",
     "faults",
 ):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
 subprocess.run([".venv-oldest/bin/python", "-m", "benchmarks.wanda"], check=True)
-subprocess.run([".venv-runtimes/bin/python", "-m", "benchmarks.llama"], check=True)

@@ -74,6 +74,10 @@ def _requests(stage: str, arguments: Namespace) -> list[Request]:
     each = from_words([word for word in words if word not in models + arguments.folders], split_all=arguments.multirun)
     if models and "model" in each[0]:
         raise UserError(f"{models[0]!r} is taken for a model, but model= is set too. Give the models in one way.")
+    if any(model.endswith(".gguf") for model in models):
+        from stages.util.gguf_file import models_among
+
+        models = models_among(models)
     each = [{"model": model} | given for model in dict.fromkeys(models) for given in each] or each
     home = Home.find()
     request = Request(home, {}, package_defaults=True) if arguments.defaults or arguments.folders else request_in(home)

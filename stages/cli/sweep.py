@@ -15,13 +15,13 @@ from stages.config.overrides import Overrides, to_word
 from stages.messages import UserError, say, say_if_verbose, wrapped
 from stages.run.request import Output, Request
 from stages.scoring.last_model import keeping_last_model
-from stages.scoring.run_options import OPTION_KEYS
+from stages.scoring.run_options import ONLY_FOR_THE_MODEL, OPTION_KEYS
 from stages.util.out_folder import write_out_folder
 from stages.util.ray_cluster import disconnect_ray, keeping_gpus
 
 _SCORING_STAGES = ("score", "evaluate")
-_HOW_IT_LOADS = (*(key for key in OPTION_KEYS if key != "kv_cache"), "device", "max_memory")
-_FOR_SOME_MODELS = ("engine", "kv_cache", "dtype", "logits", "device", "batch_size", "max_memory")
+_HOW_IT_LOADS = (*(key for key in OPTION_KEYS if key not in ONLY_FOR_THE_MODEL), "device", "max_memory")
+_FOR_SOME_MODELS = {*OPTION_KEYS, "device", "batch_size", "max_memory", "gpu_layers", "cpu_moe"} - {"trust_remote_code"}
 _FOR_TEXTS = ("seqlen", "stride", "budget")
 _MODEL_KEYS = ("model", "revision", *_HOW_IT_LOADS)
 _REFERENCE_KEYS = ("reference", "reference_revision", *_HOW_IT_LOADS, "reference_dtype")
@@ -173,7 +173,7 @@ def _with_keys_that_apply(requests: list[Request]) -> list[Request]:
 
     A key that no model reads stays, and is refused.
     """
-    keys = {key for request in requests for key in request.given} & set(_FOR_SOME_MODELS)
+    keys = {key for request in requests for key in request.given} & _FOR_SOME_MODELS
     models = [repr(_values(request, ("model", "engine"))) for request in requests]
     if not keys or len(set(models)) < 2:
         return requests

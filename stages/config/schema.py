@@ -204,6 +204,16 @@ class Config(RunOptions):
         kind=Kind.RUNNING,
         role="eval",
     )
+    gpu_layers: int | None = key(
+        None, "llama.cpp's -ngl; null is as many layers as fit", at_least=0, kind=Kind.RUNNING, role="eval"
+    )
+    cpu_moe: int | None = key(
+        None,
+        "llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU",
+        at_least=0,
+        kind=Kind.RUNNING,
+        role="eval",
+    )
     workers: int | None = key(
         None, "Tokenizing threads, or parts in flight on Ray; null is all cores", at_least=1, kind=Kind.RUNNING
     )

@@ -35,9 +35,7 @@ class Budget:
         itemsize = 2 if dtype in ("float16", "bfloat16") else 4
         token_bytes = itemsize * (8 * hidden + 4 * inner) * (size("num_experts_per_tok") or 1)
         min_batch = max(token_bytes * int(input_lengths(job.plan).max()), 4 * _TRIAL_LOGITS * job.vocab_size)
-        files = [job.reference / name for name in ("weight.npy", "bias.npy")] if job.reference else []
-        head = sum(path.stat().st_size for path in files if path.exists())
-        return cls(token_bytes, min_batch, head)
+        return cls(token_bytes, min_batch, reference_head_bytes(job))
 
     def for_weights(self, device: str, *, with_head: bool = True) -> int:
         """The bytes that weights may take. On a CPU the reference's head takes none, as it is mapped from its file."""
@@ -59,6 +57,11 @@ class Budget:
     def block_logits(self, batch_tokens: int) -> int:
         """The logits that the head may compute at once. They take the room of a batch, which has finished by then."""
         return batch_tokens * self.token_bytes // _LOGIT_BYTES
+
+
+def reference_head_bytes(job: Job) -> int:
+    files = [job.reference / name for name in ("weight.npy", "bias.npy")] if job.reference else []
+    return sum(path.stat().st_size for path in files if path.exists())
 
 
 def usable_bytes(device: str) -> int:

@@ -8,17 +8,19 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stages.messages import LoadError, UserError
-from stages.models import llama_library, llama_program
+from stages.messages import LoadError, UserError, say
 from stages.models.context import context_of
-from stages.models.engines import default_engine
+from stages.models.engines import default_engine, llama_server
 from stages.models.gguf_config import ADVICE, check_rope, config_of
+from stages.models.llama import build
+from stages.models.llama.process import UnknownBuild
 from stages.models.loading import Loaded, explained, load_pretrained, refuse_unused
 from stages.models.model import (
     LOADING,
     WEIGHTS_HASH,
     Hardware,
     Model,
+    OwnChat,
     Vocabulary,
     as_ids,
     hash_weights,
@@ -101,9 +103,13 @@ class GgufModel(Model):
             return reasons
         reasons = without(reasons, "kv_cache") | in_its_own_types("llama.cpp")
         reasons["dtype"] += "; engine=transformers takes a dtype"
-        if options.engine == "llama_server":
-            reasons["logits"] = "under engine=llama_server the head is always taken in float32"
-        return reasons
+        if build.uses_gpu(options):
+            reasons = without(reasons, "gpu_layers", "cpu_moe")
+            if not self.file.setting("expert_count"):
+                reasons["cpu_moe"] = f"{self.label} has no experts"
+        if options.engine == "llama_cpp":
+            return without(reasons, "ubatch", "batch_size")
+        return reasons | {"logits": "under engine=llama_server the head is always taken in float32"}
 
     def weights(self, pins: Pins) -> External:
         if self.commit:
@@ -120,7 +126,14 @@ class GgufModel(Model):
     def resolve(self, asked: RunOptions, hardware: Hardware, pins: Pins) -> ResolvedOptions:
         engine = asked.engine or default_engine()
         if engine != "transformers":
-            return (llama_library if engine == "llama_cpp" else llama_program).resolve(asked, hardware.device, pins)
+            try:
+                return build.resolve(engine, asked, hardware.device, pins)
+            except UnknownBuild as error:
+                if asked.engine or not llama_server():
+                    raise
+                message = f"{str(error).splitlines()[0]}\nllama-server runs {self.label} in its place."
+                pins.once(message, lambda: say(message))
+                return build.resolve("llama_server", asked, hardware.device, pins)
         dtype = "float32" if asked.dtype == "auto" else asked.dtype
         return ResolvedOptions(engine="transformers", dtype=dtype, logits=asked.logits)
 
@@ -129,23 +142,24 @@ class GgufModel(Model):
         context_of(self.file.config()).check(job.seqlen)
         if job.options.kv_cache:
             _check_cache_fits_heads(self.file, job.options.kv_cache)
-        if job.options.engine == "llama_server":
-            from stages.models.llama_server import LlamaServerSession
-
-            unload_last_model()
-            return LlamaServerSession(self.file, job)
-        with LOADING:
-            if job.options.engine == "transformers":
+        if job.options.engine == "transformers":
+            with LOADING:
                 return load_once(self, job, lambda: load_unpacked(self.name, self.file, job)).start(job)
-            from stages.models.llama import LlamaSession, LlamaWeights
+        from stages.models.llama.server import LlamaServerSession
+        from stages.models.llama.session import LlamaSession
 
-            return LlamaSession(load_once(self, job, lambda: LlamaWeights(self.file, job.device)), job)
+        unload_last_model()
+        return (LlamaSession if job.options.engine == "llama_cpp" else LlamaServerSession)(self.file, job)
 
     def can_sample(self, options: ResolvedOptions) -> bool:
-        return options.engine == "transformers"
+        return options.engine != "llama_server"
 
     def stop_ids(self, pins: Pins) -> list[int]:
-        return as_ids([self.file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")])
+        return self.own_chat().stop_ids
+
+    def own_chat(self) -> OwnChat:
+        ends = [self.file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
+        return OwnChat(self.file.metadata.get("tokenizer.chat_template"), ends[0], as_ids(ends))
 
     def load_module(self, job: Job) -> Any:
         return load_unpacked(self.name, self.file, job).module

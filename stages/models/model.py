@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stages.messages import UserError
 from stages.scoring.last_model import Weights, load_unless_kept
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 Vocabulary = dict[int, str]
 WEIGHTS_HASH = "blake3"
-FOR_LLAMA_CPP = "it is for a GGUF file under engine=llama_cpp or llama_server, and never for the reference"
 _FILES_AT_ONCE = 4  # each is read by one thread, and hashed by all
 
 # Loading changes state that all threads share, such as torch's default dtype, so one model loads at a time.
@@ -50,6 +49,12 @@ class ModuleWeights:
     loaded: "Loaded"
     files: dict[str, "StoredTensor"]
     float_width: int | None = None  # the bytes of a stored weight, for a module that has no files
+
+
+class OwnChat(NamedTuple):
+    template: str | None
+    eos: int | None
+    stop_ids: list[int]
 
 
 class Model(ABC):
@@ -124,7 +129,9 @@ class Model(ABC):
         """The keys that have no effect when the model runs with these options, each with the reason."""
         return {
             "engine": "it is for GGUF files",
-            "kv_cache": FOR_LLAMA_CPP,
+            "kv_cache": "it is for a GGUF file under engine=llama_cpp or llama_server, and never for the reference",
+            "ubatch": "it is for a GGUF file under engine=llama_cpp, and never for the reference",
+            **dict.fromkeys(("gpu_layers", "cpu_moe"), "it is for a GGUF file that llama.cpp runs on a GPU"),
             "max_memory": "only a checkpoint that transformers loads can run layer by layer",
         }
 
@@ -155,6 +162,10 @@ class Model(ABC):
     def stop_ids(self, pins: Pins) -> list[int]:
         """The ids that end a reply, where the key of `weights` or the loaded model lacks them."""
         return []
+
+    def own_chat(self) -> OwnChat | None:
+        """What a file states for chat, if it is scored with another's tokenizer and these go unused."""
+        return None
 
     def load_module(self, job: Job) -> Any:
         """The model as a torch module with all its weights."""

@@ -75,7 +75,8 @@ def plan_step(context: Context, role: str) -> Step:
 
 def ignores(config: Config) -> Reasons:
     reason = "only the reference runs, whole and in torch, on one window at a time"
-    return [(key, reason) for key in ("engine", "logits", "batch_size", "max_memory", "executor")]
+    keys = ("engine", "logits", "batch_size", "max_memory", "gpu_layers", "cpu_moe", "executor")
+    return [(key, reason) for key in keys]
 
 
 STAGE = Stage(

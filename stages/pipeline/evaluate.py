@@ -15,6 +15,7 @@ from stages.planning.datasets import (
     label_of,
     samples_replies,
 )
+from stages.planning.release import release_notes
 from stages.planning.settings import defining_values, fill
 from stages.planning.stage import Stage, Step, upstream_of
 from stages.reporting.passages import worst_passages, worst_tokens
@@ -47,6 +48,7 @@ class Settings:
     words: str = "split"
     windows: str = ""
     replies: str | None = None  # `sampled`, if the reference or else the model wrote them
+    notes: list[str] = field(default_factory=list, metadata=DERIVED)
     definition: dict[str, Any] = field(default_factory=dict, metadata=DERIVED)
 
 
@@ -93,7 +95,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
                 one |= {"domain": spans.names[pieces.domain[one["window"]]]} if spans.names else {}
                 one["window"] = int(pieces.window[one["window"]])
             (out / f"{name}.json").write_bytes(json_bytes(found))
-    notes, breakdown = provenance.notes + scoring.notes, {}
+    notes, breakdown = provenance.notes + scoring.notes + settings.notes, {}
     if spans.names:
         domains = _by_domain(settings, arrays, pieces, text, spans.names, choices)
         breakdown = {"domains": domains, "domain_mean": mean_over_domains(list(domains.values()))}
@@ -189,7 +191,8 @@ def plan_step(context: Context, role: str) -> Step:
     if reference:
         names = replace(names, reference=reference.label)
         facts = replace(facts, reference_weights=reference.digest(context.pins))
-    return context.new_step("evaluate", replace(settings, definition=Definition(names, facts, derived.settings).flat()))
+    definition = Definition(names, facts, derived.settings).flat()
+    return context.new_step("evaluate", replace(settings, notes=release_notes(context), definition=definition))
 
 
 def _by_source(context: Context) -> dict[str, Any]:

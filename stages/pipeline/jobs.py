@@ -10,8 +10,18 @@ from stages.scoring.session import Job
 from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 
-MODEL_LIBRARIES = ("llama-cpp-python", "peft", "torch", "transformers")
-RUN_KEYS = ("dtype", "reference_dtype", "logits", "engine", "device", "batch_size", "max_memory")
+MODEL_LIBRARIES = ("peft", "torch", "transformers")
+RUN_KEYS = (
+    "dtype",
+    "reference_dtype",
+    "logits",
+    "engine",
+    "device",
+    "batch_size",
+    "max_memory",
+    "gpu_layers",
+    "cpu_moe",
+)
 
 
 def job_for(options: ResolvedOptions, chunk: Path, runtime: Runtime) -> Job:
@@ -26,5 +36,5 @@ def job_for_prompts(options: ResolvedOptions, tokenize: Path, seqlen: int, runti
 
 def _job(options: ResolvedOptions, folder: Path, plan: Plan, seqlen: int, runtime: Runtime) -> Job:
     facts, ids = TokenFacts.load(folder), Ragged.open(folder / "data")
-    how = (runtime.device, runtime.batch_size, runtime.max_memory)
+    how = (runtime.device, runtime.batch_size, runtime.max_memory, runtime.gpu_layers, runtime.cpu_moe)
     return Job(ids, plan, seqlen, facts.vocab_size, options, *how, has_choices=facts.has_choices, title=runtime.title)

@@ -113,6 +113,8 @@ class Runtime:
     device: str | None
     batch_size: int | None
     max_memory: int | None
+    gpu_layers: int | None
+    cpu_moe: int | None
     link: Callable[[Path, Path], None]  # a hard link where possible, and otherwise a copy
     md5: Callable[[Path], str]  # of a finished file; the cache reuses it
     remember_md5: Callable[[Path, str], None]  # of a file that was hashed as it was written

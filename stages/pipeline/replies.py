@@ -71,8 +71,8 @@ def plan_step(context: Context, role: str) -> Step:
     model, options = models.reference or models.model, models.reference_options or models.options
     if not model.can_sample(options):
         raise UserError(
-            f"{model.label} cannot sample replies here: only a model that transformers runs can. Set `reference` "
-            "to the original checkpoint, or leave out replies=sampled."
+            f"{model.label} cannot sample replies here: only transformers and engine=llama_cpp can. Set `reference` "
+            "to a checkpoint or a GGUF file, or leave out replies=sampled."
         )
     seed, count = (config.seed, config.limit) if role == "eval" else (0, None)
     return context.new_step(

@@ -100,6 +100,6 @@ STAGE = Stage(
     after=("reference",),
     loads_model=True,
     libraries=MODEL_LIBRARIES,
-    keys=("kv_cache", "protocol.accuracy"),
+    keys=("kv_cache", "ubatch", "protocol.accuracy"),
     check=_try_before_the_reference,
 )

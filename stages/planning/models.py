@@ -11,7 +11,7 @@ from stages.models.lookup import awaited, in_memory, look_up, with_tokenizer_fil
 from stages.models.model import Hardware, Model, is_url
 from stages.planning.given import Made, Objects
 from stages.planning.settings import default_seqlen, tokenizer_choice
-from stages.scoring.run_options import OPTION_KEYS, ResolvedOptions, RunOptions, cache_types
+from stages.scoring.run_options import ONLY_FOR_THE_MODEL, OPTION_KEYS, ResolvedOptions, RunOptions, cache_types
 from stages.tokens.choice import TokenizerChoice
 from stages.tokens.source import NAME_THE_ORIGINAL, MemoryTokenizer
 from stages.tokens.tokenizer import Text8Tokenizer
@@ -66,15 +66,15 @@ class Models:
     def resolve_reference(self, dtype_from: Any) -> ResolvedOptions | None:
         """Each option is the model's, unless the reference has a key of its own for it and that key is set.
 
-        A reference always has the usual KV cache. Under `dtype=auto` it takes the dtype of `dtype_from`, a model in
-        memory, if there is one.
+        A reference always has the usual KV cache and ubatch. Under `dtype=auto` it takes the dtype of `dtype_from`, a
+        model in memory, if there is one.
         """
         own = {name: value for name in OPTION_KEYS if (value := getattr(self.config, f"reference_{name}", None))}
         if self.reference is None:
             if own:
                 raise UserError(f"reference_{next(iter(own))} needs a reference. Set one, or leave the key out.")
             return None
-        asked = replace(self._asked, **own, kv_cache=RunOptions.kv_cache)
+        asked = replace(self._asked, **own, **{name: getattr(RunOptions, name) for name in ONLY_FOR_THE_MODEL})
         if asked.dtype == "auto" and "dtype" not in own:
             asked = replace(asked, dtype=_dtype_of(dtype_from) or "auto")
         options = self.reference.resolve(asked, self._hardware, self.pins)
@@ -86,7 +86,7 @@ class Models:
     def _asked(self) -> RunOptions:
         asked = RunOptions(**{name: getattr(self.config, name) for name in OPTION_KEYS})
         kv_cache = "/".join(dict.fromkeys(cache_types(asked.kv_cache or str(RunOptions.kv_cache))))
-        return replace(asked, dtype=asked.dtype or "auto", kv_cache=kv_cache)
+        return replace(asked, dtype=asked.dtype or "auto", kv_cache=kv_cache, ubatch=asked.ubatch or RunOptions.ubatch)
 
     @property
     def _hardware(self) -> Hardware:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from stages.config.overrides import Overrides
 from stages.config.schema import KEYS, Config
 from stages.messages import UserError
-from stages.models.model import FOR_LLAMA_CPP
 from stages.planning.context import Context
 from stages.planning.models import Models
 from stages.planning.stage import Reasons, Stage, Step, all_stages, upstream_of
+from stages.scoring.run_options import ONLY_FOR_THE_MODEL
 
 _PURPOSES = {"train": "calibration and training", "eval": "evaluation"}
 _INSTEAD = {
@@ -83,7 +83,7 @@ def by_models(models: Models) -> Iterator[tuple[str, str]]:
     """The keys that neither the model nor its reference reads."""
     config, reasons = models.config, models.model.unread_keys(models.options)
     if models.reference and models.reference_options:
-        theirs = models.reference.unread_keys(models.reference_options) | {"kv_cache": FOR_LLAMA_CPP}
+        theirs = {*models.reference.unread_keys(models.reference_options), *ONLY_FOR_THE_MODEL}
         reasons = {key: reason for key, reason in reasons.items() if key in theirs}
     if config.device == "auto":
         reasons.setdefault("max_memory", "device=auto fills every device")

@@ -16,7 +16,7 @@ from stages.messages import UserError, printable
 from stages.reporting.columns import Column, grouped
 from stages.reporting.formatting import setting
 from stages.result.result import Result
-from stages.scoring.run_options import RESOLVED_OPTIONS, RunOptions
+from stages.scoring.run_options import ONLY_FOR_THE_MODEL, RESOLVED_OPTIONS, RunOptions
 
 _SAME_AS_ITSELF = {"perplexity_ratio": 1, "kl_divergence": 0, "kl_p50": 0, "kl_p99": 0, "top1_agreement": 1}
 
@@ -222,8 +222,11 @@ def _label_by_age(rows: list[Row], name: str, marks: list[str]) -> list[Row]:
         )
         number = f" #{age + 1}" if age and not (is_dated or state) else ""
         keys = _differing([row.results[0] for row in same_weights], [*RESOLVED_OPTIONS, "tokenizer", "bos_id"])
-        if any(row.options["kv_cache"] not in (None, RunOptions.kv_cache) for row in same_weights):
-            keys = list(dict.fromkeys([*keys, "kv_cache"]))  # a file's name alone would stand for the usual cache
+        for key in ONLY_FOR_THE_MODEL:  # a file's name alone would stand for the usual value
+            if key not in keys and any(
+                row.options[key] not in (None, getattr(RunOptions, key)) for row in same_weights
+            ):
+                keys.append(key)
         runs = Counter[str]()
         for row in same_weights:
             own = [setting(key, value) for key in keys if (value := row.results[0].settings.get(key)) is not None]

@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from stages.scoring.run_options import RESOLVED_OPTIONS, of_reference
 
-RUN_FACTS = (*RESOLVED_OPTIONS, "transformers_version")  # recorded for the model, and again for the reference
+RUN_FACTS = (*RESOLVED_OPTIONS, "transformers_version", "placement")  # of the model, and again of the reference
 _BOTH_RUNS = (*RUN_FACTS, *of_reference(dict.fromkeys(RUN_FACTS)))
 
 

@@ -166,7 +166,7 @@ class Runner:
     def _runtime(self, store: Store, checkpoints: Path | None, title: str) -> Runtime:
         config, files = self.config, store.digests
         executor = Executor(config.executor, config.workers, checkpoints)
-        how = (config.device, config.batch_size, bytes_in(config.max_memory))
+        how = (config.device, config.batch_size, bytes_in(config.max_memory), config.gpu_layers, config.cpu_moe)
         hashing = (files.link, partial(files.of, finished=True), files.remember)
         return Runtime(executor, *how, *hashing, self.stores[-1].unpacked, title)
 

@@ -1,7 +1,7 @@
 """Groups windows into padded batches, with NumPy alone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +19,29 @@ class Batch:
     def arguments(self, device: Any, dtype: Any) -> dict[str, Any]:
         """What the model is given besides the inputs."""
         return {}
+
+
+@dataclass
+class TokenTree:
+    """The inputs of several windows, in which equal starts stand once."""
+
+    tokens: list[int] = field(default_factory=list)
+    paths: list[list[int]] = field(default_factory=list)  # for each window, the places of its inputs in `tokens`
+    _places: dict[tuple[int, int], int] = field(default_factory=dict)  # by the place before, and the token
+
+    def add(self, inputs: list[int], capacity: int) -> bool:
+        """Add a window, unless the tokens that are new would not fit."""
+        path = [-1]
+        while len(path) <= len(inputs) and (key := (path[-1], inputs[len(path) - 1])) in self._places:
+            path.append(self._places[key])
+        new = inputs[len(path) - 1 :]
+        if self.tokens and len(self.tokens) + len(new) > capacity:
+            return False
+        for token in new:
+            path.append(self._places.setdefault((path[-1], token), len(self.tokens)))
+            self.tokens.append(token)
+        self.paths.append(path[1:])
+        return True
 
 
 def input_lengths(plan: Plan) -> np.ndarray:

@@ -12,7 +12,7 @@ from stages.util.keys import key
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 GGUF_ENGINES = ("llama_cpp", "llama_server", "transformers")
-LLAMA_ENGINES = GGUF_ENGINES[:2]
+ONLY_FOR_THE_MODEL = ("kv_cache", "ubatch")  # a reference has their defaults, so that rows which differ can be compared
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 
 
@@ -35,6 +35,9 @@ class RunOptions:
     kv_cache: str | None = key(
         "f16", "llama.cpp's cache type for the model, as q8_0, or as q8_0/q4_0 for keys and values", role="eval"
     )
+    ubatch: int | None = key(
+        512, "Tokens that llama.cpp takes at once; 1 scores on the kernels that generate", at_least=1, role="eval"
+    )
     trust_remote_code: bool = key(False, "Let a checkpoint's own code run")
 
 
@@ -45,6 +48,7 @@ class ResolvedOptions(RunOptions):
     dtype: str | None = None
     engine_build: str | None = None  # the build of the engine, or the kernels of a quantized checkpoint
     kv_cache: str | None = None
+    ubatch: int | None = None
     flash_attention: bool | None = None
 
 

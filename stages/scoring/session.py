@@ -41,6 +41,8 @@ class Job:
     device: str | None = None  # None: CUDA if present; "auto": every GPU, then RAM, then disk
     batch_size: int | None = None
     max_memory: int | None = None  # bytes that the model may take on its device; None for what is free
+    gpu_layers: int | None = None  # llama.cpp's -ngl; None for as many as fit
+    cpu_moe: int | None = None  # its --n-cpu-moe
     accuracy: bool = False  # whether to record if each token was the model's first choice
     has_choices: bool = False  # neighbouring windows then start alike
     reference: Path | None = None  # the folder that `write_reference` wrote
@@ -55,6 +57,7 @@ class RunFacts(ResolvedOptions):
     device: str
     fused: bool = False
     transformers_version: str | None = None
+    placement: str | None = None  # what llama.cpp put on a GPU
     size_bytes: int | None = None
     parameters: int | None = None
     sparsity: float | None = None

@@ -9,6 +9,7 @@ import re
 import shutil
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stages.messages import UserError
+from stages.messages import UserError, printable, say
 
 MAGIC = b"GGUF"
 PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _NORMAL_TOKEN = 1
+_HEADER_START = 2**16  # bytes
 _UNPACKED_ROWS = 256  # at a time, since `dequantize` holds two copies of its output
 _ROPE_TABLES = ("rope_freqs", "rope_factors")  # a checkpoint has these in its config, so they are no weights
 
@@ -147,9 +149,14 @@ class Gguf:
                     raise UserError(f"The `gguf` package cannot unpack {name} of {path}. Upgrade it.") from None
         return None
 
+    @property
+    def holds_a_model(self) -> bool:
+        """False for a projector, an imatrix, an adapter or a vocabulary."""
+        is_model = self.metadata.get("general.type", "model") == "model"
+        return is_model and self.architecture != "clip" and bool(self.tensors)
+
     def check_is_causal_model(self) -> None:
-        kind = self.metadata.get("general.type", "model")
-        if kind != "model" or self.architecture == "clip" or not self.tensors:
+        if not self.holds_a_model:
             raise UserError(f"{self.paths[0]} holds no language model's weights. Name the model's own GGUF file.")
         if self.setting("attention.causal") is False or any(one.name.startswith("enc.") for one in self.tensors):
             raise UserError(f"{self.paths[0]} is not a causal language model, but one of the kind {self.architecture}.")
@@ -181,6 +188,29 @@ def part_names(name: str) -> list[str]:
     if match is None or int(match["count"]) == 0:
         return [name]
     return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in range(1, int(match["count"]) + 1)]
+
+
+def models_among(names: list[str]) -> list[str]:
+    """What `*.gguf` means: the first part of each split file, and no file that only goes with a model."""
+    kept = []
+    for name in dict.fromkeys(map(_first_part, names)):
+        if len(names) > 1 and _holds_no_model(Path(name)):
+            say(f"{printable(name)} is passed over: it holds no language model's weights.")
+        else:
+            kept.append(name)
+    return kept or names
+
+
+def _first_part(name: str) -> str:
+    is_part = PART_NAME.fullmatch(name) and Path(name).is_file()
+    return part_names(name)[0] if is_part else name
+
+
+def _holds_no_model(path: Path) -> bool:
+    with suppress(OSError, UserError), path.open("rb") as file:
+        start = file.read(_HEADER_START)  # a header with a tokenizer is a model's, and is slow to read
+        return start.startswith(MAGIC) and b"tokenizer.ggml." not in start and not Gguf.at(path).holds_a_model
+    return False
 
 
 def is_gguf(path: Path) -> bool:

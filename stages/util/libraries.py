@@ -124,6 +124,11 @@ def mismatched_names(loading_info: dict[str, Any]) -> list[str]:
     return sorted(entry if isinstance(entry, str) else entry[0] for entry in loading_info["mismatched_keys"])
 
 
+def has_caches_for_steps() -> bool:
+    """Whether every KV cache takes several tokens at a time past a sliding window. Some of transformers 4 do not."""
+    return _is_at_least("transformers", 5)
+
+
 def chat_renderer(template: str, special_tokens: dict[str, Any]) -> Callable[..., str]:
     """A function that renders one conversation as `apply_chat_template` does, with the same options."""
     if _is_at_least("transformers", 5):

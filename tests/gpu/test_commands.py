@@ -1,6 +1,7 @@
 """Whole commands and calls on a GPU, offline and with default settings, give what they give on the CPU."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -10,9 +11,9 @@ from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM
 
 from stages.cli.init import init
-from stages.models.llama_program import Server
+from stages.models.llama.context import Context
 from tests.gpu.devices import SIMULATED_ONLY, recorded_devices
-from tests.models.llama_programs import NEEDS_SERVER
+from tests.models.llama_programs import LLAMA_ENGINES, NEEDS_LIBRARY
 from tests.models.plain import evaluate
 from tests.projects import command, edit_json, prose, run_here, shell, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
@@ -117,17 +118,34 @@ def test_sensitivity(device, rounded, monkeypatch):
     assert_allclose(table(*[f"device={device}"] * bool(device)), table("device=cpu"), rtol=1e-2)
 
 
-@NEEDS_SERVER
+@NEEDS_LIBRARY
 @pytest.mark.parametrize("files", [["F32.gguf"], ["F32.gguf", "Q8_0.gguf"]])
 def test_torch_has_let_go_of_the_reference_when_llama_cpp_starts(files, monkeypatch):
     for name in files:
         convert("llama", name, name.removesuffix(".gguf"))
-    held, start, before = [], Server.__init__, torch.cuda.memory_allocated()
+    held, start, before = [], Context.__init__, torch.cuda.memory_allocated()
     monkeypatch.setattr(
-        Server, "__init__", lambda *values: held.append(torch.cuda.memory_allocated()) or start(*values)
+        Context, "__init__", lambda *values: held.append(torch.cuda.memory_allocated()) or start(*values)
     )
     run_here("evaluate", *files, "reference=llama", *TEXT, "limit=2")
     assert len(held) == len(files) + 1 and max(held) <= before < torch.cuda.max_memory_allocated()
+
+
+@SIMULATED_ONLY
+@pytest.mark.parametrize("engine", LLAMA_ENGINES)
+@pytest.mark.parametrize(("free", "uses_the_card"), [(10**8, True), (10**5, False)])
+def test_losses_go_to_the_card_only_if_llama_cpp_has_left_room(engine, free, uses_the_card, free_memory, monkeypatch):
+    convert("llama", "a.gguf")
+    settings = {"reference": "llama", "engine": engine, "limit": 2}
+    expected = evaluate("a.gguf", **settings)
+    monkeypatch.setattr("stages.models.llama.placement.uses_gpu", lambda options: True)
+    free_memory(free)
+    before = torch.cuda.memory_allocated()
+    shutil.copy("a.gguf", "b.gguf")
+    with Path("b.gguf").open("ab") as file:
+        file.write(b"other content")
+    assert_allclose(evaluate("b.gguf", **settings).array("kl"), expected.array("kl"), atol=1e-5)
+    assert (torch.cuda.max_memory_allocated() > before) == uses_the_card
 
 
 @SIMULATED_ONLY

@@ -110,7 +110,7 @@ def test_a_head_with_a_bias_or_a_scale_gives_the_server_s_probabilities(scale):
 def test_a_head_that_differs_from_the_server_s_is_refused(monkeypatch):
     convert("llama", "a.gguf", "Q8_0")
     values = Gguf.values
-    monkeypatch.setattr(Gguf, "values", lambda file, name: values(file, name) * 1.2 if "embd" in name else None)
+    monkeypatch.setattr(Gguf, "values", lambda file, name: values(file, name) * 1.03 if "embd" in name else None)
     with pytest.raises(UserError, match="does not give the probabilities"):
         evaluate("a.gguf", engine="llama_server")
     assert not servers_of("a.gguf")
@@ -120,6 +120,18 @@ def test_the_server_s_own_error_is_shown_and_its_variables_do_not_reach_it(fake_
     fake_server("sys.exit(f'error: unknown architecture; lora is {os.environ.get(\"LLAMA_ARG_LORA\")}')")
     monkeypatch.setenv("LLAMA_ARG_LORA", "mine.gguf")
     with pytest.raises(UserError, match="status 1. Its log says:\nerror: unknown architecture; lora is None"):
+        evaluate("a.gguf", engine="llama_server")
+
+
+def test_no_config_file_of_llama_cpp_reaches_the_server(fake_server, monkeypatch, tmp_path):
+    fake_server('sys.exit(f\'error: {os.path.exists(os.environ["XDG_CONFIG_HOME"] + "/llama.cpp")}\')')
+    (config := tmp_path / "config/llama.cpp/config.ini").parent.mkdir(parents=True)
+    config.write_text("[*]\nlora = mine.gguf\n")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    with pytest.raises(UserError, match="error: False"):
+        evaluate("a.gguf", engine="llama_server")
+    monkeypatch.setattr("stages.models.llama.program.SYSTEM_CONFIG", config)
+    with pytest.raises(UserError, match="may read .*config.ini, whose settings would change scores"):
         evaluate("a.gguf", engine="llama_server")
 
 

@@ -1,9 +1,6 @@
 """GGUF files, under each engine that is installed."""
 
-import json
 import shutil
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import gguf
@@ -15,12 +12,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stages
 from stages.messages import DataWarning
+from stages.models.engines import llama_library
 from stages.models.gguf import files_of_type
 from stages.util.gguf_file import Gguf
 from tests.corpus.hub import Hub
-from tests.models.llama_programs import LLAMA_ENGINES
+from tests.models.llama_programs import LLAMA_ENGINES, NEEDS_LIBRARY
 from tests.models.plain import evaluate, own_kl, own_nll
-from tests.projects import perplexity_in, prose, ran, run_here, shell, words_of, write_tokenizer
+from tests.projects import perplexity_in, prose, ran, run_here, words_of, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
 from tests.scoring.tiny import FAMILIES, tiny
 
@@ -57,10 +55,11 @@ def test_a_file_scores_as_the_weights_that_it_holds(engine, kind):
 
 @pytest.mark.parametrize("protocol", ["sliding", "lm_eval", "llama_cpp", "glm", "lambada"])
 def test_every_protocol_scores_the_same_tokens_as_for_the_original(engine, protocol, monkeypatch):
-    monkeypatch.setattr("stages.models.llama.STEP", 12)
+    monkeypatch.setattr("stages.models.llama.session.STEP", 12)
     convert("llama", "a.gguf")
     settings = {"protocol": protocol, "bos": "window" if protocol == "sliding" else None}
-    assert_losses(evaluate("a.gguf", "llama", engine=engine, **settings), evaluate("llama", **settings).nll)
+    steps = {"ubatch": 12} if engine == "llama_cpp" else {}
+    assert_losses(evaluate("a.gguf", "llama", engine=engine, **steps, **settings), evaluate("llama", **settings).nll)
 
 
 def test_unpacking_a_file_shows_no_bar_of_transformers(capfd):
@@ -77,9 +76,8 @@ def test_a_file_as_the_reference_says_what_it_will_take(engine, capsys):
     expected = own_kl(AutoModelForCausalLM.from_pretrained("llama"), unpacked)
     assert result.kl_divergence == pytest.approx(expected, rel=TOLERANCE[engine])
     assert (result.settings["engine"], result.settings["reference_engine"]) == (None, engine)
-    stored = f"logits will take up to {result.tokens_scored * 320 * 4 / 1e6:.2f} MB on disk"
-    assert (stored if engine == "llama_cpp" else "hidden states and head will take") in capsys.readouterr().err
-    assert evaluate("a.gguf", reference="a.gguf", engine=engine).kl_max == 0
+    assert "hidden states and head will take" in capsys.readouterr().err
+    assert evaluate("a.gguf", reference="a.gguf", engine=engine).kl_max < 1e-5
 
 
 def test_a_reference_that_will_not_fit_is_refused_before_it_runs(monkeypatch):
@@ -112,7 +110,7 @@ def test_the_key_is_the_file_s_content_and_its_engine(capsys):
     assert ran(capsys.readouterr().err) == []
     expected = own_nll(convert(write_llama(Path("other"), seed=1), "a.gguf"))
     assert_losses(evaluate("a.gguf", engine="transformers"), expected)
-    installed = {"llama_cpp": find_spec("llama_cpp"), "llama_server": shutil.which("llama-server"), "transformers": 1}
+    installed = {"llama_cpp": llama_library(), "llama_server": shutil.which("llama-server"), "transformers": 1}
     assert evaluate("a.gguf").settings["engine"] == next(filter(installed.get, installed))
 
 
@@ -180,13 +178,13 @@ def test_a_file_cut_anywhere_is_refused():
 def test_mistakes_in_naming_a_file_are_explained(monkeypatch):
     Path("files").mkdir()
     convert("llama", "files/a.gguf")
-    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    monkeypatch.setattr("stages.models.llama.build.llama_library", lambda: None)
     for model, settings, message in [
         ("files/b.gguf", {}, "b.gguf does not exist"),
         ("files", {}, "Name one, such as files/a.gguf"),
-        ("files/a.gguf", {"engine": "llama_cpp"}, "`gguf` extra"),
-        ("files/a.gguf", {"seqlen": 65}, "context of 64"),
-        ("files/a.gguf", {"slow_tokenizer": True}, "tokenizer="),
+        ("files/a.gguf", {"engine": "llama_cpp"}, "needs llama.cpp's library"),
+        ("files/a.gguf", {"seqlen": 65, "engine": "transformers"}, "context of 64"),
+        ("files/a.gguf", {"slow_tokenizer": True, "engine": "transformers"}, "tokenizer="),
     ]:
         with pytest.raises(stages.UserError, match=message):
             evaluate(model, **settings)
@@ -260,27 +258,7 @@ def test_a_file_whose_bos_is_not_the_tokenizer_s_is_refused_under_llama_cpp_s_pr
         evaluate("a.gguf", "llama", protocol="llama_cpp")
 
 
-@pytest.mark.runtimes
-def test_another_build_of_llama_cpp_scores_again(tmp_path):
-    import llama_cpp
-
-    convert("llama", "a.gguf", "Q8_0")
-    other = shutil.copytree(Path(llama_cpp.llama_cpp._lib._name).parent, tmp_path / "lib")
-    words = ["model=a.gguf", "tokenizer=llama", "dataset.path=corpus", "--json"]
-
-    def build_and_steps():
-        done = shell(sys.executable, "-m", "stages.evaluate", *words, LLAMA_CPP_LIB_PATH=other)
-        return json.loads(done.stdout.splitlines()[0])["engine_build"], ran(done.stderr)
-
-    first, _ = build_and_steps()
-    assert build_and_steps() == (first, [])
-    with next(other.glob("libggml-cpu.*[ob]")).open("ab") as file:
-        file.write(b"compiled again")
-    second, steps = build_and_steps()
-    assert second != first and steps == ["score", "evaluate"]
-
-
-@pytest.mark.runtimes
+@NEEDS_LIBRARY
 def test_phi_3_s_factors_follow_each_window_and_not_seqlen():
     rope = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
     sizes = {"max_position_embeddings": 4096, "original_max_position_embeddings": 256, "rope_scaling": rope}

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stages
 from stages import UserError
 from stages.models.pytorch import sampling
+from stages.scoring.draw import draw_tokens
 from stages.scoring.metrics import summarize
 from stages.scoring.scorer import sample_replies, write_reference
 from stages.scoring.session import Sampling
@@ -65,7 +66,7 @@ def test_batches_and_the_kv_cache_give_the_replies_of_a_plain_loop(family):
     for number, prompt in enumerate(UNEVEN):
         generators, ids = Sampling(0, 6, ()).generators([prompt], np.array([number])), prompt.tolist()
         while len(ids) == len(prompt) or (ids[-1] not in stop_ids and len(ids) < len(prompt) + 6):
-            ids += sampling._draw(model(torch.tensor([ids])).logits[:, -1].detach(), generators)
+            ids += draw_tokens(model(torch.tensor([ids])).logits[:, -1].detach(), generators)
         expected.append(ids[len(prompt) :])
     assert (
         sampled(model, UNEVEN, stop_ids=stop_ids) == sampled(model, UNEVEN, stop_ids=stop_ids, batch_size=2) == expected
@@ -242,7 +243,7 @@ def test_under_long_rope_each_reply_is_the_one_that_its_prompt_gets_alone():
     for number, prompt in enumerate(UNEVEN):  # some stay below the boundary, one crosses it and some start above
         generators, ids = Sampling(0, 6, ()).generators([prompt], np.array([number])), prompt.tolist()
         while len(ids) == len(prompt) or (ids[-1] != 2 and len(ids) < len(prompt) + 6):
-            ids += sampling._draw(model(torch.tensor([ids]), use_cache=False).logits[:, -1].detach(), generators)
+            ids += draw_tokens(model(torch.tensor([ids]), use_cache=False).logits[:, -1].detach(), generators)
         expected.append(ids[len(prompt) :])
     assert sampled(model, UNEVEN) == sampled(model, UNEVEN, batch_size=1) == expected
 

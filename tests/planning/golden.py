@@ -45,8 +45,8 @@ REQUESTS = [
     (["sample"], {"dataset": {"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}}),
 ]
 OPTIONAL_ENGINES = {
-    "llama_cpp": ["llama.py", "llama_library.py"],
-    "llama_server": ["llama_server.py", "llama_program.py"],
+    "llama_cpp": [f"llama/{name}.py" for name in ("session", "context", "library")],
+    "llama_server": ["llama/server.py", "llama/program.py"],
     "mlx": ["mlx.py", "mlx_session.py"],
 }
 # These hold versions of libraries or stages, or are drawn by one.
@@ -164,9 +164,7 @@ def main():
         outputs = stage_outputs(Path(folder))
     if changed := needs_new_version(versions, golden, outputs):
         if unchecked := [name for name in changed if name not in outputs]:
-            sys.exit(
-                f"{unchecked[0]} needs its engine. .venv-runtimes has llama_cpp; llama-server must be on the PATH."
-            )
+            sys.exit(f"{unchecked[0]} needs its engine. llama.cpp's programs must be on the PATH.")
         sys.exit(f"These outputs have changed: {', '.join(changed)}. Raise their stages' versions in {VERSIONS_FILE}.")
     for name, found in outputs.items():
         if name not in golden or not are_equal(found, golden[name]):

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import stages
+from stages.models.engines import llama_library
 from tests.models.vllm_server import Server
 from tests.projects import edit_json
 from tests.scoring.ggufs import convert, write_llama
@@ -46,7 +47,7 @@ def kinds():
         "module": (module, {}),
         "function": (lambda ids: module(torch.from_numpy(ids)).logits, {}),
     }
-    if find_spec("llama_cpp"):
+    if llama_library():
         found["llama_cpp"] = ("F32.gguf", {"engine": "llama_cpp"})
     if shutil.which("llama-server"):
         found["llama_server"] = ("F32.gguf", {"engine": "llama_server"})

@@ -111,7 +111,10 @@ CASES = {
     "logits": ({"dtype": "bfloat16"}, "model"),
     "engine": ({"model": "model.gguf", "tokenizer": "original", "engine": "transformers"}, "llama_server"),
     "kv_cache": ({"model": "model.gguf", "tokenizer": "original", "engine": "llama_server"}, "bf16"),
+    "ubatch": ({"model": "model.gguf", "tokenizer": "original", "engine": "llama_cpp"}, 1),
     "max_memory": ({}, "1GB"),
+    "gpu_layers": ({}, 1),
+    "cpu_moe": ({}, 1),
     "role": ({}, "eval"),
     "device": ({}, "cpu"),
     "batch_size": ({}, 3),
@@ -237,7 +240,7 @@ def before_and_after(key):
 
 
 def skip_without_llama_server(key):
-    if key in ("engine", "kv_cache") and not shutil.which("llama-server"):
+    if key in ("engine", "kv_cache", "ubatch") and not shutil.which("llama-server"):
         pytest.skip("needs llama-server on the PATH")
 
 

@@ -36,7 +36,9 @@ def test_a_model_s_digest_covers_its_own_kind_and_no_reader_or_chart():
     packages = {name.partition("/")[0] for module in modules for name in covered(module)}
     assert packages.isdisjoint(["corpus", "tokens", "reporting", "config", "planning", "result", "store"])
     assert "scoring/softmax.py" in covered("models.checkpoint") and "scoring/scorer.py" in covered("pipeline.score")
-    assert "models/llama.py" in covered("models.gguf") - covered("models.checkpoint") - covered("pipeline.score")
+    assert "models/llama/library.py" in covered("models.gguf") - covered("models.checkpoint") - covered(
+        "pipeline.score"
+    )
 
 
 def test_an_edit_of_one_kind_of_model_reruns_only_that_kind(monkeypatch):

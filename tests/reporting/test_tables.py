@@ -94,7 +94,7 @@ class TestTables:
         card = plain(written(tmp_path, result, metrics=["perplexity"])["model_card.md"])
         assert "| model | size | bits per weight | perplexity | KL | KL p99 | top-1 |" in card
         assert "| Q4_K_M | 1.00 MB | 8.00 | 12.18 | 0.5000 | 0.5469 | 50.00% |" in card
-        facts = [f"team/model, at commit {'c' * 40}", "llama-cpp-python 0.3.38", "lmstages 1.2.3", result.command]
+        facts = [f"team/model, at commit {'c' * 40}", "build 0.3.38", "lmstages 1.2.3", result.command]
         assert all(fact in card for fact in [*facts, "9 rows were cut.", "-by-size-wikitext2.png)"])
 
     @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def _take_over_unpacking(model: nn.Module, outside: set[nn.Module]) -> Callable[
 
 
 class LayeredSession(TorchSession):
-    shares_prefixes = holds_reference_head = False
+    shares_prefixes = takes_steps = holds_reference_head = False
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None, layers: Layers) -> None:
         self._layers = layers

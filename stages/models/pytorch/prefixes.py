@@ -4,7 +4,7 @@ A row of a batch holds a tree of tokens. Position ids and an attention mask give
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from stages.models.context import context_of, original_context, text_setting
 from stages.models.pytorch.forward import keeping_rope
 from stages.models.pytorch.network import Network
 from stages.scoring import batches
+from stages.scoring.batches import TokenTree
 from stages.scoring.devices import upload
 from stages.scoring.session import is_out_of_memory
 from stages.windows.plan import Plan
@@ -23,27 +24,6 @@ USUAL_ROW = 256  # tokens, after which a row takes no new question. Attention co
 MAX_WINDOW = 4096  # beyond this, the mask would be large
 # Some models apply these to the places in a row, and the others leave them out when they are given a mask.
 _ATTENTION_LIMITS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "floor_scale")
-
-
-@dataclass
-class _Row:
-    tokens: list[int] = field(default_factory=list)
-    paths: list[list[int]] = field(default_factory=list)  # for each window, the places of its inputs in the row
-    _places: dict[tuple[int, int], int] = field(default_factory=dict)  # by the place before, and the token
-
-    def add(self, inputs: list[int], capacity: int) -> bool:
-        """Add a window, unless the tokens that are new would not fit."""
-        path = [-1]
-        while len(path) <= len(inputs) and (key := (path[-1], inputs[len(path) - 1])) in self._places:
-            path.append(self._places[key])
-        new = inputs[len(path) - 1 :]
-        if self.tokens and len(self.tokens) + len(new) > capacity:
-            return False
-        for token in new:
-            path.append(self._places.setdefault((path[-1], token), len(self.tokens)))
-            self.tokens.append(token)
-        self.paths.append(path[1:])
-        return True
 
 
 @dataclass(frozen=True)
@@ -77,7 +57,7 @@ def tree_batches(
     ids: np.ndarray, plan: Plan, row_limit: int, batch_tokens: int, batch_size: int | None
 ) -> Iterator[TreeBatch]:
     """The plan's windows in their order, in batches of at most `batch_size` windows or else about `batch_tokens`."""
-    rows, first = [_Row()], 0
+    rows, first = [TokenTree()], 0
     for index in range(len(plan)):
         inputs = plan.window(ids, index)[:-1].tolist()
         # A long context, such as shots, is shared by several questions only if the row may grow past it.
@@ -89,12 +69,12 @@ def tree_batches(
             if is_full or (not batch_size and padded > batch_tokens):
                 yield _batch(ids, plan[first:index], rows)
                 rows, first = [], index
-            rows.append(_Row())
+            rows.append(TokenTree())
             rows[-1].add(inputs, row_limit)
     yield _batch(ids, plan[first:], rows)
 
 
-def _batch(ids: np.ndarray, plan: Plan, rows: list[_Row]) -> TreeBatch:
+def _batch(ids: np.ndarray, plan: Plan, rows: list[TokenTree]) -> TreeBatch:
     width = max(len(row.tokens) for row in rows)
     inputs, position_ids = np.zeros((2, len(rows), width), np.int64)
     may_attend = np.tile(np.eye(width, dtype=bool), (len(rows), 1, 1))

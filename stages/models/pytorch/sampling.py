@@ -19,9 +19,8 @@ from stages.messages import UserError
 from stages.models.context import long_rope_boundary
 from stages.models.pytorch.forward import dtype_of, keeping_rope
 from stages.models.pytorch.network import Network
+from stages.scoring.draw import draw_tokens
 from stages.scoring.session import is_out_of_memory
-
-_BLOCK = 256  # tokens of the vocabulary
 
 
 class _Batch:
@@ -98,7 +97,7 @@ def sample_batch(
         batch = _Batch(network, [np.append(prompts[one], replies[one]).astype(np.int64) for one in active], device)
         with keeping_rope(network.model):
             while True:
-                tokens = _draw(batch.next_logits()[:, :vocab_size], [generators[index] for index in active])
+                tokens = draw_tokens(batch.next_logits()[:, :vocab_size], [generators[index] for index in active])
                 for index, token in zip(active, tokens, strict=True):
                     replies[index].append(token)
                 if not (rows := [row for row, index in enumerate(active) if goes_on(index, longest_input)]):
@@ -106,20 +105,6 @@ def sample_batch(
                 batch.extend(rows, [tokens[row] for row in rows])
                 active = [active[row] for row in rows]
     return replies
-
-
-def _draw(logits: Tensor, generators: list[np.random.Generator]) -> list[int]:
-    """A token for each row, by Gumbel noise: first a block of the vocabulary, and then a token in that block.
-
-    Unlike a search of cumulative sums, this seldom changes with rounding. The two steps need few random numbers.
-    """
-    blocks = functional.pad(logits, (0, -logits.shape[1] % _BLOCK), value=-torch.inf).view(len(logits), -1, _BLOCK)
-    noise = np.stack([generator.gumbel(size=blocks.shape[1] + _BLOCK) for generator in generators])
-    of_blocks, of_tokens = torch.from_numpy(noise).to(logits).split([blocks.shape[1], _BLOCK], 1)
-    best, block = (blocks.logsumexp(2) + of_blocks).max(1)
-    if not best.isfinite().all():
-        raise UserError("The model's output is not finite while it samples a reply. Run it in float32.")
-    return (block * _BLOCK + (blocks[torch.arange(len(block)), block] + of_tokens).argmax(1)).tolist()
 
 
 def can_pad(network: Network, probe: Tensor) -> bool:

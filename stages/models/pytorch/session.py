@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stages.messages import UserError, say
 from stages.models.budget import Budget
 from stages.models.context import context_of, has_dynamic_rope, original_context, text_setting
-from stages.models.pytorch import prefixes, sampling
+from stages.models.pytorch import prefixes, sampling, steps
 from stages.models.pytorch.forward import dtype_of, evaluating, input_size, keeping_rope, running_dtype
 from stages.models.pytorch.fused import fused_layers
 from stages.models.pytorch.network import split
@@ -35,6 +35,7 @@ MAX_LOGITS = 2**28  # in a batch of a model that has to run whole
 
 class TorchSession(LogitsSession):
     shares_prefixes = True  # that needs a trial, which would read a large model's weights once more
+    takes_steps = True  # through a long window; each step reads all the weights
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None) -> None:
         keep_freed_memory()
@@ -225,7 +226,14 @@ class TorchSession(LogitsSession):
     def _forward_one(self, batch: batches.Batch) -> Tensor:
         with keeping_rope(self.network.model):
             inputs = upload(torch.from_numpy(batch.inputs), self.devices[0])
-            return self.network.states(inputs, **batch.arguments(self.devices[0], self._dtype))
+            arguments = batch.arguments(self.devices[0], self._dtype)
+            if self.takes_steps and inputs.shape[1] > steps.MAX_WHOLE and not arguments and self._should_step:
+                return steps.states_in_steps(self.network, inputs, steps.STEP)
+            return self.network.states(inputs, **arguments)
+
+    @cached_property
+    def _should_step(self) -> bool:
+        return steps.should_step(self.network, self._probe)
 
     def _back_off(self, all_batches: Sequence[batches.Batch]) -> None:
         sizes = [batch.inputs.size for batch in all_batches if len(batch.inputs) > 1]

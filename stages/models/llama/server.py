@@ -11,7 +11,11 @@ from torch import Tensor
 
 from stages.messages import UserError
 from stages.models.context import cache_length
-from stages.models.llama_program import PROGRAM, Server, build_name
+from stages.models.engines import SERVER
+from stages.models.llama.build import Build, uses_gpu
+from stages.models.llama.head import TOLERANCE, closest_head, file_head
+from stages.models.llama.placement import device_for_losses, margin_in_mib, placement_in
+from stages.models.llama.program import Server
 from stages.scoring import batches
 from stages.scoring.head import Head
 from stages.scoring.logits_session import LogitsSession, Reducer
@@ -20,30 +24,25 @@ from stages.util.gguf_file import Gguf
 from stages.windows.plan import Plan
 
 CHECKED_CHOICES = 20
-TOLERANCE = 0.02  # nats, beyond what the server's rounding of the head's input explains
 _MIN_CONTEXT = 32  # tokens; the check generates one
-_ADVICE = "Use engine=llama_cpp, which needs the `gguf` extra."
+_ADVICE = "Use engine=llama_cpp, which needs a build with shared libraries."
+_SOFTMAX_TOKENS = 512  # that a GPU must have room for
 
 
 class LlamaServerSession(LogitsSession):
     def __init__(self, file: Gguf, job: Job) -> None:
         self.job, self._file = job, file
         self._server: Server | None = None
-        if not str(job.options.engine_build).startswith(f"{(build := build_name(job.device))}."):
-            raise UserError(
-                f"This machine has {PROGRAM} {build}, and the one that made the request has "
-                f"{job.options.engine_build}. Install the same build on every machine of the cluster."
-            )
-        on_gpu = "+gpu" in build
-        self._device = "cpu"  # on which states become losses
-        if on_gpu and torch.cuda.is_available():
-            self._device = "cuda" if job.device in (None, "auto") else str(job.device)
+        self._build = Build.find("llama_server")
+        self._build.check_is_the_job_s(self._build.devices(), job)
+        on_gpu = uses_gpu(job.options)
         self.facts = RunFacts(**asdict(job.options), device="gpu" if on_gpu else "cpu", fused=True)
         self.facts.size_bytes, self.facts.parameters = file.weight_bytes, file.parameters
         self._lengths = batches.input_lengths(job.plan)
         try:
-            self._server_for(int(self._lengths.max()))
-            self.head = self._checked_head()
+            server = self._server_for(int(self._lengths.max()))
+            self.facts.placement = placement_in(server.log.text) if on_gpu else None
+            self._place(self._checked_head(server))
         except BaseException:
             self.close()
             raise
@@ -69,50 +68,44 @@ class LlamaServerSession(LogitsSession):
         tokens = max(cache_length(self._file.config(), self._lengths, length), _MIN_CONTEXT)
         if self._server is None or self._server.tokens != tokens:
             self.close()
-            self._server = Server(self._file, tokens, self.job.options, self.job.device, torch.get_num_threads())
+            head = 4 * self.job.vocab_size * (self._file.setting("embedding_length") or 0)
+            margin = margin_in_mib(self.job, _SOFTMAX_TOKENS) + head * torch.cuda.is_available() // 2**20
+            self._server = Server(self._build.path, self._file, self.job, tokens, torch.get_num_threads(), margin)
         return self._server
 
     def _states(self, ids: np.ndarray, scored: int, server: Server | None = None) -> Tensor:
         request = {"content": ids.tolist(), "embd_normalize": -1}
         rows = (server or self._server_for(len(ids))).ask("/embeddings", request)[0]["embedding"]
         if len(rows) != len(ids):
-            raise UserError(f"{PROGRAM} gave {len(rows)} states for {len(ids)} tokens. {_ADVICE}")
+            raise UserError(f"{SERVER} gave {len(rows)} states for {len(ids)} tokens. {_ADVICE}")
         return torch.from_numpy(np.array(rows[-scored:], np.float32))  # JSON's null, for a NaN, becomes one again
 
-    def _checked_head(self) -> Head:
-        """The file's head, with the scale under which it gives the server's own probabilities."""
-        file, job, server = self._file, self.job, self._server
-        weight = file.values("output.weight")
-        weight = file.values("token_embd.weight") if weight is None else weight
-        if weight is None or server is None:
-            raise UserError(f"{file.paths[0]} has no output.weight or token_embd.weight. {_ADVICE}")
-        check_vocabulary(len(weight), job.vocab_size, batches.largest_id(job.ids.values, job.plan))
-        head = Head(len(weight), torch.from_numpy(weight).to(self._device), exact=True)
-        head = replace(head, cap=file.setting("final_logit_softcapping") or None)
-        if (bias := file.values("output.bias")) is not None:
-            head = replace(head, bias=torch.from_numpy(bias).to(self._device))
+    def _place(self, head: Head) -> None:
+        assert head.weight is not None
+        self._device, self.holds_reference_head = device_for_losses(self.job, _SOFTMAX_TOKENS, head.weight.nbytes)
+        bias = None if head.bias is None else head.bias.to(self._device)
+        self.head = replace(head, weight=head.weight.to(self._device), bias=bias)
 
+    def _checked_head(self, server: Server) -> Head:
+        """The file's head, with the scale and the cap under which it gives the server's own probabilities."""
+        file, job = self._file, self.job
+        if (head := file_head(file)) is None:
+            raise UserError(f"{file.paths[0]} has no output.weight or token_embd.weight. {_ADVICE}")
+        check_vocabulary(head.width, job.vocab_size, batches.largest_id(job.ids.values, job.plan))
         ids = batches.first_tokens(job.ids.values, job.plan)
-        state = self._states(ids, 1, server).to(self._device)
+        state = self._states(ids, 1, server)
         request = {"prompt": ids.tolist(), "n_predict": 1, "n_probs": CHECKED_CHOICES, "cache_prompt": False}
         request["grammar"] = 'root ::= "a"'  # the server fails on a token that is half a character
         choices = server.ask("/completion", request)["completion_probabilities"][0]["top_logprobs"]
+        choices = [one for one in choices if one["logprob"] > -30]  # the server's lower values may underflow
         tokens, expected = [one["id"] for one in choices], torch.tensor([one["logprob"] for one in choices])
-        if state.shape[1] != weight.shape[1]:
-            raise UserError(f"The states from {PROGRAM} do not fit the head of {file.paths[0]}. {_ADVICE}")
-
-        def error_of(head: Head) -> float:
-            found = head.logits(state).log_softmax(1)[0, tokens].cpu()
-            return (found - expected)[expected > -30].abs().max().item()  # the server's lower values may underflow
-
-        scale = file.setting("logit_scale") or 1.0  # some architectures multiply by it, and others divide
-        head = min((replace(head, scale=one) for one in (1.0, scale, 1 / scale)), key=error_of)
-        # llama.cpp's own kernels round the input of a packed head to 8 bits.
-        rounding = state.abs().max().item() / 127 / 12**0.5 * float(np.linalg.norm(weight[tokens], axis=1).max())
-        if not error_of(head) <= TOLERANCE + 6 * rounding * head.scale:
+        head, error = closest_head(
+            file, head, state, lambda logits: (logits.log_softmax(1)[:, tokens] - expected).abs().amax(1)
+        )
+        if error > TOLERANCE:
             raise UserError(
-                f"The head of {file.paths[0]} does not give the probabilities that {PROGRAM} gives: they differ by "
-                f"{error_of(head):.2g} nats. Its architecture, {file.architecture!r}, may change the logits in a way "
-                f"that the file does not state. {_ADVICE}"
+                f"The head of {file.paths[0]} does not give the probabilities that {SERVER} gives: they differ by "
+                f"{error:.2g} nats. Its architecture, {file.architecture!r}, may change the logits in a way that the "
+                f"file does not state. {_ADVICE}"
             )
         return head
