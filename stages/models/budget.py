@@ -24,6 +24,7 @@ class Budget:
     token_bytes: int  # a layer's activations for one token, with a margin of about a half
     min_batch: int  # the bytes of the longest window's activations, or of the trial's logits if those take more
     reference_head: int  # bytes
+    cache_bytes: int  # the keys and values of one token, in all layers
 
     @classmethod
     def of(cls, config: Any, job: Job, dtype: str | None) -> Self:
@@ -35,7 +36,10 @@ class Budget:
         itemsize = 2 if dtype in ("float16", "bfloat16") else 4
         token_bytes = itemsize * (8 * hidden + 4 * inner) * (size("num_experts_per_tok") or 1)
         min_batch = max(token_bytes * int(input_lengths(job.plan).max()), 4 * _TRIAL_LOGITS * job.vocab_size)
-        return cls(token_bytes, min_batch, reference_head_bytes(job))
+        heads = size("num_attention_heads") or 1
+        key_width = (size("head_dim") or hidden // heads) * (size("num_key_value_heads") or heads)
+        cache_bytes = itemsize * 2 * key_width * size("num_hidden_layers")
+        return cls(token_bytes, min_batch, reference_head_bytes(job), cache_bytes)
 
     def for_weights(self, device: str, *, with_head: bool = True) -> int:
         """The bytes that weights may take. On a CPU the reference's head takes none, as it is mapped from its file."""

@@ -20,6 +20,7 @@ from stages.util.libraries import is_cpu_autocast_enabled
 MIN_GAIN = 1.25  # oneDNN must be so much faster, so that noise seldom changes the choice and with it the rounding
 MIN_WORK = 2**22  # multiplications in a product; a smaller one takes less time than a call to oneDNN does
 MIN_ATTENTION = 512  # tokens; torch's own attention is as fast on fewer
+MAX_ATTENTION = 4096  # beyond this, blocks of ever new sizes leave gigabytes of the heap unused
 ATTENTION_ROWS = 384  # queries at a time, counting every head that shares the keys
 _FEW_ROWS = 16  # a product with fewer rows takes as long as with these, since it waits for the weights
 
@@ -130,7 +131,9 @@ def _attention(query: Any, key: Any, value: Any, *more: Any, **options: Any) -> 
         return None
     if query.ndim != 4 or key.shape[:3] != value.shape[:3] or query.shape[::2] != key.shape[::2]:
         return None
-    if query.shape[2] < MIN_ATTENTION or (query.shape[1] % key.shape[1] if has_groups else query.shape != key.shape):
+    if not MIN_ATTENTION <= query.shape[2] <= MAX_ATTENTION:
+        return None
+    if query.shape[1] % key.shape[1] if has_groups else query.shape != key.shape:
         return None
     return _causal_attention(query * (query.shape[3] ** -0.5 if scale is None else scale), key, value)
 

@@ -227,13 +227,19 @@ class TorchSession(LogitsSession):
         with keeping_rope(self.network.model):
             inputs = upload(torch.from_numpy(batch.inputs), self.devices[0])
             arguments = batch.arguments(self.devices[0], self._dtype)
-            if self.takes_steps and inputs.shape[1] > steps.MAX_WHOLE and not arguments and self._should_step:
+            if not arguments and self._gains_by_steps(inputs.shape[1]) and self._can_step:
                 return steps.states_in_steps(self.network, inputs, steps.STEP)
             return self.network.states(inputs, **arguments)
 
+    def _gains_by_steps(self, length: int) -> bool:
+        if not self.takes_steps or length <= steps.MAX_WHOLE:
+            return False
+        has_small_cache = self._budget.cache_bytes <= self._budget.token_bytes and length > self.batch_tokens
+        return has_small_cache or steps.has_quadratic_attention(getattr(self.network.model, "config", None))
+
     @cached_property
-    def _should_step(self) -> bool:
-        return steps.should_step(self.network, self._probe)
+    def _can_step(self) -> bool:
+        return steps.can_step(self.network, self._probe)
 
     def _back_off(self, all_batches: Sequence[batches.Batch]) -> None:
         sizes = [batch.inputs.size for batch in all_batches if len(batch.inputs) > 1]

@@ -1,7 +1,7 @@
-"""Runs a long window in steps, through a KV cache, where attention over the whole window would take quadratic memory.
+"""Runs a long window in steps, so that memory is the weights, the KV cache and one step.
 
-That is so for eager attention, and for a sliding window, whose mask has an entry for each pair of tokens. Other models
-run a window whole, which is faster, and takes about the memory that their KV cache would.
+A window that runs whole needs no KV cache, but one layer's activations for all its tokens. It takes steps only if those
+save memory.
 """
 
 from typing import Any
@@ -18,13 +18,16 @@ from stages.util.libraries import has_caches_for_steps
 MAX_WHOLE, STEP = 4096, 1024  # tokens
 
 
-def should_step(network: Network, probe: Tensor) -> bool:
-    """Whether steps save memory, and give the model's own states."""
-    config = getattr(network.model, "config", None)
+def has_quadratic_attention(config: Any) -> bool:
+    """Eager attention holds a score for each pair of tokens, and a sliding window a mask."""
     is_eager = getattr(config, "_attn_implementation", None) == "eager" and text_setting(config, "num_attention_heads")
-    if not (is_eager or text_setting(config, "sliding_window") or text_setting(config, "attention_chunk_size")):
-        return False
-    if not has_caches_for_steps() or has_dynamic_rope(config) or long_rope_boundary(config):  # RoPE set by the length
+    return bool(is_eager or text_setting(config, "sliding_window") or text_setting(config, "attention_chunk_size"))
+
+
+def can_step(network: Network, probe: Tensor) -> bool:
+    """Whether steps give the model's own states. Some RoPE depends on the length of the whole input."""
+    config = getattr(network.model, "config", None)
+    if config is None or not has_caches_for_steps() or has_dynamic_rope(config) or long_rope_boundary(config):
         return False
     if network.head.weight is None or network.spans_batch:
         return False
