@@ -83,7 +83,7 @@ def test_the_golden_outputs_are_as_recorded_and_all_the_code_that_made_them_is_i
         if stage in VERSIONS["stages"]:
             covered |= {path for kind in VERSIONS["kinds"] for path in versions.covered_files(f"models.{kind}")}
             ours = {path for path in ours if path.relative_to(PACKAGE).parts[0] in ("models", "scoring", "tensors")}
-            ours.discard(PACKAGE / "scoring/metrics.py")
+            ours -= {PACKAGE / "scoring/metrics.py", PACKAGE / "models/engines.py"}  # the second only finds a build
         assert ours <= covered, stage
 
 
