@@ -106,7 +106,8 @@ class Context:
 
     def _read_back(self, asked: Sizes, real: Sizes, types: tuple[str, str]) -> None:
         log = self._process.log.text
-        self._require(real.tokens >= asked.tokens and real[1:] == asked[1:], "the sizes of its batches")
+        has_room = real.tokens >= asked.tokens and real.step >= asked.step
+        self._require(has_room and real[2:] == asked[2:], "the sizes of its batches")
         # A recurrent model has no KV cache, and some models keep no values.
         found = re.findall(r"K \((\w+)\):.* V \((\w+)\):", log)
         self._require(types in found or (self.is_recurrent and not found and types == ("f16", "f16")), "kv_cache")

@@ -108,10 +108,11 @@ class LlamaSession(LogitsSession):
             sequences, tokens = MAX_WINDOWS, longest + self._step
         else:
             sequences, tokens = MAX_WINDOWS if 2 * self._shortest <= self._step else 1, self._step
-        if longest <= (
-            boundary := original_context(self._config)
-        ):  # a larger cache would pick LongRoPE's other factors
+        # The cache's size picks LongRoPE's factors. Old builds first divide that size by the number of sequences.
+        if longest <= (boundary := original_context(self._config)):
             tokens = min(tokens, boundary)
+        elif boundary:
+            sequences = 1
         tokens = -(-max(tokens, longest) // _PADDING) * _PADDING
         sequences = 1 if self._is_recurrent else min(sequences, self._ubatch, job.batch_size or sequences)
         return Sizes(tokens, min(self._step, tokens), min(self._ubatch, tokens), sequences)
@@ -123,7 +124,8 @@ class LlamaSession(LogitsSession):
         tree, counts, sizes = TokenTree(), list[int](), by_length[lengths[0]]
         for index, scored in enumerate(windows.scored.tolist()):
             inputs = windows.window(self.job.ids.values, index)[:-1].tolist()
-            capacity = min(sizes.tokens, sizes.step + len(inputs) * self.job.has_choices)
+            has_long_context = self.job.has_choices and 2 * len(inputs) > sizes.step  # else a batch is one step
+            capacity = min(sizes.tokens, sizes.step + len(inputs) * has_long_context)
             has_room = len(counts) < sizes.sequences and sum(counts) + scored <= sizes.step
             if not (has_room and by_length[len(inputs)] == sizes and tree.add(inputs, capacity)):
                 if counts:
