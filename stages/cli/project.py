@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stages.config.overrides import Overrides, from_params
 from stages.messages import UserError
-from stages.planning.given import Made
+from stages.planning.given import Made, overlap
 from stages.planning.graph import is_ours, load_stages
 from stages.run.memo import Memo, Validity
 from stages.run.request import Request
@@ -52,7 +52,7 @@ def made_before(name: str, nodes: dict[str, Node]) -> set[str]:
     while pending:
         deps = nodes[pending.pop()].deps
         for other, node in nodes.items():
-            if not found.issuperset(node.outs) and any(_overlap(dep, out) for dep in deps for out in node.outs):
+            if not found.issuperset(node.outs) and any(overlap(dep, out) for dep in deps for out in node.outs):
                 found.update(node.outs)
                 pending.append(other)
     return found
@@ -82,10 +82,6 @@ def _params(home: Home) -> Overrides:
         for listed in entry.get("do", entry).get("params") or []:
             names += (listed.get("params.yaml") or []) if isinstance(listed, dict) else [listed]
     return from_params(home.params, {str(name).partition(".")[0] for name in names})
-
-
-def _overlap(first: str, second: str) -> bool:
-    return Path(first).is_relative_to(second) or Path(second).is_relative_to(first)
 
 
 def _text(path: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from stages.messages import UserError
 from stages.util.gguf_file import Gguf
 
-ADVICE = "Use llama.cpp, as with engine=llama_server."
+ADVICE = "Use llama.cpp, as with engine=llama_cpp."
 # Each key of the file, and the names that config classes have for it.
 _ATTRIBUTES = {
     "feed_forward_length": ("intermediate_size", "n_inner", "ffn_hidden_size"),

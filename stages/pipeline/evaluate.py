@@ -86,8 +86,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     (out / "headline.json").write_bytes(json_bytes(headline(metrics)))
     (out / "windows.csv").write_bytes(_windows_table(arrays["nll"], pieces))
     plan.save(out / "plan.npy")
-    bounds = zip(plan.start + plan.score_from, plan.start + plan.length, strict=True)
-    np.save(out / "targets.npy", np.concatenate([ids[first:end] for first, end in bounds]))
+    np.save(out / "targets.npy", plan.targets(ids))
     if "kl" in arrays:
         for name, find in (("passages", worst_passages), ("tokens", worst_tokens)):
             found = find(arrays, plan, ids, inputs.tokenizer.decoder())

@@ -37,11 +37,16 @@ class Made:
         return _overlapping(name, self.awaited)
 
 
+def overlap(first: str | Path, second: str | Path) -> bool:
+    """Whether the paths are the same, or one lies in the other."""
+    return Path(first).is_relative_to(second) or Path(second).is_relative_to(first)
+
+
 def _overlapping(name: str | None, outputs: tuple[str, ...]) -> str | None:
     """A name's path up to any wildcard, if that is one of the outputs, lies in one or holds one."""
     if not name or not outputs:
         return None
     parts = Path(os.path.abspath(os.path.expanduser(name))).parts
     path = Path(*takewhile(lambda part: not re.search(r"[*?[{]", part), parts))
-    is_made = any(path.is_relative_to(output) or Path(output).is_relative_to(path) for output in outputs)
+    is_made = any(overlap(path, output) for output in outputs)
     return Path(os.path.relpath(path)).as_posix() if is_made else None

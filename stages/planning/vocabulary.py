@@ -8,7 +8,7 @@ from typing import Any
 
 from stages.messages import UserError
 from stages.models.context import token_config
-from stages.models.model import Model, Vocabulary
+from stages.models.model import Model, Vocabulary, as_ids
 from stages.planning.context import Context
 from stages.tokens.choice import TokenizerChoice
 from stages.tokens.frozen import Frozen
@@ -71,9 +71,7 @@ def _compare_special_ids(model: Model, frozen: Frozen, role: str) -> None:
 
 
 def _special_ids(config: dict[str, Any]) -> set[int]:
-    values = [config.get("bos_token_id"), config.get("eos_token_id")]
-    ids = [index for value in values for index in (value if isinstance(value, list) else [value])]
-    return {index for index in ids if isinstance(index, int)}
+    return {*as_ids(config.get("bos_token_id")), *as_ids(config.get("eos_token_id"))}
 
 
 def _kept_default_ids(config: dict[str, Any]) -> bool:

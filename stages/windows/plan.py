@@ -60,6 +60,11 @@ class Plan:
         """How many tokens each window scores."""
         return self.length - self.score_from
 
+    def targets(self, ids: np.ndarray) -> np.ndarray:
+        """The scored tokens of all the windows, in their order."""
+        bounds = zip(self.start + self.score_from, self.start + self.length, strict=True)
+        return np.concatenate([ids[first:end] for first, end in bounds])
+
     def window(self, ids: np.ndarray, index: int) -> np.ndarray:
         """A new int64 array of one window's tokens, prefix included."""
         tokens = np.array(ids[self.start[index] : self.start[index] + self.length[index]], np.int64)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,9 +37,14 @@ TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<e>{% endfor %
 SOFTWARE_GPU = next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)
 
 
-def libraries_running(parent=None):
-    children = psutil.Process(parent).children(recursive=True)
-    return [one for one in children if one.status() != "zombie" and "library.py" in "".join(one.cmdline())]
+def libraries_running(parent=None, loaded=""):
+    """The library's processes that have mapped the file `loaded`. One that only lists devices may end meanwhile."""
+    found = []
+    for one in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if one.status() != "zombie" and "library.py" in "".join(one.cmdline()) and loaded in str(one.memory_maps()):
+                found.append(one)
+    return found
 
 
 @pytest.fixture
@@ -227,7 +233,7 @@ def test_the_library_ends_with_a_command_that_is_killed():
     Path("text.txt").write_text(prose(20000))
     words = ["a.gguf", "tokenizer=llama", "dataset.path=text.txt", "dataset.eval_split=all", "ubatch=1"]
     process = start(sys.executable, "-m", "stages", "evaluate", *words)
-    wait_until(lambda: any("a.gguf" in str(one.memory_maps()) for one in libraries_running(process.pid)))
+    wait_until(lambda: libraries_running(process.pid, "a.gguf"))
     (library,) = libraries_running(process.pid)
     process.send_signal(signal.SIGKILL)
     process.communicate()

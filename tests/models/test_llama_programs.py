@@ -21,7 +21,7 @@ def test_perplexity_and_kl_divergence_are_llama_perplexity_s(corpora, work):
         path, cache = work / f"{kind}.gguf", ["-ctk", kv_cache, "-ctv", kv_cache]
         perplexity, kl = programs.perplexity(path, text, CHUNKS, *base, "--kl-divergence", *cache)
         settings = {"protocol": "llama_cpp", "limit": CHUNKS, "engine": "llama_cpp", "kv_cache": kv_cache}
-        ours = stages.perplexity(path, reference=programs.MODEL, **settings)
+        ours = stages.perplexity(path, programs.MODEL, reference=work / "F32.gguf", **settings)
         print(f"{kind} {kv_cache} {ours.perplexity:.4f} for {perplexity:.4f}, KL {ours.kl_divergence:.5f} for {kl:.5f}")
         assert ours.perplexity == pytest.approx(perplexity, rel=1e-4)
         assert ours.kl_divergence == pytest.approx(kl, rel=0.02)

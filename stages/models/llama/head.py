@@ -4,6 +4,7 @@ A file can state a scale or a cap that llama.cpp does not apply, and some archit
 that no file states. So a head is used only if it gives the build's own numbers.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -46,8 +47,8 @@ def closest_head(file: Gguf, head: Head, states: Tensor, errors: Callable[[Tenso
 def as_rounded(head: Head, states: Tensor, logits: Tensor) -> tuple[Tensor, float]:
     """Each state as llama.cpp rounded it to get these logits, and the mean error that is left in a sample of them."""
     assert head.weight is not None
-    likeliest = logits[:: -(-len(logits) // _COLUMNS)].argmax(1)
-    columns = torch.cat([likeliest, torch.arange(0, head.width, -(-head.width // _COLUMNS))])
+    likeliest = logits[:: math.ceil(len(logits) / _COLUMNS)].argmax(1)
+    columns = torch.cat([likeliest, torch.arange(0, head.width, math.ceil(head.width / _COLUMNS))])
     bias = None if head.bias is None else head.bias[columns]
     part = replace(head, width=len(columns), weight=head.weight[columns], bias=bias)
     roundings = _roundings(states)

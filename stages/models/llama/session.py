@@ -1,5 +1,6 @@
 """The `llama_cpp` engine for a GGUF file: llama.cpp's own kernels, through its library."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -40,7 +41,7 @@ class LlamaSession(LogitsSession):
         if job.sampling:
             self._lengths = np.minimum(self._lengths + 1 + job.sampling.max_tokens, job.seqlen)
         self._ubatch = job.options.ubatch or STEP
-        self._step = -(-STEP // self._ubatch) * self._ubatch
+        self._step = math.ceil(STEP / self._ubatch) * self._ubatch
         self._shortest, self._longest = int(self._lengths.min()), int(self._lengths.max())
         self._is_recurrent = False
         self._context = context = Context(file, job, self._sizes_for(self._longest))
@@ -71,9 +72,8 @@ class LlamaSession(LogitsSession):
         return np.sort(windows) if self.job.has_choices else super().in_order(windows)
 
     def run(self, windows: Plan, reduce: Reducer) -> dict[str, Tensor]:
-        ids, pieces, done = self.job.ids.values, [], 0
-        bounds = zip(windows.start + windows.score_from, windows.start + windows.length, strict=True)
-        targets = torch.from_numpy(np.concatenate([ids[first:end] for first, end in bounds]).astype(np.int64))
+        pieces, done = [], 0
+        targets = torch.from_numpy(windows.targets(self.job.ids.values).astype(np.int64))
         device = self._device if self.head.weight is None else "cpu"
         for tree, scored, sizes in self._trees(windows):
             for outputs in self._outputs(tree, scored, sizes):
@@ -113,7 +113,7 @@ class LlamaSession(LogitsSession):
             tokens = min(tokens, boundary)
         elif boundary:
             sequences = 1
-        tokens = -(-max(tokens, longest) // _PADDING) * _PADDING
+        tokens = math.ceil(max(tokens, longest) / _PADDING) * _PADDING
         sequences = 1 if self._is_recurrent else min(sequences, self._ubatch, job.batch_size or sequences)
         return Sizes(tokens, min(self._step, tokens), min(self._ubatch, tokens), sequences)
 

@@ -87,10 +87,7 @@ def _batch(ids: np.ndarray, plan: Plan, rows: list[TokenTree]) -> TreeBatch:
             may_attend[number][np.ix_(path[new], path)] = new[:, None] >= np.arange(len(path))
             positions.append(number * width + path[-next(scored) :])
             done += len(new)
-    targets = [ids[stop - count : stop] for stop, count in zip(plan.start + plan.length, plan.scored, strict=True)]
-    return TreeBatch(
-        inputs, np.concatenate(positions), np.concatenate(targets).astype(np.int64), position_ids, may_attend
-    )
+    return TreeBatch(inputs, np.concatenate(positions), plan.targets(ids).astype(np.int64), position_ids, may_attend)
 
 
 def gives_own_states(network: Network, probe: Tensor, vocab_size: int, dtype: torch.dtype, row_limit: int) -> bool:
