@@ -157,7 +157,7 @@ def test_a_cap_is_applied_only_where_llama_cpp_applies_it(engine, name, cap):
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"])
 def test_a_file_samples_the_replies_that_transformers_samples(name):
-    path = known_architecture(name)
+    path = known_architecture(name, final_logit_softcapping=0.0)  # old builds apply no cap to Gemma 3
     edit_json("llama/tokenizer_config.json", chat_template=TEMPLATE)
     Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": prose(2 + n % 4, n)}) + "\n" for n in range(20)))
 
