@@ -8,6 +8,7 @@ from stages.messages import UserError
 
 if TYPE_CHECKING:
     from stages.api import (
+        allocate,
         build,
         calibration,
         compare,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "UserError",
+    "allocate",
     "build",
     "calibration",
     "compare",

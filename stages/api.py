@@ -28,8 +28,11 @@ if TYPE_CHECKING:
     import pandas as pd
     import torch
 
+    from stages.allocation.format import Format
+
 __all__ = [
     "Result",
+    "allocate",
     "build",
     "calibration",
     "compare",
@@ -129,6 +132,63 @@ def sensitivity(
     frame = pd.DataFrame(found.pop("tensors")).astype({"layer": "Int64", "kl_measured": float})
     frame.attrs = found | {"folder": output.folder}
     return frame
+
+
+def allocate(
+    model: str | Path,
+    dataset: Any = _DEFAULT_DATASET,
+    *,
+    target_size: str | int,
+    reference: Any = None,
+    quantize: str | Path | None = None,
+    force: bool = False,
+    **settings: Any,
+) -> "pd.DataFrame":
+    """A row for each tensor of a GGUF file, or of `"mlx"`, with the type that it has in the best file of this size.
+
+    `quantize` is a path for the format's own quantizer to write. `attrs` has the file's `bytes`, `bits` and estimated
+    `kl`, those of the nearest `stock` type, the `notes`, the `folder`, and the quantizer's `command`.
+    """
+    import pandas as pd
+
+    from stages.allocation.format import ALLOCATION, check_is_new
+
+    if not is_name(model):
+        raise UserError('allocate takes the path of a GGUF file, or "mlx". A model in memory can be its `reference`.')
+    tokenizer, seqlen = settings.pop("tokenizer", None), settings.pop("seqlen", None)
+    settings |= {"target_size": str(target_size)}
+    request = with_target_format(
+        _request_for_models("allocate", model, tokenizer, dataset, seqlen, reference, settings)
+    )
+    if destination := quantize and Path(quantize).expanduser():
+        check_is_new(destination)
+    (output,) = request.make("allocate", forced=set() if force else None)
+    quantizer, found = quantizer_of(request), read_json(output.folder / ALLOCATION)
+    if destination:
+        found["bytes"] = quantizer.quantize(output.folder, destination)
+    frame = pd.DataFrame(found.pop("tensors")).astype({"kl": float, "stock_kl": float})
+    frame.attrs = found | {"folder": output.folder, "command": quantizer.shell_command(output.folder)}
+    return frame
+
+
+def with_target_format(request: Request) -> Request:
+    """`allocate mlx` names a format in the model's place. The model is then the reference."""
+    if request.given.get("model") != "mlx":
+        return request
+    given = request.params | request.given
+    if not given.get("reference") or request.given.get("target_format") not in (None, "mlx"):
+        raise UserError(
+            "`allocate mlx` converts the checkpoint that `reference` names. Set that, and no target_format."
+        )
+    original = {"model": given["reference"], "revision": given.get("reference_revision"), "target_format": "mlx"}
+    return replace(request, given=request.given | original)
+
+
+def quantizer_of(request: Request) -> "Format":
+    from stages.pipeline.prices import format_of
+
+    with request.running() as (context, _):
+        return format_of(context).value
 
 
 def _request_for_models(

@@ -53,6 +53,20 @@ MAIN_COMMANDS = {
         evaluates=True,
         takes_models=True,
     ),
+    "imatrix": Command(
+        "stage",
+        "Write an importance matrix for llama-quantize",
+        ("original/ dataset=prompts --out imatrix", "original/ dataset.path=notes/ seqlen=512 weighting=false"),
+        ("dataset", "dataset.path", "nsamples", "seqlen", "weighting"),
+        takes_models=True,
+    ),
+    "allocate": Command(
+        "allocate",
+        "Choose each tensor's type for the best file of a given size",
+        ("BF16.gguf reference=original/ target_size=Q4_K_M", "mlx reference=original/ target_size=4.25bpw"),
+        ("reference", "target_size", "types", "dataset", "dataset.path", "nsamples", "seqlen"),
+        takes_models=True,
+    ),
     "export": Command(
         "export",
         "Write samples or tokens in another tool's format",
@@ -136,6 +150,9 @@ _SHORT_HELP = {
     "seed": ("The seed of the draw", "0"),
     "recipe": ("A paper's settings: gptq, wanda, awq, ...", "none"),
     "slow_tokenizer": ("The ids of use_fast=False under transformers 4", "false"),
+    "weighting": ("Weight each token by its gradient", "true"),
+    "target_size": ("As 4.5GB, 4.25bpw or Q4_K_M; several make several files", "none"),
+    "types": ("The types to choose from, as Q4_K,Q5_K,Q6_K", "all"),
     "role": ("The branch to make: train or eval", "both"),
     "workers": ("Tokenizing threads", "all cores"),
 }

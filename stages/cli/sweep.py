@@ -28,7 +28,6 @@ _REFERENCE_KEYS = ("reference", "reference_revision", *_HOW_IT_LOADS, "reference
 
 
 def make_each(stage: str, requests: list[Request], arguments: Namespace) -> None:
-    """With --out, several outputs each get a subfolder that is named after what varies, such as seed=1."""
     made: list[tuple[Request, Output]] = []
     for request, output in each_output(stage, requests, arguments):
         made.append((request, output))
@@ -37,14 +36,22 @@ def make_each(stage: str, requests: list[Request], arguments: Namespace) -> None
         if not arguments.out:
             print(output.folder, flush=True)
     if arguments.out:
-        files: dict[str, Path] = {}
-        for request, output in made:
-            varying = _varying(request, [one for one, _ in made])
-            name = ",".join(f"{key}={quote(str(value), safe=' ')}" for key, value in varying.items())
-            role = output.step.partition("@")[2] if sum(one is request for one, _ in made) > 1 else ""
-            files |= {Path(name, role, file).as_posix(): output.folder / file for file in output.files}
-        write_out_folder(arguments.out, files)
+        write_outputs(made, arguments.out)
         print(arguments.out)
+
+
+def write_outputs(made: list[tuple[Request, Output]], out: Path) -> list[Path]:
+    """Copy the outputs, and return the folder of each. Several get subfolders named after what varies, as seed=1."""
+    files: dict[str, Path] = {}
+    folders = []
+    for request, output in made:
+        varying = _varying(request, [one for one, _ in made])
+        name = ",".join(f"{key}={quote(str(value), safe=' ')}" for key, value in varying.items())
+        role = output.step.partition("@")[2] if sum(one is request for one, _ in made) > 1 else ""
+        files |= {Path(name, role, file).as_posix(): output.folder / file for file in output.files}
+        folders.append(out / name / role)
+    write_out_folder(out, files)
+    return folders
 
 
 def each_output(stage: str, requests: list[Request], arguments: Namespace) -> Iterator[tuple[Request, Output]]:

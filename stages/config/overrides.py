@@ -21,6 +21,8 @@ from stages.messages import UserError, shell_word
 Overrides = dict[str, Any]  # dotted key -> value
 
 _LISTED = (*GROUPS, "recipe", "model", "reference", "tokenizer", "revision", "reference_revision", "kv_cache")
+_LISTED += ("target_size",)
+_JOINED = ("types", "keep_stock")  # one value that lists several names
 _DECIMAL = re.compile(r"\d+(\.\d+|(\.\d+)?[eE]\+?\d+)")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
 MAPPINGS = {"tags": ("bits", 4), "chat_template_kwargs": ("enable_thinking", False)}  # each with an example
@@ -36,6 +38,8 @@ def from_python(settings: Mapping[str, Any]) -> Overrides:
             if "name" in value:
                 flat[key] = plain_value(value["name"])
             flat |= from_python({f"{key}.{name}": item for name, item in value.items() if name != "name"})
+        elif key in _JOINED and isinstance(value, Collection) and not isinstance(value, str):
+            flat[key] = ",".join(map(str, value))
         else:
             flat[key] = _as_count(_checked_key(key), plain_value(value))
     return flat
@@ -126,7 +130,7 @@ def _values(key: str, text: str, split_all: bool) -> list[Any]:
     if is_entry(key) or KEYS[key].is_text:
         # A comma parts a list's values, except within quotes or a glob's braces.
         pieces = re.findall(r"""'[^']*'|"[^"]*"|(?:\{[^}]*}|[^,])+""", text)
-        is_list = split_all or key in _LISTED or (key in KEYS and KEYS[key].rules.choices)
+        is_list = (split_all and key not in _JOINED) or key in _LISTED or (key in KEYS and KEYS[key].rules.choices)
         is_list = is_list or (key.endswith("dataset.path") and all(map(_exists, pieces)))
         is_real_path = key.endswith(("path", "model", "reference", "tokenizer")) and _exists(text)
         pieces = pieces if is_list and pieces and not is_real_path else [text]

@@ -165,6 +165,21 @@ class Config(RunOptions):
     pad_to: int | None = key(
         None, "The width of a padded chunk; null is seqlen", at_least=1, at_most=_MAX_LENGTH, role="train"
     )
+    weighting: bool = key(
+        True, "Weight each token of an imatrix by its gradient; false is llama-imatrix's statistic", role="train"
+    )
+    target_size: str | None = key(
+        None, "The size to allocate: bytes as 4.5GB, bits a weight as 4.25bpw, or a stock type as Q4_K_M", role="train"
+    )
+    target_format: str = key(
+        "gguf", "The format to allocate for; `allocate mlx` sets it", choices=("gguf", "mlx"), role="train"
+    )
+    types: str | None = key(
+        None, "The types to choose from, as Q4_K,Q6_K; null is all that suit a tensor", role="train"
+    )
+    keep_stock: str | None = key(
+        None, "Tensors that keep their stock type, by parts of their names, as token_embd,attn_v", role="train"
+    )
     bos: str | None = key(None, "Where a BOS stands; null is the protocol's choice, else the tokenizer's", choices=BOS)
     limit: int | None = key(
         None, "Score only the first so many windows, documents, passages or questions", at_least=1, role="eval"

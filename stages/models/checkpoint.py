@@ -126,8 +126,11 @@ class Checkpoint(Model):
         )
         return loaded.measured(self.stored_tensors(), is_quantized=quantizer is not None)
 
-    def load_module(self, job: Job) -> Any:
-        return self.load(job).module
+    def on_disk(self) -> Path | None:
+        if "adapter" in self.description:
+            return None
+        self.fetch()
+        return hub.cached_folder(self.name, self.commit) if self.commit else Path(self.name)
 
     def read_weights(self, job: Job) -> ModuleWeights:
         return ModuleWeights(self._load_lazily(job), self.stored_tensors())

@@ -39,6 +39,14 @@ def llama_server() -> Path | None:
     return Path(path).resolve() if (path := shutil.which(SERVER)) else None
 
 
+def llama_quantize() -> Path | None:
+    """The program of the build in LMSTAGES_LLAMA_CPP, else that on the PATH."""
+    library = _find_library() if os.environ.get("LMSTAGES_LLAMA_CPP") else None
+    beside = os.pathsep.join(map(str, [library.parent, library.parent.with_name("bin")])) if library else None
+    path = shutil.which("llama-quantize", path=beside) or shutil.which("llama-quantize")
+    return Path(path).resolve() if path else None
+
+
 def _find_library() -> Path | None:
     if named := os.environ.get("LMSTAGES_LLAMA_CPP"):
         folders = [Path(named).expanduser().absolute() / name for name in ("", "lib", "bin", "build/bin")]
@@ -53,7 +61,7 @@ def _find_library() -> Path | None:
 
 def installed_engines() -> list[Any]:
     """What decides which engine and which build would run a model on this machine. It imports none of them."""
-    places = [_find_library(), shutil.which(SERVER), *map(os.environ.get, _VARIABLES)]
+    places = [_find_library(), shutil.which(SERVER), llama_quantize(), *map(os.environ.get, _VARIABLES)]
     return [*map(str, places), *map(library_version, ("torch", "mlx", "mlx-lm"))]
 
 

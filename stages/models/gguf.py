@@ -161,7 +161,10 @@ class GgufModel(Model):
         ends = [self.file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
         return OwnChat(self.file.metadata.get("tokenizer.chat_template"), ends[0], as_ids(ends))
 
-    def load_module(self, job: Job) -> Any:
+    def on_disk(self) -> Gguf:
+        return self.file
+
+    def original_module(self, job: Job) -> Any:
         return load_unpacked(self.name, self.file, job).module
 
     def read_weights(self, job: Job) -> Gguf:

@@ -95,9 +95,6 @@ class MemoryModel(Model):
     def stop_ids(self, pins: Pins) -> list[int]:
         return as_ids(getattr(getattr(self.module, "generation_config", None), "eos_token_id", None))
 
-    def load_module(self, job: Job) -> nn.Module:
-        return self.module
-
     def read_weights(self, job: Job) -> ModuleWeights:
         return ModuleWeights(Loaded(self.module, []), {}, self._stored_float_width())
 

@@ -69,7 +69,7 @@ class Model(ABC):
     is_awaited = False  # it only stands in for a model that does not exist yet
     is_function = False  # it has no config, so its context is its tokenizer's
     is_server = False  # its scores cannot be cached, but its results are kept
-    has_readable_weights = False  # `load_module` and `read_weights` work
+    has_readable_weights = False  # `original_module` and `read_weights` work
     has_tokenizer_files = False  # else any tokenizer of its own is rebuilt, and its reference's is preferred
     states_vocabulary = False  # `compared_vocabularies` works
 
@@ -167,9 +167,15 @@ class Model(ABC):
         """What a file states for chat, if it is scored with another's tokenizer and these go unused."""
         return None
 
-    def load_module(self, job: Job) -> Any:
-        """The model as a torch module with all its weights."""
-        raise NotImplementedError
+    def on_disk(self) -> Gguf | Path | None:
+        """The GGUF file or the checkpoint's folder that holds all the weights. They are downloaded if necessary."""
+        return None
+
+    def original_module(self, job: Job) -> Any:
+        """The model as a torch module, to read its weights from."""
+        weights = self.read_weights(job)
+        assert isinstance(weights, ModuleWeights)
+        return weights.loaded.module
 
     def read_weights(self, job: Job) -> Gguf | ModuleWeights:
         """The weights in the form in which they are stored. As few as possible are loaded."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from stages.config.schema import Config
 from stages.messages import UserError
 from stages.models.model import WEIGHTS_HASH, Model
-from stages.pipeline.jobs import MODEL_LIBRARIES, RUN_KEYS, job_for
+from stages.pipeline.jobs import MODEL_LIBRARIES, RUN_KEYS, in_torch, job_for
 from stages.pipeline.records import Counts, Runtime
 from stages.planning.context import Context
 from stages.planning.datasets import (
@@ -37,7 +37,7 @@ class ModelPair:
 
 @dataclass(frozen=True)
 class Inputs:
-    pair: ModelPair
+    model: ModelPair
     chunk: Path
 
 
@@ -45,7 +45,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     from stages.tensors.measure import measure
 
     job = job_for(settings.options, inputs.chunk, runtime)
-    found = measure(inputs.pair.model, inputs.pair.reference, job)
+    found = measure(inputs.model.model, inputs.model.reference, job, runtime.executor)
     (out / "estimates.json").write_text(json.dumps(found))  # keys keep their order, which is that of the columns
     return {"tokens": found["tokens_scored"]}
 
@@ -59,24 +59,22 @@ def plan_step(context: Context, role: str) -> Step:
         raise UserError("sensitivity compares a model with its original. Name that with reference=.")
     if unreadable := [one.label for one in (model, reference) if not one.has_readable_weights]:
         raise UserError(f"The weights of {unreadable[0]} cannot be read. Take a checkpoint or a GGUF file.")
-    options = ResolvedOptions(dtype=options.dtype or "float32", trust_remote_code=context.config.trust_remote_code)
     pair = ModelPair(model, reference)
     weights = [] if pair.process is Process.CALLER else [one.weights(context.pins) for one in (model, reference)]
     hashes = {path: digest for one in weights for path, digest in one.files.items()}
     return context.new_step(
         "estimate",
-        Settings(options),
+        Settings(in_torch(options, context.config.trust_remote_code)),
         [windows],
         models=[model, reference],
         title=f"Estimating the tensors of {Path(model.label).name} on {label_of(context.config.eval_dataset)}",
-        pair=External(pair, [one.key for one in weights] or None, hashes, WEIGHTS_HASH),
+        model=External(pair, [one.key for one in weights] or None, hashes, WEIGHTS_HASH),
     )
 
 
 def ignores(config: Config) -> Reasons:
-    reason = "only the reference runs, whole and in torch, on one window at a time"
-    keys = ("engine", "logits", "batch_size", "max_memory", "gpu_layers", "cpu_moe", "executor")
-    return [(key, reason) for key in keys]
+    reason = "only the reference runs, in torch and with its logits in float32"
+    return [(key, reason) for key in ("engine", "logits", "gpu_layers", "cpu_moe")]
 
 
 STAGE = Stage(

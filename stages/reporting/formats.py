@@ -6,6 +6,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from stages.reporting.formatting import heading, number
@@ -173,6 +174,12 @@ def results_sheet(results: list[dict[str, Any]]) -> str:
     keys = list(dict.fromkeys(["name", *(key for result in results for key in result)]))
     keys.sort(key=lambda key: key != "name" and not key.startswith("tags."))
     return to_csv([keys, *([result.get(key) for key in keys] for result in results)])
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    """Write a CSV file with the rows' keys as its columns, unless there are no rows."""
+    if rows:
+        path.write_text(to_csv([list(rows[0]), *(list(row.values()) for row in rows)]), "utf-8")
 
 
 def to_csv(rows: list[list[Any]]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from stages.messages import printable
 from stages.reporting.charts.canvas import render
 from stages.reporting.columns import grouped
-from stages.reporting.formats import to_csv
+from stages.reporting.formats import write_rows
 from stages.reporting.formatting import in_words
 from stages.util.files import read_json
 
@@ -28,8 +28,7 @@ def write_sensitivity(found: dict[str, Any], out: Path) -> dict[str, Any]:
         "experts": experts,
     }
     for name, rows in tables.items():
-        if rows:
-            (out / f"{name}.csv").write_text(to_csv([list(rows[0]), *(list(row.values()) for row in rows)]), "utf-8")
+        write_rows(out / f"{name}.csv", rows)
     for suffix, content in _heat_map(tensors).items():
         (out / f"heat_map.{suffix}").write_bytes(content)
     counts = {name: value for name, value in found.items() if name not in tables}
@@ -54,7 +53,15 @@ def _notes(found: dict[str, Any]) -> list[str]:
             f"about them: expert {in_words(unreached)}. experts.csv has every count."
         )
     if unused := [row["tensor"] for row in found["tensors"] if row["kl"] is None and "experts" not in row["tensor"]]:
-        notes.append(f"These tensors took no part in scoring the text, and have no estimate: {in_words(unused, 3)}.")
+        notes.append(
+            "These tensors have no estimate, since no gradient reaches a matrix product with them: "
+            f"{in_words(unused, 3)}. The measured KL divergence of the whole model includes them."
+        )
+    if vectors := found["vectors"]:
+        notes.append(
+            f"Norms or biases differ from the reference's too, and have no rows: {in_words(vectors, 3)}. The measured "
+            "KL divergence of the whole model includes them."
+        )
     if found["dtype"] != "float32":
         notes.append(
             f"The reference ran in {found['dtype']}, whose rounding adds to each measured KL divergence. A reference "

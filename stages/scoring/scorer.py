@@ -42,13 +42,13 @@ class Scores:
 
 def try_model(model: Scorable, job: Job, executor: Executor) -> None:
     """Start the model and stop it again, which raises whatever would refuse it."""
-    with closing(_Workload(model, job, executor)) as workload:
+    with closing(Workload(model, job, executor)) as workload:
         workload.once(lambda session: {})
 
 
 def score(model: Scorable, job: Job, executor: Executor) -> Scores:
     arrays: Arrays = {}
-    with closing(_Workload(model, job, executor)) as workload:
+    with closing(Workload(model, job, executor)) as workload:
         for windows, part in workload.run(lambda session, windows: session.score(windows)):
             if not arrays:
                 arrays = {name: np.empty(job.plan.scored.sum(), values.dtype) for name, values in part.items()}
@@ -66,7 +66,7 @@ def sample_replies(model: Scorable, job: Job, executor: Executor) -> tuple[list[
         return {"ids": replies.values, "offsets": replies.offsets}
 
     replies: dict[int, np.ndarray] = {}
-    with closing(_Workload(model, job, executor)) as workload:
+    with closing(Workload(model, job, executor)) as workload:
         for windows, part in workload.run(work):
             replies |= dict(zip(windows.tolist(), np.split(part["ids"], part["offsets"][1:-1]), strict=True))
     return [replies[window] for window in range(len(job.plan))], workload.facts
@@ -74,7 +74,7 @@ def sample_replies(model: Scorable, job: Job, executor: Executor) -> tuple[list[
 
 def write_reference(model: Scorable, job: Job, executor: Executor, out: Path) -> dict[str, Any]:
     """Write the folder that `Job.reference` names, and return the run's facts."""
-    with closing(_Workload(model, job, executor)) as workload:
+    with closing(Workload(model, job, executor)) as workload:
         exported = workload.once(lambda session: session.export_head())
         head = json.loads(exported.pop("head").item())
         write_head(out, job.plan, head, exported)
@@ -89,7 +89,7 @@ def write_reference(model: Scorable, job: Job, executor: Executor, out: Path) ->
     return workload.facts
 
 
-class _Workload:
+class Workload:
     """Loads the model once in each process that runs its parts."""
 
     def __init__(self, model: Scorable, job: Job, executor: Executor) -> None:
@@ -121,16 +121,17 @@ class _Workload:
         return arrays
 
     def run(
-        self, work: Callable[[Session, np.ndarray], Arrays], max_tokens: int | None = None
+        self, work: Callable[[Session, np.ndarray], Arrays], max_tokens: int | None = None, title: str | None = None
     ) -> Iterator[tuple[np.ndarray, Arrays]]:
-        """Each part's windows, and `work(session, windows)`."""
+        """Each part's windows, and `work(session, windows)`. A second run needs a `title` for its own checkpoints."""
         lengths = batches.input_lengths(self._job.plan)[self._order]
         lengths = lengths + (self._job.sampling.max_tokens if self._job.sampling else 0)
-        with progress(self._job.title, int(lengths.sum()), "tokens", at_once=True) as bar:
+        with progress(title or self._job.title, int(lengths.sum()), "tokens", at_once=True) as bar:
             tokens = int(self.once(lambda session: {"tokens": np.array(session.part_tokens)}, "part size")["tokens"])
             cut = batches.unpadded_spans if self._job.has_choices else batches.spans
             parts = list(cut(lengths, min(tokens, max_tokens or tokens)))
-            results = self._executor.map(partial(self._run_part, work), parts, gpu=self._job.device != "cpu")
+            tasks = [(title, part) for part in parts]
+            results = self._executor.map(partial(self._run_part, work), tasks, gpu=self._job.device != "cpu")
             for part, arrays in zip(parts, results, strict=True):
                 self._take_facts(json.loads(arrays.pop("facts").item()))
                 yield arrays.pop("windows"), arrays
@@ -153,8 +154,8 @@ class _Workload:
                 raise
         raise UserError("Out of memory: the model leaves no room to run it. Free the device, or lower max_memory.")
 
-    def _run_part(self, work: Callable[[Session, np.ndarray], Arrays], part: slice) -> Arrays:
-        windows = self._session.in_order(self._order[part])
+    def _run_part(self, work: Callable[[Session, np.ndarray], Arrays], task: tuple[str | None, slice]) -> Arrays:
+        windows = self._session.in_order(self._order[task[1]])
         return work(self._session, windows) | {
             "windows": windows,
             "facts": np.array(json.dumps(asdict(self._session.facts))),

@@ -1,1 +1,1 @@
-"""Which tensors of a model lose the quality: their differences from a reference, and the KL divergence of each."""
+"""What one backward pass says about a model's tensors: how much each weight matters, and which tensors lose quality."""

@@ -1,90 +1,86 @@
 """Runs the estimate and its check over a job's windows, and makes a row for each tensor."""
 
+import json
 import math
 import re
-from collections import defaultdict
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
 
-from stages.messages import UserError, progress
-from stages.models.context import context_of
-from stages.models.model import LOADING, Model
-from stages.models.pytorch.forward import dtype_of, input_size
-from stages.models.pytorch.plain import is_plain
-from stages.scoring import batches
-from stages.scoring.devices import devices_of
+from stages.messages import UserError
+from stages.models.model import Model
 from stages.scoring.metrics import ratio_interval
-from stages.scoring.session import Job, check_vocabulary, is_out_of_memory
-from stages.tensors.estimate import RUN, Estimator, Swap, one_product_at_a_time
-from stages.tensors.weights import Matrix, Stored, expert_in, matrices_of
+from stages.scoring.scorer import Workload
+from stages.scoring.session import Job
+from stages.tensors.estimate import EstimateSession
+from stages.tensors.experts import expert_rows
+from stages.tensors.weights import NO_MEANING, Stored
+from stages.util.executor import Arrays, Executor
 
 CHECKED = slice(5)  # the tensors, from the top, that are really swapped in
-MIN_STRETCHES = 16  # of the text, for an interval
+MAX_ALONE = 3  # one tensor that causes so many times the whole model's KL divergence is made up for by others
+_ROUNDING = 1e-6  # of a KL divergence in float32
 
 
-def measure(model: Model, reference: Model, job: Job, checked: slice = CHECKED) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Pair:
+    model: Model
+    reference: Model
+
+    @property
+    def runs_on_ray(self) -> bool:
+        return self.model.runs_on_ray and self.reference.runs_on_ray
+
+    def start(self, job: Job) -> EstimateSession:
+        return EstimateSession(self.model, self.reference, job)
+
+
+def measure(model: Model, reference: Model, job: Job, executor: Executor, checked: slice = CHECKED) -> dict[str, Any]:
     """Estimate every tensor, and swap in the `checked` ones.
 
-    The result has `tensors`, the largest estimate first, `experts`, and the measured `kl_divergence` of the whole
-    model.
+    The result has `tensors`, the largest estimate first, `experts`, the `vectors` that differ too, and the measured
+    `kl_divergence` of the whole model.
     """
-    with LOADING:
-        module = _load_reference(reference, job)
-        matrices = matrices_of(model, module, job)
-    if not any(matrix.is_changed for matrix in matrices):
-        raise UserError(f"{model.label} has the very matrices of its reference, so no tensor loses anything.")
-    try:
-        with one_product_at_a_time(module):
-            return _measure(module, matrices, job, checked)
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
+    tokens = int(job.plan.scored.sum())
+    with closing(Workload(_Pair(model, reference), job, executor)) as workload:
+        stored, stacks, vectors = json.loads(workload.once(_describe, "tensors")["tensors"].item())
+        windows, parts = zip(*workload.run(lambda session, windows: session.score(windows)), strict=True)
+        order = np.argsort(windows := np.concatenate(windows))
+        totals = np.concatenate([part["totals"] for part in parts], 1)[:, order]
+        if not np.isfinite(totals).all():
+            raise UserError(f"The gradients are not finite in {workload.facts['dtype']}. Set reference_dtype=float32.")
+        reached, scored = np.any([part["reached"] for part in parts], 0), job.plan.scored[windows[order]]
+        rows = [_row(Stored(*one), totals[row] if reached[row] else None, scored) for row, one in enumerate(stored)]
+        rows.sort(key=lambda row: math.inf if row["kl"] is None else -row["kl"])
+
+        top = [row for row in rows[checked] if row["kl"]]
+        groups = [None, *([row["tensor"]] for row in top)]
+
+        def swap(session: Any, windows: np.ndarray) -> Arrays:
+            return session.swapped_kl(windows, groups)
+
+        swapped = [part["kl"] for _, part in workload.run(swap, title="Swapping the tensors in")]
+    whole, *alone = (np.sum(swapped, 0) / tokens).tolist()
+    for row, kl in zip(top, alone, strict=True):
+        row["kl_measured"] = kl
+        if kl > MAX_ALONE * whole + _ROUNDING:
             raise UserError(
-                "Out of memory: a backward pass keeps a whole window's activations. Lower seqlen."
-            ) from None
-        raise
+                f"{row['tensor']} alone causes a KL divergence of {kl:.2g}, and the whole model one of {whole:.2g}. "
+                f"Other weights make up for its change, as after AWQ or SmoothQuant, {NO_MEANING}"
+            )
+    experts = expert_rows({path: sum(part[path] for part in parts) for path in stacks})
+    facts = {"kl_divergence": whole, "tokens_scored": tokens, "dtype": workload.facts["dtype"], "vectors": vectors}
+    return facts | {"tensors": rows, "experts": experts}
 
 
-def _load_reference(reference: Model, job: Job) -> nn.Module:
-    module = reference.load_module(job)
-    if not is_plain(module) or any(type(one) is not nn.Parameter or one.is_meta for one in module.parameters()):
-        raise UserError(
-            f"The reference must be an unquantized model without hooks that fits in memory, and {reference.label} is "
-            "not. Take the original checkpoint, with reference_dtype=bfloat16 if it is too large."
-        )
-    context_of(getattr(module, "config", None)).check(job.seqlen)
-    check_vocabulary(input_size(module) or job.vocab_size, job.vocab_size, batches.largest_id(job.ids.values, job.plan))
-    return module
-
-
-def _measure(module: nn.Module, matrices: list[Matrix], job: Job, checked: slice) -> dict[str, Any]:
-    plan, device = job.plan[job.plan.scored > 0], devices_of(module)[0]
-    tokens, indices = int(plan.scored.sum()), range(len(plan))
-    stretches = min(math.ceil(MIN_STRETCHES / len(plan)), int(plan.scored.min()) // RUN)
-    estimator = Estimator(module, matrices, len(plan), max(1, stretches))
-    with progress(job.title, len(plan), "window", at_once=True) as bar:
-        for index in indices:
-            estimator.add(torch.from_numpy(plan.window(job.ids.values, index)).to(device), int(plan.scored[index]))
-            bar.update()
-    stored = {one.name: one for matrix in matrices for one in matrix.stored}
-    rows = [_row(one, estimator.totals.get(name), plan.scored) for name, one in stored.items()]
-    rows.sort(key=lambda row: math.inf if row["kl"] is None else -row["kl"])
-
-    top = [row for row in rows[checked] if row["kl"]]
-    swaps = [Swap(module, matrices, names) for names in (stored, *([row["tensor"]] for row in top))]
-    totals = np.zeros(len(swaps))
-    with progress("Swapping the tensors in", len(plan), "window", at_once=True) as bar:
-        for index in indices:
-            window = torch.from_numpy(plan.window(job.ids.values, index)).to(device)
-            logits = Swap(module, matrices, []).logits(window)[-plan.scored[index] :]
-            totals += [swap.kl_total(window, logits) for swap in swaps]
-            bar.update()
-    for row, total in zip(top, totals[1:], strict=True):
-        row["kl_measured"] = total / tokens
-    facts = {"kl_divergence": totals[0] / tokens, "tokens_scored": tokens, "dtype": dtype_of(module)}
-    return facts | {"tensors": rows, "experts": _experts(matrices, estimator)}
+def _describe(session: Any) -> Arrays:
+    """The stored tensors, the stacks of experts, and the vectors that differ by more than rounding to 16 bits does."""
+    own = dict(session.model.named_parameters(remove_duplicate=False))
+    changes = session.weights.vectors.items()
+    vectors = [path for path, values in changes if not values.allclose(own[path], rtol=2**-7, atol=1e-6)]
+    return {"tensors": np.array(json.dumps([list(session.stored.values()), list(session.stacks.sizes), vectors]))}
 
 
 def _row(stored: Stored, totals: np.ndarray | None, scored: np.ndarray) -> dict[str, Any]:
@@ -109,12 +105,3 @@ def _row(stored: Stored, totals: np.ndarray | None, scored: np.ndarray) -> dict[
         "kl_per_byte": kl and kl / stored.bytes,
         "kl_measured": None,
     }
-
-
-def _experts(matrices: list[Matrix], estimator: Estimator) -> list[dict[str, int]]:
-    tokens = defaultdict[tuple[int, int], int](int)
-    for matrix in (matrix for matrix in matrices if re.search(r"\d.*\bexperts\.", matrix.path)):
-        layer, only = int(re.findall(r"\d+", matrix.path)[0]), expert_in(matrix.path)
-        for expert in range(len(matrix.reference)) if only is None else [only]:
-            tokens[layer, expert] = estimator.tokens[matrix.path, expert]
-    return [{"layer": layer, "expert": expert, "tokens": count} for (layer, expert), count in tokens.items()]

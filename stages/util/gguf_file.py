@@ -40,6 +40,12 @@ class TensorEntry(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def type_name(self) -> str:
+        from gguf import GGMLQuantizationType
+
+        return next((one.name for one in GGMLQuantizationType if one == self.kind), f"type {self.kind}")
+
+    @property
     def size(self) -> int:
         """The tensor's size in bytes. A type that is newer than the `gguf` package counts as one byte."""
         from gguf import GGML_QUANT_SIZES
@@ -131,12 +137,13 @@ class Gguf:
         pairs = zip(tokens, kinds, strict=False)
         return {index: token for index, (token, kind) in enumerate(pairs) if kind == _NORMAL_TOKEN}
 
-    def values(self, name: str) -> np.ndarray | None:
+    def values(self, name: str, *, first_row_only: bool = False) -> np.ndarray | None:
         """The tensor of this name in float32, if there is one."""
         from gguf import GGMLQuantizationType, dequantize
 
         for path, header in zip(self.paths, self.headers, strict=True):
             for tensor in (tensor for tensor in header.tensors if tensor.name == name):
+                tensor = tensor._replace(shape=tensor.shape[:1]) if first_row_only else tensor
                 rows = np.empty((tensor.elements // tensor.shape[0], tensor.shape[0]), np.float32)
                 packed = np.fromfile(path, np.uint8, tensor.size, offset=header.data_start + tensor.offset)
                 try:

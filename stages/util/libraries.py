@@ -1,5 +1,6 @@
 """Every difference between the supported versions of other libraries. The rest of the package asks for no version."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -170,6 +171,10 @@ def arrow_string_types() -> list[Any]:
     import pyarrow as pa
 
     return [getattr(pa, name)() for name in ("string", "large_string", "string_view") if hasattr(pa, name)]
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def available_memory() -> int:

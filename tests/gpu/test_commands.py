@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from stages.cli.init import init
 from stages.models.llama.context import Context
+from stages.util.gguf_file import Gguf
 from tests.gpu.devices import SIMULATED_ONLY, recorded_devices
 from tests.models.llama_programs import LLAMA_ENGINES, NEEDS_LIBRARY
 from tests.models.plain import evaluate
@@ -116,6 +118,19 @@ def test_sensitivity(device, rounded, monkeypatch):
         return pd.read_csv(folder / "tensors.csv").set_index("tensor").sort_index()[["kl", "kl_measured"]]
 
     assert_allclose(table(*[f"device={device}"] * bool(device)), table("device=cpu"), rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["dtype=bfloat16"], pytest.param(["max_memory=300kB"], marks=pytest.mark.newest)], ids=str
+)
+def test_imatrix(words):
+    def columns(*words):
+        folder = run_here("imatrix", "llama", *TEXT, "nsamples=8", "--force", *words)
+        file = Gguf.at(folder / "imatrix.gguf")
+        return np.concatenate([file.values(one.name).ravel() for one in file.tensors])
+
+    errors = abs(columns(*words) / columns("device=cpu") - 1)
+    assert errors.mean() < (0.05 if "dtype=bfloat16" in words else 1e-3)
 
 
 @NEEDS_LIBRARY

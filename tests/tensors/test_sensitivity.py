@@ -1,6 +1,7 @@
 """Which tensors lose the quality: the estimate beside real swaps, for every form that a model comes in."""
 
 import copy
+import itertools
 from collections import Counter
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from tests.projects import ROOT, ran, run_here, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
 from tests.scoring.tiny import tiny
 from tests.tensors.damage import DAMAGES, damaged
+from tests.tensors.families import family
 
 pytestmark = pytest.mark.usefixtures("work")
 
@@ -49,10 +51,10 @@ def by_name(frame, column="kl"):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", pytest.param("mixtral", marks=pytest.mark.newest)])
-def test_estimates_rank_tensors_as_swapping_each_in_does(family, damage):
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", pytest.param("mixtral", marks=pytest.mark.newest)])
+def test_estimates_rank_tensors_as_swapping_each_in_does(kind, damage):
     sizes = {"vocab_size": 320, "initializer_range": 0.05, "intermediate_size": 64, "bos_token_id": 0}
-    reference = tiny(family, **sizes)
+    reference = tiny(kind, **sizes)
     model = damaged(copy.deepcopy(reference), damage)
     frame, swapped = sensitivity(model, reference), []
     for name in frame["tensor"]:
@@ -128,7 +130,7 @@ def test_experts_have_rows_as_their_file_has_them_and_counts_of_their_tokens():
     }
     experts = pd.read_csv(frame.attrs["folder"] / "experts.csv")
     assert experts.groupby("layer")["tokens"].sum().tolist() == [4 * 2] * 2
-    for layer, expert, tokens in experts.to_numpy():
+    for layer, expert, tokens in experts[["layer", "expert", "tokens"]].to_numpy():
         rows = frame[frame["tensor"].str.contains(rf"layers\.{layer}\..*experts\.{expert}\.")]
         assert rows["kl"].isna().tolist() == [tokens == 0] * 3
 
@@ -168,6 +170,66 @@ def test_the_caller_s_models_are_left_as_they_were():
         assert weight.requires_grad and weight.grad is None and torch.equal(weight, expected)
 
 
+@pytest.mark.newest
+@pytest.mark.filterwarnings(
+    "ignore:The estimate is off", "ignore:These tensors have no estimate", "ignore:Norms or bias"
+)
+@pytest.mark.parametrize("name", ["llama4_text", "mamba", "gpt_oss", "jetmoe", "deepseek_v32"])
+def test_matrices_that_are_used_in_unusual_ways_are_estimated_and_swapped(name):
+    reference = family(name, initializer_range=0.1)
+    model = damaged(copy.deepcopy(reference), bits=5)
+    frame = sensitivity(model, reference, limit=4)
+    whole = stages.perplexity(model, "llama", reference=reference, limit=4, **SETTINGS)
+    assert frame.attrs["kl_divergence"] == pytest.approx(whole.kl_divergence, rel=0.01)
+    assert all("indexer" in tensor for tensor in frame["tensor"][~(frame["kl"] > 0)])
+    if name != "mamba":
+        assert set(pd.DataFrame(frame.attrs["experts"]).groupby(["layer", "block"])["tokens"].sum()) == {4 * 31 * 2}
+
+
+def test_norms_that_differ_too_are_named_and_count_in_the_whole():
+    model = damaged(load(), bits=7)
+    model.model.norm.weight.data *= 1.2
+    convert(saved(model, "edited"), "edited.gguf")
+    expected = stages.perplexity(model, "llama", reference="llama", limit=4, **SETTINGS).kl_divergence
+    for one in (model, "edited.gguf"):
+        with pytest.warns(stages.messages.DataWarning, match="Norms or biases differ .*: model.norm.weight. "):
+            found = sensitivity(one, limit=4).attrs
+        assert found["kl_divergence"] == pytest.approx(expected, rel=1e-3) and found["kl_sum"] < expected / 2
+
+
+@pytest.mark.newest
+def test_batches_layers_and_a_model_on_disk_change_no_number(tmp_path):
+    saved(damaged(load()), "rounded")
+    options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "offload"}
+    expected, *others = (
+        sensitivity(model, limit=6, force=True, **settings)
+        for model, settings in (
+            ("rounded", {"batch_size": 1}),
+            ("rounded", {}),
+            ("rounded", {"max_memory": "300kB"}),
+            (AutoModelForCausalLM.from_pretrained("rounded", **options), {}),
+        )
+    )
+    for found, column in itertools.product(others, ("kl", "kl_high", "kl_measured")):
+        assert_allclose(by_name(found, column), by_name(expected, column), rtol=1e-3)
+
+
+@torch.no_grad()
+def folded(low, high):
+    """As AWQ leaves a model: a norm is divided by the scales that multiply the next matrices."""
+    model, scales = load(), torch.linspace(low, high, 64)
+    model.model.layers[0].post_attention_layernorm.weight.div_(scales)
+    for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
+        layer.weight.mul_(scales)
+    return model
+
+
+def with_a_new_bias():
+    model = damaged(load())
+    model.model.layers[0].mlp.up_proj.bias = torch.nn.Parameter(torch.ones(96))
+    return model
+
+
 @torch.no_grad()
 def rotated():
     model, rotation = load(), torch.linalg.qr(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)))[0]
@@ -200,6 +262,9 @@ def with_quantized_activations():
     [
         (rotated, {}, "up_proj.weight is unlike the reference's: it is rotated"),
         (rescaled, {}, "rescaled rows or columns"),
+        (lambda: folded(0.3, 1), {}, "rescaled rows or columns"),
+        (lambda: folded(0.85, 1), {"limit": 2}, "Other weights make up for its change"),
+        (with_a_new_bias, {}, "up_proj has a bias that it lacks in the reference"),
         (with_quantized_activations, {}, "quantizes the activations of model.layers.0.mlp.up_proj"),
         (narrowed, {}, r"is \[64, 64\] here and \[96, 64\]"),
         (lambda: write_llama("deep", num_hidden_layers=3), {}, "has layers that its reference lacks"),
@@ -207,7 +272,7 @@ def with_quantized_activations():
         (load, {}, "the very matrices of its reference"),
         (lambda: np.zeros, {}, "cannot be read"),
         (rescaled, {"reference": None}, "Name that with reference="),
-        (rescaled, {"batch_size": 2}, "would ignore batch_size"),
+        (rescaled, {"logits": "model"}, "would ignore logits"),
         (rescaled, {"name": "mine"}, "would ignore name"),
     ],
 )
@@ -258,9 +323,9 @@ def test_the_rounding_of_saturated_attention_does_not_inflate_an_estimate(attent
 
 
 @pytest.mark.filterwarnings("ignore:The reference ran in bfloat16")
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "opt"])
-def test_eager_attention_in_half_precision_gives_about_the_estimate_of_float32(family):
-    reference = tiny(family, vocab_size=320, eos_token_id=0).bfloat16()
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "opt"])
+def test_eager_attention_in_half_precision_gives_about_the_estimate_of_float32(kind):
+    reference = tiny(kind, vocab_size=320, eos_token_id=0).bfloat16()
     reference.config._attn_implementation = "eager"
     model = damaged(copy.deepcopy(reference), bits=3)
     half = sensitivity(model, reference, limit=4).attrs["kl_sum"]
@@ -296,7 +361,14 @@ def test_an_estimate_that_is_far_off_is_named_and_a_missing_interval_is_left_out
         return {"tensor": name, "layer": 0, "kind": "mlp", "parameters": 8, "bits": 4.0} | estimate
 
     tensors = [row("near", 0.4), row("large", 0.05), row("small", 2.0), row("unchecked", None)]
-    found = {"tensors": tensors, "experts": [], "dtype": "float32", "kl_divergence": 1.0, "tokens_scored": 3}
+    found = {
+        "tensors": tensors,
+        "experts": [],
+        "vectors": [],
+        "dtype": "float32",
+        "kl_divergence": 1.0,
+        "tokens_scored": 3,
+    }
     (note,) = write_sensitivity(found, tmp_path)["notes"]
     assert "a factor of 3 for large and small." in note
     assert "[, ]" not in sensitivity_tables(tmp_path)[0]

@@ -23,7 +23,7 @@ _WITH_A_VERSION = ("llama-perplexity", SERVER, "llama-cli")
 
 @dataclass(frozen=True)
 class Build:
-    path: Path  # of libllama or, under engine=llama_server, of that program
+    path: Path  # of libllama, or of the program that is used in its place
     is_library: bool
 
     @classmethod
@@ -50,6 +50,13 @@ class Build:
     def program(self, *names: str) -> Path | None:
         """The first of these programs that the build has."""
         return next(filter(Path.is_file, (folder / name for name in names for folder in self.folders)), None)
+
+    def digest(self, pins: Pins) -> str:
+        """Of the build's libraries, and of the file at `path`."""
+        pins.watch(self.folders)
+        beside = (path for folder in self.folders for path in sorted(folder.iterdir()) if _LIBRARY.fullmatch(path.name))
+        files = list(dict.fromkeys(path.resolve() for path in [self.path, *beside]))
+        return digest_of(list(hash_weights(files, pins).values()))[:8]
 
     def start(self) -> LibraryProcess:
         return LibraryProcess(self.path, self.folders)
@@ -83,13 +90,10 @@ class Build:
 def resolve(engine: str, asked: RunOptions, device: str | None, pins: Pins) -> ResolvedOptions:
     """Flash attention changes scores. It is always on, since a quantized KV cache needs it."""
     build = Build.find(engine)
-    pins.watch(build.folders)
     name = pins.once((build, device), lambda: build.name(build.devices(), device))
-    libraries = [path for folder in build.folders for path in sorted(folder.iterdir()) if _LIBRARY.fullmatch(path.name)]
-    files = list(dict.fromkeys(path.resolve() for path in [build.path, *libraries]))
     return ResolvedOptions(
         engine=engine,
-        engine_build=f"{name}.{digest_of(list(hash_weights(files, pins).values()))[:8]}",
+        engine_build=f"{name}.{build.digest(pins)}",
         logits=asked.logits,
         kv_cache=asked.kv_cache,
         ubatch=asked.ubatch if build.is_library else None,

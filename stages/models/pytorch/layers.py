@@ -6,7 +6,7 @@ is resumed until it reaches the next layer, and the layer is dropped. The next l
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -49,8 +49,8 @@ class Layers:
         if not lists:
             raise UserError(f"{type(model).__name__} has no list of layers to run one at a time. Raise max_memory.")
         stack = max(lists, key=_size)
-        self._layers = list(stack)
-        largest = max(map(_size, self._layers))
+        self.stack = list(stack)
+        largest = max(map(_size, self.stack))
         if largest > max_memory:
             raise UserError(
                 f"One layer of the model takes {in_units(largest)}, and it may take only {in_units(max_memory)}. "
@@ -63,7 +63,7 @@ class Layers:
         self._undo, self._thread = ExitStack(), ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[Tensor]]] = {}
         self._unpack = _take_over_unpacking(model, outside=set(model.modules()) - set(stack.modules()))
-        for layer in set(self._layers):
+        for layer in set(self.stack):
             layer.register_forward_pre_hook(self._on_entering, prepend=True)
 
     def run_together(self, calls: Sequence[Callable[[], Tensor]]) -> Iterator[Tensor]:
@@ -86,9 +86,10 @@ class Layers:
             self.drop()
 
     def load(self, index: int) -> None:
-        layer = self._layers[index]
+        layer = self.stack[index]
         if index != self._current:
             reading = self._ahead.pop(index, None)
+            following = index - 1 if index + 1 == self._current else index + 1  # a backward pass goes down
             self.drop()
             values = reading.result() if reading else _read(_slots(layer))
             for module in layer.modules():
@@ -96,8 +97,8 @@ class Layers:
             for (tensors, name), value in zip(_slots(layer), values, strict=True):
                 tensors[name] = nn.Parameter(value, False) if isinstance(tensors[name], nn.Parameter) else value
             self._current = index
-            if self._reads_ahead and index + 1 < len(self._layers):
-                self._ahead[index + 1] = self._thread.submit(_read, _slots(self._layers[index + 1]))
+            if self._reads_ahead and 0 <= following < len(self.stack):
+                self._ahead[following] = self._thread.submit(_read, _slots(self.stack[following]))
             for module in layer.modules():
                 self._unpack(module)
                 if module not in self.zero_counts:
@@ -109,7 +110,7 @@ class Layers:
     def load_around(self, module: nn.Module) -> None:
         """Read the layer that holds this module, if any does, and no other."""
         self._reads_ahead = False
-        for index in (index for index, layer in enumerate(self._layers) if module in set(layer.modules())):
+        for index in (index for index, layer in enumerate(self.stack) if module in set(layer.modules())):
             self.load(index)
 
     def drop(self) -> None:
@@ -120,7 +121,7 @@ class Layers:
         self._current = None
 
     def _on_entering(self, layer: nn.Module, _: Any) -> None:
-        current, index = getcurrent(), self._layers.index(layer)
+        current, index = getcurrent(), self.stack.index(layer)
         if isinstance(current, _Pass) and current.parent is not None:
             current.layer = index
             current.parent.switch()
@@ -178,7 +179,7 @@ class LayeredSession(TorchSession):
     shares_prefixes = takes_steps = holds_reference_head = False
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None, layers: Layers) -> None:
-        self._layers = layers
+        self.layers = layers
         if job.sampling:
             raise UserError(
                 "The model is too large to hold at once, and sampling would read all of its weights for each token. "
@@ -190,23 +191,26 @@ class LayeredSession(TorchSession):
             super().__init__(model, job, size_bytes)
         finally:
             layers.drop()
-        # A paused batch may also hold its attention mask.
-        values = _STATES_HELD * (text_setting(model.config, "hidden_size") or 4096)
-        values += int(batches.input_lengths(job.plan).max())
-        fitting = layers.spare_bytes // (values * next(model.parameters()).itemsize)
-        self._pass_tokens = max(1, min(fitting, MAX_CPU_PASS if self.facts.device == "cpu" else MAX_GPU_PASS))
+        self._pass_tokens = self.pass_tokens()
         self.batch_tokens = min(self.batch_tokens, self._pass_tokens)
+
+    def pass_tokens(self, kept_states: int = 0) -> int:
+        model = self.network.model
+        values = (_STATES_HELD + kept_states) * (text_setting(model.config, "hidden_size") or 4096)
+        values += int(batches.input_lengths(self.job.plan).max())  # a paused batch may also hold its attention mask
+        fitting = self.layers.spare_bytes // (values * next(model.parameters()).itemsize)
+        return max(1, min(fitting, MAX_CPU_PASS if self.facts.device == "cpu" else MAX_GPU_PASS))
 
     @property
     def part_tokens(self) -> int:  # type: ignore[override]
         return self._pass_tokens
 
     def _reserve_on(self, gpu: torch.device) -> int:
-        self._layers.drop()  # the trial's last layer would be counted twice
-        return self._layers.max_memory
+        self.layers.drop()  # the trial's last layer would be counted twice
+        return self.layers.max_memory
 
     def _sparsity(self) -> float | None:
-        return sparsity(self.network.model, self.network.output_layer, self._layers.zero_counts)
+        return sparsity(self.network.model, self.network.output_layer, self.layers.zero_counts)
 
     def _back_off(self, all_batches: Sequence[batches.Batch]) -> None:
         if self._pass_tokens < 2 * max(self.batch_tokens, all_batches[0].inputs.shape[1]):
@@ -215,27 +219,25 @@ class LayeredSession(TorchSession):
 
     def _forward(self, all_batches: Sequence[batches.Batch]) -> Iterator[Tensor]:
         sizes = np.array([batch.inputs.size for batch in all_batches])
-        ropes = self._rope_groups(np.array([batch.inputs.shape[1] for batch in all_batches]))
+        ropes = self.rope_groups(np.array([batch.inputs.shape[1] for batch in all_batches]))
         for span in batches.unpadded_spans(sizes, self._pass_tokens):
             for _, group in groupby(range(span.start, span.stop), ropes.__getitem__):
-                with keeping_rope(self.network.model):
-                    yield from self._one_pass([all_batches[index].inputs for index in group])
+                inputs = [upload(torch.from_numpy(all_batches[index].inputs), self.devices[0]) for index in group]
+                yield from self.run_together([partial(self.network.states, ids) for ids in inputs])
 
-    def _one_pass(self, inputs: list[np.ndarray]) -> Iterator[Tensor]:
-        """Run these batches through the layers together, and yield their states.
+    def run_together(self, calls: Sequence[Callable[[], Tensor]]) -> Iterator[Tensor]:
+        """A short trial input runs before and after the calls.
 
-        A short trial input runs before and after them. If its two outputs differ, the model keeps state between batches
-        and is refused.
+        If its two outputs differ, the model keeps state between batches and is refused.
         """
-        sentinel = inputs[0][:1, :2]
-        on_device = [upload(torch.from_numpy(ids), self.devices[0]) for ids in (sentinel, *inputs, sentinel)]
-        outputs = self._layers.run_together([partial(self.network.states, ids) for ids in on_device])
-        try:
-            first = next(outputs).float().nan_to_num(0, 0, 0)
-            yield from (next(outputs) for _ in inputs)
-            last = next(outputs).float().nan_to_num(0, 0, 0)
-        finally:
-            outputs.close()  # type: ignore[attr-defined]
+        sentinel = partial(self.network.states, self._probe[None, :2])
+        with (
+            keeping_rope(self.network.model),
+            closing(self.layers.run_together([sentinel, *calls, sentinel])) as outputs,
+        ):
+            first = next(outputs).detach().float().nan_to_num(0, 0, 0)
+            yield from (next(outputs) for _ in calls)
+            last = next(outputs).detach().float().nan_to_num(0, 0, 0)
         if (first - last).norm() > (1e-2 if "16" in str(self.facts.dtype) else 1e-4) * first.norm():
             raise UserError(
                 "The model's layers share state between batches, so it cannot run layer by layer. Raise max_memory, "

@@ -1,9 +1,10 @@
 """A torch model that turns windows into states, in batches that fit its memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ MAX_LOGITS = 2**28  # in a batch of a model that has to run whole
 class TorchSession(LogitsSession):
     shares_prefixes = True  # that needs a trial, which would read a large model's weights once more
     takes_steps = True  # through a long window; each step reads all the weights
+    layers: Any = None  # if the weights are read layer by layer, the `Layers` that reads them
 
     def __init__(self, model: nn.Module, job: Job, size_bytes: int | None) -> None:
         keep_freed_memory()
@@ -178,10 +180,10 @@ class TorchSession(LogitsSession):
             tokens = 0 if self.batch_tokens <= CPU_TOKENS else self.batch_tokens  # a single row needs no padding
             return list(prefixes.tree_batches(self.ids, windows, self._row_limit, tokens, self.batch_size))
         lengths = batches.input_lengths(windows)
-        spans = batches.spans(lengths, self.batch_tokens, self.batch_size, self._rope_groups(lengths))
+        spans = batches.spans(lengths, self.batch_tokens, self.batch_size, self.rope_groups(lengths))
         return [batches.gather(self.ids, windows[span]) for span in spans]
 
-    def _rope_groups(self, lengths: np.ndarray) -> np.ndarray:
+    def rope_groups(self, lengths: np.ndarray) -> np.ndarray:
         """A label for each length.
 
         Some RoPE depends on a batch's length, so only windows with one label share a batch.
@@ -218,6 +220,15 @@ class TorchSession(LogitsSession):
                 yield pooled, upload(torch.from_numpy(np.concatenate(targets)), self.network.head_device)
                 states, targets = [], []
         next(outputs, None)  # lets a generator finish
+
+    def pass_tokens(self, kept_states: int = 0) -> int:
+        """The tokens that should go through the layers together, if each keeps so many more hidden states."""
+        return 0
+
+    def run_together(self, calls: Sequence[Callable[[], Tensor]]) -> Iterator[Tensor]:
+        """The output of each call of the model. The calls are in one of the `rope_groups`."""
+        with keeping_rope(self.network.model):
+            yield from (call() for call in calls)
 
     def _forward(self, all_batches: Sequence[batches.Batch]) -> Iterator[Tensor]:
         """Each batch's states at every position."""

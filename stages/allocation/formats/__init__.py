@@ -1,0 +1,1 @@
+"""A file for each format, whose `FORMAT` is a subclass of `Format`."""
