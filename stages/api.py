@@ -20,6 +20,7 @@ from stages.result.overlap import Sample, with_overlaps
 from stages.result.result import Result
 from stages.run.arguments import as_python_call, is_name, request_for_role, request_from
 from stages.run.request import Request
+from stages.scoring.reference_file import is_reference_file
 from stages.store.home import Home
 from stages.util.files import read_json
 from stages.windows.samplers import unpadded
@@ -206,7 +207,7 @@ def _request_for_models(
         if not (tokenizer := in_memory(model).name):
             raise UserError(f"This model does not name its tokenizer. Pass one: {function}(model, tokenizer).")
     if dataset is _DEFAULT_DATASET:
-        usual = None if settings.get("recipe") else "wikitext2"
+        usual = None if settings.get("recipe") or (is_name(reference) and is_reference_file(reference)) else "wikitext2"
         dataset = "files" if "dataset.path" in settings else usual
     given = {"dataset": dataset, "seqlen": seqlen, "tokenizer": tokenizer, **settings}
     if is_name(model):

@@ -58,9 +58,7 @@ class Knapsack:
         # One step of the largest tensors is coarse, and so may be the first step that does not fit.
         next_step = self._steps[1, np.cumsum(self._steps[3]) > room - self.min_bytes][:1].astype(int)
         tried = [*np.argsort(-self._bytes.max(1), kind="stable")[:_LARGEST], *next_step]
-        trials = [
-            self._with(tensor, option, room) for tensor in tried for option in range(len(self._options[tensor]))
-        ]
+        trials = [self._with(tensor, option, room) for tensor in tried for option in range(len(self._options[tensor]))]
         best = min((chosen for chosen in trials if chosen is not None), key=cost)
         return {name: some[option].type for name, some, option in zip(self._names, self._options, best, strict=True)}
 

@@ -31,6 +31,9 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.add_argument("names", nargs=2, metavar="NAME", help="a result's name, or a folder from evaluate --out")
     parser.add_argument("--where", **WHERE)
     parser.add_argument("--over", metavar="TAG", default="seed", help="compare the means over this tag [seed]")
+    parser.add_argument(
+        "--domain", metavar="NAMES", help="compare on these domains, such as code,tools, or on each with all"
+    )
     add_require(parser, "kl_difference_low<=0")
     add_out(parser, "write the differences to metrics.json in this folder")
     parser.set_defaults(run=_run)
@@ -49,10 +52,11 @@ def _run(arguments: Namespace) -> None:
     columns = columns_of([first[0] for first, _ in pairs])
     column_of = {result: column for column in columns for result in column.results}
     found: dict[str, Comparison] = {}
-    for first, second in pairs:
-        column, differences = column_of[first[0]], compare_runs(first, second)
-        found[column.key if column.key not in found else f"{column.key} #{len(found) + 1}"] = differences
-        print(f"{column.heading}: {column.described(column.named_keys)}\n{_table(first, second, differences, names)}\n")
+    for (first, second), domain in _with_domains(pairs, arguments.domain):
+        column, differences = column_of[first[0]], compare_runs(first, second, domain)
+        key, title = (name + f", {printable(domain)}" if domain else name for name in (column.key, column.heading))
+        found[key if key not in found else f"{key} #{len(found) + 1}"] = differences
+        print(f"{title}: {column.described(column.named_keys)}\n{_table(first, second, differences, names, domain)}\n")
     closing = f"The ratio is {a} / {b}, and a difference is {a} - {b}. Intervals are 95%, paired by window or question."
     if any(len(runs) > 1 for pair in pairs for runs in pair):
         closing += f" Means are over {printable(tag)}, and their intervals also cover the spread of the runs."
@@ -69,6 +73,19 @@ def _run(arguments: Namespace) -> None:
         write_out_folder(arguments.out, {"metrics.json": json_bytes(known)})
     unpaired = [f"The bounds could not be checked on {name}." for name in dict.fromkeys(alone) if bounds]
     exit_if_unmet([failure for bound in bounds for failure in _failures(bound, found)] + unpaired)
+
+
+def _with_domains(pairs: list[tuple[Runs, Runs]], asked: str | None) -> list[tuple[tuple[Runs, Runs], str | None]]:
+    """Each pair with each domain that was asked for, or else with None for its whole text."""
+    if asked is None:
+        return [(pair, None) for pair in pairs]
+    known = list(dict.fromkeys(name for first, _ in pairs for name in first[0].domains))
+    names = [asked] if asked in known else known if asked == "all" else [name.strip() for name in asked.split(",")]
+    if not names or not set(names) <= set(known):
+        raise UserError(
+            f"--domain is {asked!r}, but the results' domains are: {printable(', '.join(known)) or 'none'}."
+        )
+    return [(pair, name) for pair in pairs for name in names if name in pair[0][0].domains]
 
 
 def _failures(bound: Bound, found: dict[str, Comparison]) -> list[str]:
@@ -114,11 +131,11 @@ def _runs(group: list[Result], tag: str) -> Runs:
     return chosen
 
 
-def _table(first: Runs, second: Runs, found: Comparison, names: list[str]) -> str:
+def _table(first: Runs, second: Runs, found: Comparison, names: list[str], domain: str | None) -> str:
     from tabulate import tabulate
 
     def mean(runs: Runs, metric: str) -> float | None:
-        values = [run.metrics.get(metric, 0) for run in runs]
+        values = [(run.domains[domain] if domain else run.metrics).get(metric, 0) for run in runs]
         return None if None in values else float(np.mean(values))
 
     accuracy = first[0].settings.get("accuracy")

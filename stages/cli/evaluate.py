@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from typing import Any
 
 from stages.cli import stage
 from stages.cli.bounds import Bound, add_require, exit_if_unmet
@@ -16,6 +17,8 @@ from stages.result.folders import write_results
 from stages.result.result import Result
 from stages.run.request import Output, Request
 from stages.scoring.metrics import METRICS, RESERVED_NAMES
+
+_CHAT, _RAW_TEXT = "chat", "raw text"
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
@@ -35,10 +38,11 @@ def _evaluate(requests: list[Request], arguments: Namespace) -> None:
     bounds, outputs = [Bound.parse(text, _is_metric, METRICS) for text in arguments.require], []
     tables.checked_metrics(Study.of([]), arguments.metrics)
     shows_each_folder = arguments.json or not (sys.stdout.isatty() or arguments.out)
-    failures: list[str] = []
+    failures, kinds = list[str](), set[str]()
     try:
-        for _, output in each_output("evaluate", requests, arguments):
+        for request, output in each_output("evaluate", requests, arguments):
             assert output.result
+            kinds.add(request.ask("the kind of text", _kind_of_text))
             outputs.append(output)
             say_if_verbose(summary(output))
             values, why = output.result.to_dict(), "the result has no such metric"
@@ -50,9 +54,19 @@ def _evaluate(requests: list[Request], arguments: Namespace) -> None:
     finally:
         if outputs:
             say(_tables_and_notes(outputs, arguments.metrics))
+    if _RAW_TEXT in kinds and _CHAT not in kinds:
+        say(wrapped("This model has a chat template, and raw text can misjudge a chat model. Try dataset=prompts."))
     if arguments.out or not shows_each_folder:
         print(arguments.out or outputs[-1].folder)
     exit_if_unmet(failures)
+
+
+def _kind_of_text(context: Any, runner: Any) -> str:
+    """Whether the text is chat, or raw text for a model with a chat template."""
+    if context.config.protocol.windows == "choices" or not context.frozen(context.tokenizer_step("eval")).chat:
+        return "other"
+    counts = runner.result(context.step("chunk@eval"), ()).counts
+    return _CHAT if counts.get("chat") or context.config.protocol.windows == "replies" else _RAW_TEXT
 
 
 def _as_asked(output: Output) -> Result:

@@ -1,21 +1,24 @@
-"""`lmstages export`: make calibration samples or tokens, and write them in another tool's format."""
+"""`lmstages export`: write calibration samples or tokens in another tool's format, or a reference as one file."""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
 from stages.cli import stage
 from stages.cli.sweep import make
+from stages.config.overrides import to_word
 from stages.export import megatron, samples
-from stages.messages import UserError, say
+from stages.messages import UserError, in_units, printable, say, warn, wrapped
 from stages.run.request import Request
 from stages.util.files import read_json
 from stages.util.ray_cluster import disconnect_ray
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
-    formats = "dataset (for load_from_disk), text (for llama-imatrix) or megatron"
-    parser.add_argument("format", choices=["dataset", "text", "megatron"], metavar="FORMAT", help=formats)
+    formats = "dataset (for load_from_disk), text (for llama-imatrix), megatron, or reference (for reference=)"
+    parser.add_argument("format", choices=["dataset", "text", "megatron", "reference"], metavar="FORMAT", help=formats)
     parser.add_argument("destination", metavar="PATH", help="the folder, the file, or the prefix of Megatron's files")
     parser.add_argument("--append-eod", action="store_true", help="megatron: end each document with EOS")
     stage.add_arguments(parser, name, _export, "FORMAT PATH ")
@@ -31,7 +34,9 @@ def _export(requests: list[Request], arguments: Namespace) -> None:
     if arguments.append_eod and arguments.format != "megatron":
         raise UserError("--append-eod is for the megatron format. For samples, use eos_between=true.")
 
-    if arguments.format == "dataset":
+    if arguments.format == "reference":
+        _export_reference(stage.with_typed_dataset(request), destination, forced)
+    elif arguments.format == "dataset":
         if destination.exists() and not (destination / "dataset_info.json").exists() and _occupied(destination):
             raise UserError(f"{destination} holds something other than a saved dataset. Name a new folder.")
         samples.to_dataset(make("sample", request, forced)[-1].folder).save_to_disk(destination)
@@ -47,6 +52,22 @@ def _export(requests: list[Request], arguments: Namespace) -> None:
         )
     disconnect_ray()
     print(destination)
+
+
+def _export_reference(request: Request, destination: Path, forced: set[str] | None) -> None:
+    from stages.export.reference import export_reference
+
+    with redirect_stdout(sys.stderr):
+        facts = export_reference(request, destination, forced)
+    for note in facts["notes"]:
+        warn(note)
+    text = (
+        f"{destination} has {in_units(destination.stat().st_size)}: the predictions of {facts['original']['label']} "
+        f"for {facts['tokens']:,} tokens of {facts['evaluation']['definition']['dataset']}, and its head and "
+        "tokenizer. It holds that text, so share it only if the text may be shared."
+    )
+    say(f"{wrapped(printable(text))}\nTo score a model against it, run:")
+    say(f"  lmstages evaluate MODEL {to_word('reference', str(destination))}")
 
 
 def _occupied(path: Path) -> bool:

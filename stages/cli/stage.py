@@ -83,11 +83,11 @@ def _requests(stage: str, arguments: Namespace) -> list[Request]:
     request = Request(home, {}, package_defaults=True) if arguments.defaults or arguments.folders else request_in(home)
     requests = [replace(request, given=given, is_strict=True) for given in each]
     return [
-        _with_typed_dataset(one) if command.evaluates or one.given.get("role") == "eval" else one for one in requests
+        with_typed_dataset(one) if command.evaluates or one.given.get("role") == "eval" else one for one in requests
     ]
 
 
-def _with_typed_dataset(request: Request) -> Request:
+def with_typed_dataset(request: Request) -> Request:
     """A dataset that is typed for an evaluation wins over an `eval_dataset` in params.yaml."""
     if not request.given.keys() & {"dataset", "dataset.path", "dataset.id", "dataset.task", "dataset.sources"}:
         return request

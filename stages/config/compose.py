@@ -21,7 +21,7 @@ from yaml import YAMLError
 
 from stages.config.overrides import MAPPINGS, Overrides, entries_in, is_entry, merged
 from stages.config.recipes import Recipe
-from stages.config.schema import GROUPS, KEYS, Config, validate
+from stages.config.schema import GROUPS, KEYS, Config, are_sampled, validate
 from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.messages import UserError
 from stages.util.files import TEMPLATE
@@ -82,6 +82,9 @@ def compose(conf: Conf, overrides: Overrides) -> Config:
     config = _compose(conf, overrides)
     if config.recipe and "recipe" not in overrides:
         raise UserError("conf/config.yaml cannot choose a recipe. Set it in params.yaml or on the command line.")
+    chats = {config.dataset.source, config.eval_dataset.source}.intersection(MAY_HOLD_CONVERSATIONS)
+    if overrides.get("replies") == "given" and chats == {"prompts"}:
+        raise UserError("The built-in prompts come without replies, so those are sampled. Leave out replies=given.")
     validate(config)
     return config
 
@@ -102,7 +105,7 @@ def _compose(conf: Conf, overrides: Overrides) -> Config:
         values = {f"eval_{key}": value for key, value in values.items() if key.startswith("dataset.")} | values
     try:
         config = _with_values(_run_hydra(conf, tuple(groups.items())), values)
-        is_sampled = config["replies"] == "sampled" and config["eval_dataset"]["source"] in MAY_HOLD_CONVERSATIONS
+        is_sampled = are_sampled(config["replies"], config["eval_dataset"]["source"], config["eval_dataset"]["sources"])
         usual = "chat" if is_sampled else config["eval_dataset"]["protocol"]
         if "protocol" not in groups and usual != config["protocol"]["name"]:
             groups["protocol"] = _option(conf, "protocol", usual)

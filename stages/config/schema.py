@@ -10,7 +10,7 @@ from typing import Any
 
 from stages.corpus.detokenizers import DETOKENIZERS
 from stages.corpus.documents import DETOKENIZE_BY, DOCUMENTS, LINE_FORMATS
-from stages.corpus.sources import OWN_DATA, SOURCES
+from stages.corpus.sources import MAY_HOLD_CONVERSATIONS, OWN_DATA, SOURCES
 from stages.messages import UserError
 from stages.result.result import check_tags
 from stages.scoring.metrics import RESERVED_NAMES
@@ -187,7 +187,7 @@ class Config(RunOptions):
     budget: int | None = key(
         None, "Score about so many tokens, spread over the text and its domains", at_least=1, role="eval"
     )
-    reference: str | None = key(None, "A second model to compare with", role="eval")
+    reference: str | None = key(None, "A second model to compare with, or a file from `export reference`", role="eval")
     reference_revision: str | None = key(None, "A branch, tag or commit of the reference; null is main", role="eval")
     reference_dtype: str | None = key(
         None, "The reference's own dtype; null is dtype, or that of a model in memory", choices=DTYPES, role="eval"
@@ -291,10 +291,24 @@ def validate(config: Config) -> None:
         "accuracy",
     ):
         raise UserError("protocol.windows=choices needs protocol.documents=rows and protocol.accuracy=accuracy.")
-    if config.replies == "sampled" and "mixture" in (config.dataset.source, config.eval_dataset.source):
-        raise UserError("replies=sampled cannot take a mixture. Put the files of prompts in one folder, and name that.")
     if config.protocol.passage and config.protocol.windows != "passages":
         raise UserError("protocol.passage needs protocol.windows=passages. Start from protocol=lambada.")
+
+
+def are_sampled(replies: str, source: str, sources: Any = None) -> bool:
+    """Whether a dataset's replies are sampled or, for a mixture with these `sources`, those of any source are.
+
+    A published corpus of plain text has no prompts, so its replies never are.
+    """
+    if source != "mixture":
+        return source == "prompts" or (replies == "sampled" and source in MAY_HOLD_CONVERSATIONS)
+    entries = [{"name": name} for name in sources] if isinstance(sources, dict) else sources
+    entries = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+    # A project's own dataset has a name that is no source, and is taken to be the user's files.
+    kinds = [entry.get("name") if entry.get("name") in SOURCES else "files" for entry in entries]
+    return any(
+        are_sampled(entry.get("replies", replies), str(kind)) for entry, kind in zip(entries, kinds, strict=True)
+    )
 
 
 def bytes_in(size: str | None) -> int | None:

@@ -14,11 +14,12 @@ from stages.util.files import digest_of
 from stages.util.libraries import library_version
 from stages.util.worker import Process
 
-SOURCES = ("pydocs", *CORPORA, "files", "hub", "task")
+SOURCES = ("pydocs", "prompts", *CORPORA, "files", "hub", "task")
 ALL = "all"  # as a split: every row
 OWN_DATA = ("files", "hub")
+PROMPTS = Path(__file__).with_name("prompts-v1")  # a version never changes
 _MAX_LISTED = 100  # files in a cache key. Beyond that it holds one digest of them all
-MAY_HOLD_CONVERSATIONS = (*OWN_DATA, *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
+MAY_HOLD_CONVERSATIONS = (*OWN_DATA, "prompts", *(name for name in CORPORA if CORPORA[name].text_field == "messages"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,11 +105,19 @@ def _source(query: SplitQuery, pins: Pins) -> _Source:
         return _hub(query, pins)
     if query.source == "task":
         return _Source(["test"], lambda _: _task(query, pins))
+    if query.source == "prompts":
+        return _Source(["train", "test"], lambda split: _prompts(split, pins))
     if query.source == "pydocs":
         path = catalog.pydocs_path()
         digest = pins.digest(Path(path))
         return _Source(["train", "test"], lambda split: Located({"pydocs": split, "sha256": digest}, {}, [path]))
     return _published(query.source, pins)
+
+
+def _prompts(split: str, pins: Pins) -> Located:
+    files = _digests([str(PROMPTS / f"{split}.jsonl")], pins)
+    key = {"contents": _contents(files), "rows_are": "prompts", "domain_field": "domain" if split == "test" else None}
+    return Located(key, {"paths": list(files)}, [], files=files)
 
 
 def _task(query: SplitQuery, pins: Pins) -> Located:

@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from stages.models.context import text_setting
 from stages.scoring.batches import input_lengths
+from stages.scoring.reference_file import stored_array
 from stages.scoring.session import Job, is_out_of_memory
 from stages.util.libraries import available_memory, free_mps_memory
 
@@ -64,8 +65,8 @@ class Budget:
 
 
 def reference_head_bytes(job: Job) -> int:
-    files = [job.reference / name for name in ("weight.npy", "bias.npy")] if job.reference else []
-    return sum(path.stat().st_size for path in files if path.exists())
+    matrices = [stored_array(job.reference, name) for name in ("weight.npy", "bias.npy")] if job.reference else []
+    return sum(matrix.nbytes for matrix in matrices if matrix is not None)
 
 
 def usable_bytes(device: str) -> int:

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -160,6 +161,13 @@ class GgufModel(Model):
     def own_chat(self) -> OwnChat:
         ends = [self.file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
         return OwnChat(self.file.metadata.get("tokenizer.chat_template"), ends[0], as_ids(ends))
+
+    def file_facts(self, pins: Pins) -> dict[str, Any]:
+        paths, types = self.file.paths, Counter[str]()
+        for tensor in self.file.tensors:
+            types[tensor.type_name] += tensor.elements
+        size = sum(path.stat().st_size for path in paths)
+        return {"bytes": size, "sha256": list(map(pins.digest, paths)), "types": dict(types)}
 
     def on_disk(self) -> Gguf:
         return self.file

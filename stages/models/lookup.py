@@ -10,10 +10,12 @@ from stages.messages import UserError
 from stages.models import folder, hub
 from stages.models.awaited import AwaitedModel
 from stages.models.checkpoint import Adapter, Checkpoint
+from stages.models.exported import ExportedReference
 from stages.models.gguf import GgufModel, files_of_type
 from stages.models.mlx import MlxCheckpoint, MlxModule, is_mlx_module
 from stages.models.model import Model, is_url
 from stages.models.served import ServedModel
+from stages.scoring.reference_file import SUFFIX, is_reference_file
 from stages.util.external import Pins
 from stages.util.gguf_file import is_gguf
 from stages.util.hub import HubError, file_names
@@ -41,6 +43,8 @@ def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = Fa
         is_mlx = description["is_packed_by_mlx"] or (library_version("mlx-lm") and folder.is_saved_by_mlx(path))
         own = (MlxCheckpoint if is_mlx else Checkpoint)(str(path), None, description)
         return own if folder.has_whole_weights(path) else _with_base(own, pins, is_scored)
+    if path.is_file() and is_reference_file(path):
+        return ExportedReference(str(path))
     if path.is_file() and (path.suffix == ".gguf" or is_gguf(path)):
         model = GgufModel(str(path))
         pins.watch(model.file.paths)
@@ -48,7 +52,7 @@ def look_up(name: str, revision: str | None, pins: Pins, *, is_scored: bool = Fa
     if path.exists():
         raise UserError(f"{name!r} is no model. Give the folder that holds config.json, a GGUF file or a hub id.")
     repository = name.partition(":")[0]
-    if not _HUB_ID.fullmatch(repository) or repository.endswith(".gguf"):
+    if not _HUB_ID.fullmatch(repository) or repository.endswith((".gguf", SUFFIX)):
         raise UserError(
             f"{name!r} is not a folder or a file ({path} does not exist), nor a hub id such as org/repo or "
             "org/repo:Q8_0."
@@ -88,6 +92,8 @@ def _on_hub(name: str, revision: str, pins: Pins, is_scored: bool) -> Model:
     """Look a model up on the hub. A branch's commit is asked for apart from the commit's files, which never change."""
     repository, _, tag = name.partition(":")
     commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else pins.model_commit(repository, revision, is_scored)
+    if is_reference_file(tag):
+        return ExportedReference(name, commit)
     if tag:
         listing = pins.ask_hub(
             f"GGUF files in {repository} {commit}",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stages.messages import UserError
 from stages.scoring.last_model import Weights, load_unless_kept
+from stages.scoring.reference_file import ReferenceFile
 from stages.scoring.run_options import ResolvedOptions, RunOptions
 from stages.scoring.session import Job, Session
 from stages.tokens.choice import TokenizerChoice
@@ -65,6 +66,7 @@ class Model(ABC):
 
     name: str  # what it is loaded by; empty for a model in memory that came from nowhere
     commit: str | None = None
+    exported: ReferenceFile | None = None  # if it is a reference's file, which cannot run
     in_memory = False
     is_awaited = False  # it only stands in for a model that does not exist yet
     is_function = False  # it has no config, so its context is its tokenizer's
@@ -165,6 +167,10 @@ class Model(ABC):
 
     def own_chat(self) -> OwnChat | None:
         """What a file states for chat, if it is scored with another's tokenizer and these go unused."""
+        return None
+
+    def file_facts(self, pins: Pins) -> dict[str, Any] | None:
+        """Of a model that is published as a file: its `bytes`, each part's `sha256`, and its weights by `types`."""
         return None
 
     def on_disk(self) -> Gguf | Path | None:

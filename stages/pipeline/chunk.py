@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.config.schema import Config
+from stages.config.schema import KEYS, Config
 from stages.messages import NoSuchRole, UserError
+from stages.models.model import Model
+from stages.pipeline.answered import join_replies
 from stages.pipeline.detokenize import NO_OWN_DOCUMENTS
 from stages.pipeline.records import Counts, Provenance, Runtime, TokenFacts
 from stages.pipeline.token_source import EagerTokens, TokenSource, open_tokens
@@ -16,10 +18,11 @@ from stages.planning.context import Context
 from stages.planning.datasets import (
     samples_replies,
 )
+from stages.planning.exported import check_agrees
 from stages.planning.settings import bos_of, eval_draws, fill
 from stages.planning.stage import BOTH_ROLES, Input, Need, Stage, Step
 from stages.tokens.tokenizer import Tokenizer
-from stages.util.files import digest_of, json_bytes
+from stages.util.files import json_bytes
 from stages.util.ragged import Ragged, RaggedWriter
 from stages.util.spans import Spans
 from stages.windows import chunkers, protocols, specials
@@ -60,34 +63,19 @@ class Inputs:
     tokenize: Path
     tokenizer: Tokenizer
     replies: Path | None = None  # if they were sampled. The documents of `tokenize` are then their prompts
+    exported: Model | None = None  # a reference file, which holds this stage's output
 
 
 def run(settings: TrainSettings | EvalSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
+    if file := inputs.exported and inputs.exported.exported:
+        file.unpack("chunk", out)
+        return {"windows": len(Plan.open(out / "data/plan.npy"))}
     with tempfile.TemporaryDirectory(dir=out) as joined:
         if inputs.replies:
-            _join_replies(inputs.tokenize, Ragged.open(inputs.replies / "data"), Path(joined), runtime)
-            inputs = Inputs(Path(joined), inputs.tokenizer)
+            inputs = Inputs(join_replies(inputs.tokenize, inputs.replies, Path(joined), runtime), inputs.tokenizer)
         if isinstance(settings, TrainSettings):
             return _plan_training(settings, inputs, out, runtime)
         return _plan_evaluation(settings, inputs, out, runtime)
-
-
-def _join_replies(tokenize: Path, replies: Ragged, out: Path, runtime: Runtime) -> None:
-    """Write a folder like `tokenize`, in which each prompt that was answered is followed by its reply."""
-    prompts, spans, count = Ragged.open(tokenize / "data"), Spans.open(tokenize / "data"), len(replies)
-    with RaggedWriter(out / "data", prompts.values.dtype) as writer:
-        for index in range(count):
-            writer.write(prompts[index])
-            writer.write(replies[index], [len(replies[index])])
-    edges = prompts.offsets[: count + 1] + replies.offsets
-    if spans.names:
-        spans = Spans.of_rows(edges[:-1], spans.names, spans.domain_at(prompts.offsets[:count]))
-    scored = np.stack([edges[1:] - replies.lengths, edges[1:]], 1)[replies.lengths > 0]
-    replace(spans, replies=scored, conversations=np.stack([edges[:-1], edges[1:]], 1)).save(out / "data")
-    TokenFacts.load(tokenize).save(out)
-    provenance = Provenance.load(tokenize)
-    text = digest_of([provenance.text, runtime.md5(out / "data/values.npy")])[:12]
-    replace(provenance, text=text, tokens=writer.size, head_only=provenance.head_only or count < len(prompts)).save(out)
 
 
 def evaluation_ids(settings: EvalSettings, tokens: TokenSource, rng: Rng | None = None) -> Ragged:
@@ -313,6 +301,13 @@ def _eval_settings(config: Config, seqlen: int) -> EvalSettings:
 
 
 def plan_step(context: Context, role: str) -> Step:
+    if role == "eval" and (file := context.models.reference_file):
+        # Keys of params.yaml that calibration reads too may be meant for that.
+        only_for_evaluation = (key for key in context.overrides if key in KEYS and KEYS[key].rules.role == "eval")
+        check_agrees(context.models, context.overrides, only_for_evaluation)
+        context.warnings += file.facts["notes"]
+        exported = context.models.required_reference.weights(context.pins)
+        return context.new_step("chunk@eval", EvalSettings(**file.facts["chunk"]), exported=exported)
     context.require(f"tokenize@{role}")
     settings_for = _train_settings if role == "train" else _eval_settings
     settings = settings_for(context.config_for(role), context.models.seqlen(role))

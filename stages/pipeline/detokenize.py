@@ -50,6 +50,7 @@ class Settings:
     chat_template_kwargs: dict[str, Any] | None = None
     as_originals: bool = field(default=False, metadata=DERIVED)
     as_prompts: bool = field(default=False, metadata=DERIVED)  # each document is a prompt, for a model to answer
+    needs_tools: bool = field(default=False, metadata=DERIVED)  # a prompt is left out if the template drops its tools
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,10 @@ def _render(settings: Settings, inputs: Inputs, count: int, out: Path) -> Render
     notes = [f"Rows left out because they hold no prompt: {count - len(prompts):,}."] * (len(prompts) < count)
     if not prompts:
         raise UserError("replies=sampled needs prompts, but no row has a message of the user's.")
+    if settings.needs_tools and not all(renderer.shows_tools(prompt) for _, prompt in prompts if "tools" in prompt):
+        with_tools = sum("tools" in prompt for _, prompt in prompts)
+        prompts = [(row, prompt) for row, prompt in prompts if "tools" not in prompt]
+        notes.append(f"The chat template does not take tools, so the {with_tools} prompts with tools are left out.")
     if inputs.evaluated:
         prompts, more = without_evaluated(prompts, _prompts_of(inputs.evaluated))
         notes += more
@@ -142,7 +147,10 @@ def _spans(settings: Settings, facts: TextFacts, starts: np.ndarray, labels: Spa
 
     spans = Spans()
     if labels.names and labels.domains is not None:
-        spans = Spans.of_rows(starts[:-1], labels.names, labels.domains[found.rows, 1])
+        domains = labels.domains[found.rows, 1]
+        # A domain whose prompts were all left out has a note already.
+        kept = np.unique(domains) if settings.needs_tools else np.arange(len(labels.names))
+        spans = Spans.of_rows(starts[:-1], [labels.names[one] for one in kept], np.searchsorted(kept, domains))
     if facts.masked or (facts.chat and settings.find_replies):
         spans = replace(spans, replies=placed(found.replies))
     if facts.chat and settings.find_replies:
@@ -194,6 +202,7 @@ def settings_for(config: Config, role: str) -> Settings:
         find_replies=is_eval and protocol.windows == "replies" and not as_prompts,
         find_bos=may_be_chat and bos_of(config, role) != "tokenizer" and not as_prompts,
         as_prompts=as_prompts,
+        needs_tools=dataset.source == "prompts",
         chat_template_kwargs=config.chat_template_kwargs if may_be_chat else None,
         as_originals=may_be_chat and config.as_originals,
     )

@@ -14,7 +14,7 @@ from stages.pipeline import detokenize, tokenize
 from stages.pipeline.records import Counts, Provenance, Runtime, TextFacts
 from stages.planning.context import Context
 from stages.planning.datasets import (
-    samples_replies,
+    samples_any_replies,
 )
 from stages.planning.graph import declarations
 from stages.planning.settings import fill
@@ -155,7 +155,7 @@ STAGE = Stage(
     libraries=("pyarrow",),
     keys=("replies",),
     needs={
-        "replies": Need(samples_replies, "a dataset of prompts or conversations"),
+        "replies": Need(samples_any_replies, "a dataset of prompts or conversations"),
         "dataset.text_field": Need(
             lambda config, role: role == "train" or config.protocol.windows != "choices",
             "rows of text; questions are read from context, choices and label",

@@ -13,6 +13,7 @@ from stages.planning.context import Context
 from stages.planning.datasets import (
     evaluates_a_mixture,
     label_of,
+    samples_any_replies,
     samples_replies,
 )
 from stages.planning.release import release_notes
@@ -47,7 +48,8 @@ class Settings:
     accuracy: str | None  # the name of that metric
     words: str = "split"
     windows: str = ""
-    replies: str | None = None  # `sampled`, if the reference or else the model wrote them
+    replies: str | None = None  # `sampled` if the reference or else the model wrote them, or `partly sampled`
+    model_file: dict[str, Any] | None = field(default=None, metadata=DERIVED)  # what a card says of it
     notes: list[str] = field(default_factory=list, metadata=DERIVED)
     definition: dict[str, Any] = field(default_factory=dict, metadata=DERIVED)
 
@@ -99,6 +101,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         domains = _by_domain(settings, arrays, pieces, text, spans.names, choices)
         breakdown = {"domains": domains, "domain_mean": mean_over_domains(list(domains.values()))}
         (out / "domains.json").write_bytes(json_bytes(breakdown))
+        np.save(out / "domains.npy", np.searchsorted(sorted(domains), np.array(spans.names)[pieces.domain]))
         if unscored := [name for name in spans.names if name not in domains]:
             notes.append(f"No token was scored of {len(unscored)} of the domains, such as {unscored[0]!r}.")
 
@@ -115,6 +118,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         "scoring": asdict(scoring),
         "head_only": provenance.head_only,
         "notes": notes,
+        "model_file": settings.model_file,
         **breakdown,
         "special_tokens_in_text": provenance.special_tokens_in_text,
     }
@@ -179,19 +183,28 @@ def _windows_table(nll: np.ndarray, pieces: Pieces) -> bytes:
 
 
 def plan_step(context: Context, role: str) -> Step:
-    config, model, reference = context.config, context.models.model, context.models.reference
-    settings = fill(Settings, config, role, replies=config.replies if samples_replies(config, role) else None)
+    model, reference, file = context.models.model, context.models.reference, context.models.reference_file
+    settings = Settings(**file.facts["evaluation"]) if file else _of_the_text(context, role)
+    text = Definition.from_flat(settings.definition)
+    facts = replace(text.model, weights=model.digest(context.pins), scorer=context.require("score").code)
+    facts = replace(facts, in_memory=model.in_memory, reference_weights=reference and reference.digest(context.pins))
+    definition = Definition(replace(text.labels, reference=reference and reference.label), facts, text.settings).flat()
+    own: dict[str, Any] = {"notes": release_notes(context), "model_file": model.file_facts(context.pins)}
+    return context.new_step("evaluate", replace(settings, definition=definition, **own))
+
+
+def _of_the_text(context: Context, role: str) -> Settings:
+    """The settings that do not depend on the models."""
+    config = context.config
+    replies = (
+        "sampled" if samples_replies(config, role) else "partly sampled" if samples_any_replies(config, role) else None
+    )
+    settings = fill(Settings, config, role, replies=replies)
     derived = Definition.from_flat(context.definition("score", settings) | _by_source(context))
     has_split = not evaluates_a_mixture(config) and config.eval_dataset.source != "task"
     split = context.data(role).split if has_split else None
     names = Labels(label_of(config.eval_dataset), split, config.protocol.name, recipe=config.recipe)
-    facts = replace(derived.model, weights=model.digest(context.pins), scorer=context.step("score").code)
-    facts = replace(facts, in_memory=model.in_memory)
-    if reference:
-        names = replace(names, reference=reference.label)
-        facts = replace(facts, reference_weights=reference.digest(context.pins))
-    definition = Definition(names, facts, derived.settings).flat()
-    return context.new_step("evaluate", replace(settings, notes=release_notes(context), definition=definition))
+    return replace(settings, definition=replace(derived, labels=names).flat())
 
 
 def _by_source(context: Context) -> dict[str, Any]:
@@ -199,13 +212,17 @@ def _by_source(context: Context) -> dict[str, Any]:
     tokens = context.step("tokenize@eval")
     sources = [one.step for one in tokens.inputs if one.name == "sources"]
     each = [defining_values([step.settings for step in upstream_of([source])]) for source in sources]
-    differing = [key for key in (each[0] if each else ()) if any(one.get(key) != each[0][key] for one in each)]
+    for index in tokens.settings.sampled:
+        each[index]["sampled"] = True
+    keys = dict.fromkeys(key for one in each for key in one)
+    differing = [key for key in keys if any(one.get(key) != each[0].get(key) for one in each)]
     return {key: dict(zip(tokens.settings.sources, (one.get(key) for one in each), strict=True)) for key in differing}
 
 
 def labels(context: Context) -> dict[str, Any]:
     """The fields of the result that no cache key holds: its labels, and the commands that repeat it."""
     config, models, is_named = context.config, context.models, context.config.name is not None
+    original = models.reference_file.facts["original"] if models.reference_file else None
     return {
         "name": models.model_name(),
         "tags": config.tags or {},
@@ -213,8 +230,8 @@ def labels(context: Context) -> dict[str, Any]:
         "is_named": is_named,
         "is_fallback": models.names_a_commit and not is_named,
         "command": context.objects.call or model_command(context),
-        "reference_command": reference_command(context),
-        "reference_commit": models.reference and models.reference.commit,
+        "reference_command": original["command"] if original else reference_command(context),
+        "reference_commit": original["commit"] if original else models.reference and models.reference.commit,
         "version": library_version("lmstages"),
     }
 

@@ -54,7 +54,7 @@ def plan_step(context: Context, role: str) -> Step:
         Settings(in_torch(options, context.config.trust_remote_code)),
         [samples, Input("specials", context.tokenizer_step(role), ("specials.json",))],
         models=[model],
-        title=f"Measuring the importance of the weights of {Path(model.label).name} on {label_of(context.config.dataset)}",
+        title=f"Measuring the weights of {Path(model.label).name} on {label_of(context.config.dataset)}",
         model=model.weights(context.pins),
     )
 

@@ -12,6 +12,7 @@ from stages.planning.datasets import (
 )
 from stages.planning.stage import Need, Stage, Step
 from stages.scoring.run_options import ResolvedOptions
+from stages.util.files import write_atomically
 from stages.util.keys import DERIVED
 
 
@@ -29,6 +30,11 @@ class Inputs:
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     if inputs.model is None or settings.options is None:
         return JsonRecord().save(out)  # DVC needs `data/` to hold a file even when there is no reference
+    if file := inputs.model.exported:  # its states stay in the file, and are only checked here
+        for name in file.names_under("reference"):
+            file.check(name)
+        write_atomically(out / "data/facts.json", file.text("reference/data/facts.json").encode())
+        return {}
     from stages.scoring.scorer import write_reference
 
     job = job_for(settings.options, inputs.chunk, runtime)
@@ -40,6 +46,8 @@ def plan_step(context: Context, role: str) -> Step:
     model, settings = context.models.reference, Settings(context.models.reference_options)
     if model is None:
         return context.new_step("reference", settings)
+    if model.exported:
+        return context.new_step("reference", settings, model=model.weights(context.pins))
     title = f"Running the reference {Path(model.label).name} on {label_of(context.config.eval_dataset)}"
     return context.new_step("reference", settings, models=[model], title=title, model=model.weights(context.pins))
 

@@ -13,6 +13,7 @@ from stages.planning.context import Context
 from stages.planning.datasets import (
     dataset_of,
     label_of,
+    samples_any_replies,
     samples_replies,
 )
 from stages.planning.stage import BOTH_ROLES, Input, Need, Stage, Step
@@ -63,6 +64,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
 def plan_step(context: Context, role: str) -> Step:
     """The reference samples the replies, or else the model. `seed` applies only in evaluation."""
     config, models = context.config, context.models
+    if samples_any_replies(config, role) and not samples_replies(config, role):
+        raise NoSuchRole("A mixture has no replies of its own. Run this stage for each of its sources.")
     if not samples_replies(config, role):
         raise NoSuchRole("There are no replies to sample. Set replies=sampled, on prompts or conversations.")
     prompts = Input(
@@ -77,7 +80,7 @@ def plan_step(context: Context, role: str) -> Step:
     seed, count = (config.seed, config.limit) if role == "eval" else (0, None)
     return context.new_step(
         f"replies@{role}",
-        Settings(config.replies, config.reply_tokens, seed, options, count, sorted(set(model.stop_ids(context.pins)))),
+        Settings("sampled", config.reply_tokens, seed, options, count, sorted(set(model.stop_ids(context.pins)))),
         [prompts, Input("specials", context.tokenizer_step(role), ("specials.json",))],
         models=[model],
         title=f"Sampling the replies of {Path(model.label).name} to {label_of(dataset_of(config, role))}",
@@ -93,11 +96,11 @@ STAGE = Stage(
     after=("tokenize",),
     roles=BOTH_ROLES,
     per_role=True,
-    applies=samples_replies,
+    applies=samples_any_replies,
     loads_model=True,
     reruns_on_force=False,  # other results rest on the same ids
     libraries=MODEL_LIBRARIES,
     keys=("reply_tokens",),
-    needs={"reply_tokens": Need(samples_replies, "replies=sampled, on prompts or conversations")},
+    needs={"reply_tokens": Need(samples_any_replies, "replies=sampled, on prompts or conversations")},
     also_reads=lambda _, role: ["reference", "reference_revision", *RUN_KEYS, *["seed", "limit"] * (role == "eval")],
 )

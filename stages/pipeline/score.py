@@ -9,9 +9,6 @@ from stages.models.model import Model
 from stages.pipeline.jobs import MODEL_LIBRARIES, job_for, job_for_prompts
 from stages.pipeline.records import Counts, Runtime, ScoreFacts
 from stages.planning.context import Context
-from stages.planning.datasets import (
-    label_of,
-)
 from stages.planning.stage import Stage, Step, upstream_of
 from stages.scoring.run_options import ResolvedOptions
 from stages.util.files import read_json
@@ -29,6 +26,7 @@ class Inputs:
     model: Model
     chunk: Path
     reference: Path
+    exported: Model | None = None  # a reference file, which holds the states
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
@@ -37,7 +35,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     job = replace(job_for(settings.options, inputs.chunk, runtime), accuracy=settings.keep_correct)
     reference = read_json(inputs.reference / "data/facts.json") or None
     if reference:
-        job = replace(job, reference=inputs.reference / "data")
+        file = inputs.exported and inputs.exported.exported
+        job = replace(job, reference=file.path if file else inputs.reference / "data")
     scores = score(inputs.model, job, runtime.executor)
     facts = ScoreFacts(scores.facts, reference)
     facts.save(out)
@@ -67,8 +66,9 @@ def plan_step(context: Context, role: str) -> Step:
             f"{models.model.label} is compared with itself, run in the same way, so its KL divergence is 0. For "
             "a dtype's noise floor, give the reference another, as in dtype=bfloat16 reference_dtype=float32."
         )
-    title = f"Scoring {Path(models.model_name()).name} on {label_of(context.config.eval_dataset)}"
-    return context.new_step("score", settings, models=[models.model], title=title, model=weights)
+    title = f"Scoring {Path(models.model_name()).name} on {context.eval_label}"
+    exported = {"exported": models.required_reference.weights(context.pins)} if models.reference_file else {}
+    return context.new_step("score", settings, models=[models.model], title=title, model=weights, **exported)
 
 
 def _is_its_own_reference(context: Context) -> bool:

@@ -1,6 +1,7 @@
 """Tokenize the documents into one flat array of ids. C4 and RedPajama pass through, to be tokenized as drawn."""
 
 import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from stages.config.schema import Config
 from stages.corpus.sources import OWN_DATA
 from stages.messages import UserError
+from stages.pipeline.answered import join_replies
 from stages.pipeline.records import Counts, Provenance, Runtime, TextFacts, TokenFacts
 from stages.planning.context import Context
 from stages.planning.datasets import (
@@ -46,6 +48,7 @@ class Settings:
     passage: str | None  # the rule that divides each document into a context and a target
     add_special_tokens: bool = field(metadata=DERIVED)
     sources: list[str] | None = None  # the names of a mixture's
+    sampled: list[int] = field(default_factory=list, metadata=DERIVED)  # the sources that are prompts to be answered
     drops_repeats: bool = field(default=False, metadata=DERIVED)  # of the BOS or EOS that the text has already
 
 
@@ -54,12 +57,17 @@ class Inputs:
     detokenize: Path
     tokenizer: Tokenizer
     sources: list[Path] = field(default_factory=list)  # the tokens of a mixture's sources
+    replies: list[Path] = field(default_factory=list)  # of those that are `sampled`
 
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     source, data, tokenizer = inputs.detokenize / "data", out / "data", inputs.tokenizer
     if settings.sources:
-        provenance = join_sources(settings.sources, inputs.sources, data)
+        with tempfile.TemporaryDirectory(dir=out) as joined:
+            folders = list(inputs.sources)
+            for index, replies in zip(settings.sampled, inputs.replies, strict=True):
+                folders[index] = join_replies(folders[index], replies, Path(joined, str(index)), runtime)
+            provenance = join_sources(settings.sources, folders, data)
         return TokenFacts(tokenizer.vocab_size).save(out) | provenance.save(out)
     facts, spans = TextFacts.load(inputs.detokenize), Spans.open(source)
     if facts.chat and settings.specials_as_text:
@@ -199,9 +207,13 @@ def _plan_mixture(context: Context) -> Step:
         for dataset in datasets
         if dataset.eval_draws or dataset.eval_windows
     ]
-    settings = replace(settings_for(context.config_for("eval"), "eval"), sources=domain_names(datasets))
+    sampled = [index for index, source in enumerate(sources) if samples_replies(source.config, "eval")]
+    settings = replace(
+        settings_for(context.config_for("eval"), "eval"), sources=domain_names(datasets), sampled=sampled
+    )
+    replies = [Input("replies", sources[index].require("replies@eval"), ("data",), repeated=True) for index in sampled]
     tokens = [Input("sources", step, ("data", "provenance.json"), repeated=True) for step in steps]
-    return context.new_step("tokenize@eval", settings, tokens)
+    return context.new_step("tokenize@eval", settings, tokens + replies)
 
 
 STAGE = Stage(

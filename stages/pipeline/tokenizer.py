@@ -10,7 +10,7 @@ from stages.planning.settings import tokenizer_choice
 from stages.planning.stage import BOTH_ROLES, Need, Stage, Step
 from stages.tokens.choice import TokenizerChoice
 from stages.tokens.frozen import Frozen
-from stages.tokens.source import NamedTokenizer, TokenizerSource
+from stages.tokens.source import FrozenTokenizer, NamedTokenizer, TokenizerSource
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ def plan_step(context: Context, role: str) -> Step:
 def _check_files_stand_for_the_object(context: Context, step: Step) -> None:
     """Refuse a tokenizer in memory that was changed after loading, if its files are used in its place."""
     given, source = context.objects.tokenizer, step.externals["source"].value
+    vocabulary = given and isinstance(source, FrozenTokenizer) and context.frozen(step).specials["vocab_digest"]
+    if given and vocabulary and vocabulary != given.frozen.specials.get("vocab_digest"):
+        raise UserError("The tokenizer that was passed has another vocabulary than the reference file's.")
     if given is None or not isinstance(source, NamedTokenizer):
         return
     specials = Frozen.open(context.outputs.folder(step, ("specials.json",))).specials

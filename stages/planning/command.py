@@ -15,6 +15,7 @@ from stages.models.model import Model
 from stages.planning import unread_keys
 from stages.planning.context import Context
 from stages.planning.datasets import evaluates_a_mixture
+from stages.planning.exported import is_decided_by_a_file
 from stages.planning.stage import stage_named
 from stages.result.paths import PATH_KEYS, Paths, shared_path
 from stages.scoring.run_options import OPTION_KEYS, ResolvedOptions
@@ -22,11 +23,12 @@ from stages.util.keys import Kind
 
 
 def model_command(context: Context) -> str:
-    models = context.models
-    pinned: Overrides = {"revision": models.model.commit, **_pinned_text(context)}
+    models, unread = context.models, _unread(context)
+    pinned: Overrides = {"revision": models.model.commit, **({} if models.reference_file else _pinned_text(context))}
     pinned["reference_revision"] = models.reference and models.reference.commit
-    pinned |= _pinned_options(models.options, models.reference_options)
-    return _command(context.config_for("eval"), pinned, _unread(context))
+    pinned |= _pinned_options(models.options, None if models.reference_file else models.reference_options)
+    unread += list(filter(is_decided_by_a_file, KEYS)) if models.reference_file else []
+    return _command(context.config_for("eval"), pinned, unread)
 
 
 def reference_command(context: Context) -> str | None:
@@ -93,7 +95,7 @@ def _command(config: Config, pinned: Overrides, unread: Collection[str]) -> str:
         "protocol": _package_option(package, "protocol", config.protocol.name),
     }
     defaults = compose(package, groups)
-    values: Overrides = {"model": config.model} | groups
+    values: Overrides = {"model": config.model} | {key: name for key, name in groups.items() if key not in unread}
     for name, key in KEYS.items():
         if key.rules.kind is Kind.RUNNING or name.startswith("dataset") or name in (*GROUPS, *MAPPINGS, "recipe"):
             continue

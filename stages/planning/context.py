@@ -11,7 +11,7 @@ from stages.config.overrides import Overrides
 from stages.config.schema import Config
 from stages.messages import NoSuchRole, printable
 from stages.models.model import Model
-from stages.planning.datasets import RoleData, dataset_of, find_data
+from stages.planning.datasets import RoleData, dataset_of, find_data, label_of
 from stages.planning.given import Made, Objects
 from stages.planning.graph import declaration_of, declarations
 from stages.planning.models import Models
@@ -116,6 +116,12 @@ class Context:
             self.warnings += self._data[role].warnings
         return self._data[role]
 
+    @property
+    def eval_label(self) -> str:
+        """What results call the text to evaluate on."""
+        file = self.models.reference_file
+        return file.facts["evaluation"]["definition"]["dataset"] if file else label_of(self.config.eval_dataset)
+
     def of_source(self, overrides: Overrides) -> "Context":
         """The context of one of a mixture's sources."""
         overrides = combine(self.conf, {}, overrides)
@@ -124,6 +130,8 @@ class Context:
     def tokenizer_step(self, role: str) -> Step:
         """Roles may differ: SpinQuant calibrates with the slow tokenizer and evaluates with the fast."""
         is_shared = tokenizer_choice(self.config, role) == tokenizer_choice(self.config, "train")
+        if role == "eval" and self.models.reference_file:
+            is_shared &= not (self.config.tokenizer or self.objects.tokenizer)
         return self.step("tokenizer" if is_shared else f"tokenizer@{role}")
 
     def own_tokenizer(self, model: Model, choice: Any) -> Step | None:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from stages.config.overrides import Overrides, from_python
-from stages.config.schema import Config, Dataset, check_source_is_named
+from stages.config.schema import Config, Dataset, are_sampled, check_source_is_named
 from stages.corpus import sources
 from stages.corpus.harness import PUBLISHED_QUESTIONS
 from stages.messages import NoSuchRole, UserError
 from stages.planning.given import Made
+from stages.scoring.reference_file import is_reference_file
 from stages.util.external import Pins
 from stages.windows.samplers import shares
 
@@ -34,6 +35,8 @@ class RoleData:
 def find_data(config: Config, role: str, made: Made, pins: Pins) -> RoleData:
     """Raises `NoSuchRole` if the dataset cannot serve the role."""
     dataset = dataset_of(config, role)
+    if role == "eval" and is_reference_file(config.reference):
+        raise NoSuchRole("The reference file brings its own text, which is tokenized already.")
     if role == "train" and dataset.split is None:
         raise NoSuchRole(f"{dataset.name} is for evaluation only. Calibrate on another, and set eval_dataset to it.")
     if role == "eval" and dataset.eval_split is None:
@@ -88,12 +91,18 @@ def _kind_of_rows(config: Config, role: str) -> str | None:
 
 
 def samples_replies(config: Config, role: str) -> bool:
-    """Whether this role's replies are sampled. A published corpus of plain text has no prompts, so it never is."""
-    return config.replies == "sampled" and dataset_of(config, role).source in sources.MAY_HOLD_CONVERSATIONS
+    return are_sampled(config.replies, dataset_of(config, role).source)
+
+
+def samples_any_replies(config: Config, role: str) -> bool:
+    """Whether this role's replies are sampled, or those of a source of its mixture."""
+    dataset = dataset_of(config, role)
+    return are_sampled(config.replies, dataset.source, dataset.sources)
 
 
 def evaluates_a_mixture(config: Config) -> bool:
-    return config.eval_dataset.source == "mixture" and config.eval_dataset.eval_split is not None
+    dataset = config.eval_dataset
+    return dataset.source == "mixture" and dataset.eval_split is not None and not is_reference_file(config.reference)
 
 
 def dataset_of(config: Config, role: str) -> Dataset:
@@ -166,9 +175,8 @@ def source_overrides(config: Config, overrides: Overrides, seqlen: int) -> tuple
     common = _without_datasets(overrides)
     sources, warnings = [], []
     for entry, count in zip(entries, shares(weights, config.nsamples), strict=True):
-        dataset = {key: value for key, value in entry.items() if key != "weight"}
         if count:
-            sources.append(common | from_python({"dataset": dataset, "nsamples": count, "seqlen": seqlen}))
+            sources.append(common | _of_source(entry) | {"nsamples": count, "seqlen": seqlen})
         else:
             warnings.append(f"With nsamples={config.nsamples}, the weight of {entry['name']} gives it no sample.")
     return sources, warnings
@@ -176,15 +184,17 @@ def source_overrides(config: Config, overrides: Overrides, seqlen: int) -> tuple
 
 def evaluated_sources(config: Config, overrides: Overrides, seqlen: int) -> list[Overrides]:
     """The overrides of each source's own evaluation, under the mixture's protocol. All of its text is tokenized."""
-    common = _without_datasets(overrides) | {
-        "seqlen": seqlen,
-        "protocol": overrides.get("protocol") or config.eval_dataset.protocol,
-    }
+    usual = "chat" if samples_any_replies(config, "eval") else config.eval_dataset.protocol
+    common = _without_datasets(overrides) | {"seqlen": seqlen, "protocol": overrides.get("protocol") or usual}
     if config.protocol.windows == "choices":
         raise UserError("A mixture cannot hold questions. List the tasks, as in dataset=piqa,arc_easy, for their mean.")
-    entries = _entries(config.eval_dataset.sources)
-    datasets = [{key: value for key, value in entry.items() if key != "weight"} for entry in entries]
-    return [common | from_python({"dataset": dataset | {"defer": False}}) for dataset in datasets]
+    return [common | _of_source(entry | {"defer": False}) for entry in _entries(config.eval_dataset.sources)]
+
+
+def _of_source(entry: dict[str, Any]) -> Overrides:
+    """An entry holds the keys of a dataset, its weight, and perhaps its own `replies`."""
+    dataset = {key: value for key, value in entry.items() if key not in ("weight", "replies")}
+    return from_python({"dataset": dataset} | ({"replies": entry["replies"]} if "replies" in entry else {}))
 
 
 def domain_names(datasets: list[Dataset]) -> list[str]:

@@ -11,6 +11,7 @@ from stages.models.lookup import awaited, in_memory, look_up, with_tokenizer_fil
 from stages.models.model import Hardware, Model, is_url
 from stages.planning.given import Made, Objects
 from stages.planning.settings import default_seqlen, tokenizer_choice
+from stages.scoring.reference_file import ReferenceFile, is_reference_file
 from stages.scoring.run_options import ONLY_FOR_THE_MODEL, OPTION_KEYS, ResolvedOptions, RunOptions, cache_types
 from stages.tokens.choice import TokenizerChoice
 from stages.tokens.source import NAME_THE_ORIGINAL, MemoryTokenizer
@@ -33,6 +34,11 @@ class Models:
     def model(self) -> Model:
         if self.objects.model is not None:
             return in_memory(self.objects.model)
+        if is_reference_file(self.config.model):
+            raise UserError(
+                f"{self.config.model!r} is no model. Give the folder that holds config.json, a GGUF file or a hub id. "
+                "Give a file from `export reference` as reference=."
+            )
         return self._look_up(self.config.model, self.config.revision)
 
     @cached_property
@@ -44,6 +50,16 @@ class Models:
         if self.config.reference:
             return self._look_up(self.config.reference, self.config.reference_revision)
         return None
+
+    @property
+    def reference_file(self) -> ReferenceFile | None:
+        """Only a name that ends as such a file's is looked up, since calibration may need no reference."""
+        return self.required_reference.exported if is_reference_file(self.config.reference) else None
+
+    @property
+    def required_reference(self) -> Model:
+        assert self.reference
+        return self.reference
 
     def _look_up(self, name: str, revision: str | None, *, is_scored: bool = True) -> Model:
         path = self.made.awaits(name)
@@ -74,6 +90,8 @@ class Models:
             if own:
                 raise UserError(f"reference_{next(iter(own))} needs a reference. Set one, or leave the key out.")
             return None
+        if self.reference_file:  # `reference_dtype` is checked with the other keys that the file decides
+            own = {}
         asked = replace(self._asked, **own, **{name: getattr(RunOptions, name) for name in ONLY_FOR_THE_MODEL})
         if asked.dtype == "auto" and "dtype" not in own:
             asked = replace(asked, dtype=_dtype_of(dtype_from) or "auto")
@@ -119,6 +137,8 @@ class Models:
         settings = tokenizer_choice(config, role)
         if config.dataset.encoding == config.eval_dataset.encoding == "text8":
             return settings, External(MemoryTokenizer(Text8Tokenizer()), "text8")
+        if self.reference_file and (role == "eval" or (given is None and not config.tokenizer)):
+            return settings, self.tokenizer_of(self.required_reference, settings)
         if given is None:
             return settings, self.tokenizer_of(self._holder_of_tokenizer(), settings)
         if self._tokenizer_in_memory_serves(settings):

@@ -11,6 +11,7 @@ from stages.tokens.chat import ChatTemplate
 from stages.tokens.frozen import Frozen
 from stages.tokens.reasoning import RENDER_ERRORS
 from stages.tokens.tokenizer import from_frozen
+from stages.util.files import digest_of
 from stages.util.worker import Process, run_in
 
 _USER, _REPLY = {"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}
@@ -30,35 +31,47 @@ def release_notes(context: Context) -> list[str]:
     ends = as_ids(original.specials["eos"])
     if reference:
         ends += as_ids(reference.token_config().get("eos_token_id")) + reference.stop_ids(context.pins)
-    found = [_about_the_template(own, original.chat), _about_the_ends(own, original, ends)]
+    file = context.models.reference_file
+    found = [
+        _about_the_template(own, original.chat, file.facts["original"]["chat"] if file else None),
+        _about_the_ends(own, original, ends),
+    ]
     return [f"About the model: {note} No score shows this, but a chat would." for note in found if note]
 
 
-def _about_the_template(own: OwnChat, chat: dict[str, Any]) -> str | None:
-    if "template" not in chat or own.template == chat["template"]:
+def chat_facts(chat: dict[str, Any]) -> dict[str, Any]:
+    """What a file's template is compared with: a digest of the original's, and its text for each conversation."""
+    if "template" not in chat:
+        return {}
+    texts = run_in(Process.WITHOUT_TORCH, _rendered, chat["template"], chat["tokens"])
+    return {"digest": digest_of(chat["template"]), "tokens": chat["tokens"], "texts": texts}
+
+
+def _about_the_template(own: OwnChat, chat: dict[str, Any], exported: dict[str, Any] | None) -> str | None:
+    if own.template and own.template == chat.get("template"):
+        return None
+    facts = chat_facts(chat) if exported is None else exported
+    if not facts or digest_of(own.template) == facts["digest"]:
         return None
     if not own.template:
         return "The file has no chat template, and the original has one."
-    if not (differing := run_in(Process.WITHOUT_TORCH, _rendered_otherwise, own.template, chat)):
-        return None
-    return f"The file's chat template renders {differing} otherwise than the original's."
+    texts = run_in(Process.WITHOUT_TORCH, _rendered, own.template, facts["tokens"])
+    differing = next((name for name in texts if facts["texts"].get(name) not in (None, texts[name])), None)
+    return differing and f"The file's chat template renders {differing} otherwise than the original's."
 
 
-def _rendered_otherwise(template: str, chat: dict[str, Any]) -> str | None:
-    """The first kind of conversation that the original's template takes, and `template` gives another text for."""
+def _rendered(template: str, tokens: dict[str, Any]) -> dict[str, str | None]:
+    """The text of each kind of conversation, or None if the template refuses that kind."""
 
-    def rendered(text: str, messages: list[Any], options: dict[str, Any]) -> str | None:
+    def rendered(messages: list[Any], options: dict[str, Any]) -> str | None:
         try:
-            render = ChatTemplate({"template": text, "tokens": chat["tokens"]}).renderer()
+            chat = ChatTemplate({"template": template, "tokens": tokens})
             # llama.cpp adds the BOS itself, so a file's template may leave it out.
-            return render(messages, add_generation_prompt=True, **options).removeprefix(ChatTemplate(chat).bos)
+            return chat.renderer()(messages, add_generation_prompt=True, **options).removeprefix(chat.bos)
         except RENDER_ERRORS:
             return None
 
-    for name, conversation in _CONVERSATIONS.items():
-        if rendered(chat["template"], *conversation) not in (None, rendered(template, *conversation)):
-            return name
-    return None
+    return {name: rendered(*conversation) for name, conversation in _CONVERSATIONS.items()}
 
 
 def _about_the_ends(own: OwnChat, original: Frozen, ends: list[int]) -> str | None:

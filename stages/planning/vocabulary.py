@@ -16,7 +16,7 @@ from stages.tokens.tokenizer import from_frozen
 
 
 def check(context: Context, model: Model) -> None:
-    in_use = context.step("tokenizer")
+    in_use = context.tokenizer_step("eval") if context.models.reference_file else context.step("tokenizer")
     own = None if model.states_vocabulary else context.own_tokenizer(model, TokenizerChoice())
     if model.is_awaited or (own and own.externals["source"].key == in_use.externals["source"].key):
         return
@@ -36,7 +36,8 @@ def check(context: Context, model: Model) -> None:
         if its_own.specials.get("vocab_digest") in (None, digest):
             return
         theirs, ours = (from_frozen(one).vocabulary() for one in (its_own, frozen))
-    _compare_vocabularies(theirs, ours, model, role, getattr(in_use.externals["source"].value, "name", None))
+    name = getattr(in_use.externals["source"].value, "name", None)
+    _compare_vocabularies(theirs, ours, model, role, "the reference file" if context.models.reference_file else name)
 
 
 def _compare_vocabularies(theirs: Vocabulary, ours: Vocabulary, model: Model, role: str, tokenizer: str | None) -> None:
@@ -45,6 +46,8 @@ def _compare_vocabularies(theirs: Vocabulary, ours: Vocabulary, model: Model, ro
         return
     if role == "reference":
         advice = "Losses can be compared token by token only under one tokenizer."
+    elif tokenizer == "the reference file":
+        advice = "Take a reference file of the model's own original."
     else:
         advice = "Use the tokenizer that the model was trained with."
     first, here = different[0], f"in that of {tokenizer}" if tokenizer else "here"

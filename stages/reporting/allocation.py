@@ -10,7 +10,7 @@ import numpy as np
 from stages.messages import in_units, printable
 from stages.reporting.charts.canvas import COLOURS, fit_scale, render
 from stages.reporting.formats import write_rows
-from stages.reporting.formatting import in_words
+from stages.reporting.formatting import in_words, type_shares
 
 
 def write_allocation(allocation: dict[str, Any], path: Path) -> None:
@@ -43,11 +43,8 @@ def allocation_summary(allocation: dict[str, Any]) -> str:
     rows = [[name, in_units(one["bytes"]), f"{one['bits']:.2f}", f"{one['kl']:.2g}"] for name, one in named]
     for row in allocation["tensors"]:
         shares[row["type"]] += row["parameters"]
-    mix = ", ".join(
-        f"{kind} {count / shares.total():.0%}" for kind, count in shares.most_common() if 200 * count > shares.total()
-    )
     heading = [f"target_size={printable(allocation['target_size'])}", "size", "bits a weight", "estimated KL"]
-    return f"{tabulate(rows, heading, disable_numparse=True)}\n\nShares of the weights: {mix}."
+    return f"{tabulate(rows, heading, disable_numparse=True)}\n\nShares of the weights: {type_shares(shares)}."
 
 
 def _chart(allocation: dict[str, Any]) -> dict[str, bytes]:

@@ -30,6 +30,7 @@ _PUBLISHED_NAMES = {
     "boolq": "BoolQ",
     "openbookqa": "OpenBookQA",
     "mmlu": "MMLU",
+    "prompts": "Prompts v1",
 }
 _ALWAYS_NAMED = ("shots", "replies", "reply_tokens", "seqlen", "stride", "limit", "budget", "format", "recipe")
 

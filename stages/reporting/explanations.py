@@ -30,6 +30,7 @@ SETTINGS = {
     "budget": "About so many tokens were scored, in windows that are spread over the whole text.",
     "shots": "So many solved examples stand before each question.",
     "replies": "The reference, or else the model, sampled the last reply of each conversation at temperature 1.",
+    "sampled": "Whether a source's replies were sampled.",
     "reply_tokens": "A sampled reply has at most this many tokens.",
     "seed": "The seed with which the replies were sampled.",
     "recipe": "The settings are those of this paper's code.",
@@ -70,6 +71,7 @@ SETTINGS = {
     "split_by_content": "Each held-out row was picked by its own content.",
 }
 _TEXTS = {
+    "prompts": "Version 1 of lmstages' model-written prompts, with replies that the reference or the model sampled",
     "wikitext": "Good and featured articles of the English Wikipedia",
     "ptb": "The Penn Treebank: sentences from the Wall Street Journal, lower-cased and with rare words replaced",
     "c4": "C4: English web pages from Common Crawl",

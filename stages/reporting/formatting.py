@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,12 @@ def in_words(names: Sequence[str], most: int = 6) -> str:
     if len(names) > most:
         names = [*names[: most - 1], f"{len(names) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def type_shares(weights: Counter[str]) -> str:
+    """Each type's share of a file's weights, as in "Q4_K 81%, Q6_K 19%". Those that round to 0% are left out."""
+    total = weights.total()
+    return ", ".join(f"{kind} {count / total:.0%}" for kind, count in weights.most_common() if 200 * count > total)
 
 
 def spread(metric: str, deviation: float) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stages.reporting import formats
+from stages.reporting.advice import advice_on, size_of
 from stages.reporting.charts.gallery import Gallery
 from stages.reporting.columns import Column, grouped
 from stages.reporting.explanations import about_setting, about_text
@@ -42,6 +43,7 @@ def page(study: Study, main: Table, others: dict[Column, dict[str, Table]], gall
     return environment.get_template("page.html").render(
         study=study,
         main=main,
+        advice=advice if (advice := advice_on(study)) and len({size_of(row) for row in advice.names}) > 1 else None,
         others=others,
         gallery=gallery,
         summary=_summary(study, main),

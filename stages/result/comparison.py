@@ -27,10 +27,11 @@ class Totals:
         return float(means.var(ddof=1) / len(means)) if len(means) > 1 else 0.0
 
 
-def totals(runs: Sequence[Result], prefix: str = "") -> dict[str, Totals]:
+def totals(runs: Sequence[Result], prefix: str = "", domain: str | None = None) -> dict[str, Totals]:
     """`nll`, `kl` and `correct`, where they apply. With the prefix `reference_`, those of the runs' reference."""
     first = runs[0]
-    plan, per_passage = first.plan, bool(first.settings.get("passage"))
+    rows, per_passage = _rows_in(first, domain), bool(first.settings.get("passage"))
+    plan, is_kept = first.plan[rows], np.repeat(rows, first.plan.scored)
     # The windows are the parts of a lone document. A plan may have several entries for one window.
     parts = plan.group if len(np.unique(plan.group)) > 1 or "choices.npy" in first.files else plan.start
     parts = np.unique(parts, return_inverse=True)[1]
@@ -40,16 +41,27 @@ def totals(runs: Sequence[Result], prefix: str = "") -> dict[str, Totals]:
         if name == "kl" and prefix:
             found[name] = Totals(np.zeros((1, len(tokens))), tokens)
         elif f"{prefix}{name}.npy" in first.files and (name != "correct" or first.settings.get("accuracy")):
-            sums = [window_sums(run.array(prefix + name), plan) for run in runs]
+            sums = [window_sums(run.array(prefix + name)[is_kept], plan) for run in runs]
             if name == "correct" and per_passage:
                 sums = [correct == plan.scored for correct in sums]
             units = np.bincount(parts) if per_passage and name != "kl" else tokens
             found[name] = Totals(np.array([np.bincount(parts, one) for one in sums]), units, name == "correct")
     if "choices.npy" in first.files:  # the losses of wrong answers make no perplexity
-        answers = [are_right(run.array(f"{prefix}nll"), plan, first.array("choices")) for run in runs]
+        answers = [are_right(run.array(f"{prefix}nll")[is_kept], plan, first.array("choices")[rows]) for run in runs]
         found["correct"] = Totals(np.array(answers, float), np.ones(len(answers[0])), is_share=True)
         del found["nll"]
     return found
+
+
+def _rows_in(result: Result, domain: str | None) -> np.ndarray:
+    """Whether each entry of the result's plan is in the domain."""
+    if domain is None:
+        return np.ones(len(result.plan), bool)
+    if domain not in result.domains:
+        raise UserError(f"{result.name} has no domain {domain!r}. It has {', '.join(result.domains) or 'none'}.")
+    if "domains.npy" not in result.files:
+        raise UserError(f"An earlier release made the result {result.name}. To compare its domains, evaluate it again.")
+    return result.array("domains") == sorted(result.domains).index(domain)
 
 
 def difference(first: Totals, second: Totals) -> tuple[float, float | None]:
@@ -91,20 +103,21 @@ class Comparison(dict[str, float | None]):
         return self[name]
 
 
-def compare(a: Result, b: Result) -> Comparison:
+def compare(a: Result, b: Result, domain: str | None = None) -> Comparison:
     """`a` against `b`, paired on the same tokens: `perplexity_ratio`, `kl_difference` and `accuracy_difference`.
 
     Each has `_low` and `_high`, its 95% interval. KL divergences are compared only if they are from one reference.
+    With `domain`, only its tokens count.
     """
     for result in (a, b):
         if not isinstance(result, Result):
             raise UserError(
                 f"compare takes two results, as stages.results() lists them, not a {type(result).__name__}."
             )
-    return compare_runs([a], [b])
+    return compare_runs([a], [b], domain)
 
 
-def compare_runs(runs_of_a: Sequence[Result], runs_of_b: Sequence[Result]) -> Comparison:
+def compare_runs(runs_of_a: Sequence[Result], runs_of_b: Sequence[Result], domain: str | None = None) -> Comparison:
     """Compare the means of two models' runs. One model's runs have the same tokens and the same reference."""
     a, b = runs_of_a[0], runs_of_b[0]
     if a.scored_digest != b.scored_digest:
@@ -114,11 +127,11 @@ def compare_runs(runs_of_a: Sequence[Result], runs_of_b: Sequence[Result]) -> Co
             f"{a.name} and {b.name} were not scored on the same tokens: they differ in "
             f"{', '.join(sorted(keys)) or 'their windows'}. Score both with the same text and settings."
         )
-    first, second = totals(runs_of_a), totals(runs_of_b)
+    first, second = totals(runs_of_a, "", domain), totals(runs_of_b, "", domain)
     if _is_reference_of(a, b) and "kl" not in first:
-        first["kl"] = totals([b], "reference_")["kl"]
+        first["kl"] = totals([b], "reference_", domain)["kl"]
     elif _is_reference_of(b, a) and "kl" not in second:
-        second["kl"] = totals([a], "reference_")["kl"]
+        second["kl"] = totals([a], "reference_", domain)["kl"]
     elif a.definition.reference_key != b.definition.reference_key:
         first.pop("kl", None)
     return Comparison(differences(first, second))

@@ -28,6 +28,7 @@ def read_evaluation(paths: dict[str, Path]) -> Fields:
         "settings": manifest["counts"]["definition"],
         "measured": read_json(paths["metrics.json"]),
         "scored_digest": scored.hexdigest()[:8],
+        "model_file": manifest["counts"].get("model_file"),
         "own_notes": manifest["counts"].get("notes", []),
         **(read_json(paths["domains.json"]) if "domains.json" in paths else {}),
     }

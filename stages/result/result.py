@@ -60,6 +60,7 @@ class Result:
     files: dict[str, str]  # the MD5 of each
     location: Location  # where those files are
     scored_digest: str  # of the scored tokens and their windows, whatever settings and code led to them
+    model_file: dict[str, Any] | None = None  # a GGUF file's `bytes`, `sha256` and `types`
 
     source: str | None = None  # tells apart two folders that were typed alike
     paths: dict[str, str] = field(default_factory=dict)  # of this machine, each with the form that others get

@@ -5,10 +5,11 @@ from typing import Any
 
 from stages.config.overrides import Overrides
 from stages.models.model import WEIGHTS_HASH, hash_weights
-from stages.planning import unread_keys, vocabulary
+from stages.planning import exported, unread_keys, vocabulary
 from stages.planning.context import Context
 from stages.planning.stage import Step, stage_named, upstream_of
 from stages.run.runner import Runner
+from stages.scoring.reference_file import is_reference_file
 from stages.util.executor import in_background
 from stages.util.libraries import library_version
 from stages.util.worker import Process, process_for, run_in
@@ -25,6 +26,8 @@ def checked_steps(context: Context, name: str, given: Overrides) -> list[Step]:
     runs_models = any(one.loads_model for one, _ in stage.work(config))
     if runs_models:
         _prepare_to_score(context)
+    if stage.roles_for(config) == ["eval"] and is_reference_file(config.reference):
+        given = exported.without_decided_keys(context.models, given)
     unread_keys.refuse(stage, given, unread_keys.by_settings(given, context.models, stage))
     if runs_models:
         unread_keys.refuse(stage, given, unread_keys.by_models(context.models))

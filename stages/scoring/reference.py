@@ -21,6 +21,7 @@ from typing_extensions import Self
 from stages.messages import UserError, in_units, is_verbose, say
 from stages.scoring.devices import upload
 from stages.scoring.head import Head, losses
+from stages.scoring.reference_file import ReferenceFile, stored_array
 from stages.scoring.session import Job
 from stages.util.executor import Arrays
 from stages.util.files import read_json
@@ -33,27 +34,29 @@ _AT_ONCE = 1024  # tokens
 
 @dataclass(frozen=True)
 class Reference:
-    folder: Path
+    place: Path  # the folder, or an exported file that holds it
     facts: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Path, plan: Plan) -> Self:
-        facts = read_json(folder / "facts.json") | read_json(folder / "head.json")
-        if facts["plan"] != _plan_digest(plan):
+    def open(cls, place: Path, plan: Plan) -> Self:
+        names = ("facts.json", "head.json")
+        if place.is_dir():
+            run, head = (read_json(place / name) for name in names)
+        else:
+            run, head = (json.loads(ReferenceFile(place).text(f"reference/data/{name}")) for name in names)
+        if head["plan"] != _plan_digest(plan):
             raise UserError("The reference was run on other windows. Give both models the same text and settings.")
-        return cls(folder, facts)
+        return cls(place, run | head)
 
     def head(self, device: torch.device) -> Head:
-        weight, bias = self._matrix("weight.npy", device), self._matrix("bias.npy", device)
+        matrices = (stored_array(self.place, name) for name in ("weight.npy", "bias.npy"))
+        weight, bias = (None if one is None else as_tensor(one).to(device) for one in matrices)
         return Head(self.facts["width"], weight, bias, None, *(self.facts[key] for key in ("scale", "cap", "exact")))
 
     def reader(self, tokens: np.ndarray) -> "StatesReader":
-        return StatesReader(self.folder / "states.npy", tokens)
-
-    def _matrix(self, name: str, device: torch.device) -> Tensor | None:
-        if not (self.folder / name).exists():
-            return None
-        return as_tensor(np.load(self.folder / name, mmap_mode="c")).to(device)
+        states = stored_array(self.place, "states.npy")
+        assert states is not None
+        return StatesReader(states, tokens)
 
 
 class ReferenceLosses:
@@ -127,8 +130,8 @@ class StatesReader:
     That batch is taken to be as long as the last. If it is not, its rows are at least in the system's cache.
     """
 
-    def __init__(self, path: Path, tokens: np.ndarray) -> None:
-        self._states, self._tokens = np.load(path, mmap_mode="r"), tokens
+    def __init__(self, states: np.ndarray, tokens: np.ndarray) -> None:
+        self._states, self._tokens = states, tokens
         self._thread = ThreadPoolExecutor(1)  # it ends with this object
         self._next = self._start_reading(0, FIRST_READ // self._states[0].nbytes)
 

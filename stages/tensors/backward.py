@@ -56,7 +56,9 @@ class BackwardSession(Session):
         assert isinstance(session, TorchSession)
         self._session, self.facts, self.model = session, session.facts, session.network.model
         is_ordinary = is_plain(self.model) or job.options.trust_remote_code
-        is_quantized = not job.options.engine and text_setting(getattr(self.model, "config", None), "quantization_config")
+        is_quantized = not job.options.engine and text_setting(
+            getattr(self.model, "config", None), "quantization_config"
+        )
         if not is_ordinary or is_quantized or any(weight.is_meta for weight in self.model.parameters()):
             raise UserError(
                 "The backward pass needs an unquantized model without hooks or offloaded weights, and "

@@ -57,6 +57,18 @@ class Renderer:
                 bar.update()
         return self.found
 
+    def shows_tools(self, conversation: dict[str, Any]) -> bool:
+        """Whether the conversation's tools, and any answers of theirs, reach the text."""
+        render, messages = (
+            partial(self._render, tools=conversation["tools"], **self._arguments),
+            conversation["messages"],
+        )
+        if _try(render, messages) in (None, _try(render, messages, tools=None)):
+            return False
+        return _is_shown(render, messages, "tool") or bool(
+            _under_another_role(render, messages, "tool", self._template)
+        )
+
     def documents(self, conversation: dict[str, Any], row: int) -> list[Document]:
         try:
             return self._documents(conversation, row) if conversation["messages"] else [Document("")]

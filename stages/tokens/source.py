@@ -1,6 +1,7 @@
 """Where a tokenizer comes from: a hub id or a folder, an object in memory, or a GGUF file's description of one."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from tokenizers import pre_tokenizers, processors
 
 from stages.messages import UserError
-from stages.tokens.frozen import CannotFreeze, Frozen, chat_of, describe_python_tokenizer, freeze, freeze_backend
+from stages.tokens.frozen import FILES, CannotFreeze, Frozen, chat_of, describe_python_tokenizer, freeze, freeze_backend
 from stages.tokens.loading import fetch_optional_files, load_tokenizer, restore_dropped_steps
 from stages.tokens.slow.freezing import freeze_fast, freeze_slow
 from stages.tokens.slow.saved import SavedTokenizer
@@ -95,6 +96,19 @@ class MemoryTokenizer:
 
 
 @dataclass(frozen=True)
+class FrozenTokenizer:
+    """A tokenizer that was frozen on another machine."""
+
+    read: Callable[[str], str]  # one of its files
+
+    def freeze(self) -> Frozen:
+        return Frozen({name: self.read(name) for name in FILES})
+
+    def open(self, folder: Path) -> Tokenizer:
+        return from_frozen(Frozen.open(folder))
+
+
+@dataclass(frozen=True)
 class GgufTokenizer:
     file: Gguf
     process = Process.WITH_TORCH
@@ -140,4 +154,4 @@ class GgufTokenizer:
         return self.file.metadata.get(f"tokenizer.ggml.{key}", default)
 
 
-TokenizerSource = NamedTokenizer | MemoryTokenizer | GgufTokenizer
+TokenizerSource = NamedTokenizer | MemoryTokenizer | FrozenTokenizer | GgufTokenizer

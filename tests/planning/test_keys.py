@@ -138,6 +138,7 @@ for name, (dataset, value, *others) in DATASET_CASES.items():
     CASES[f"dataset.{name}"] = ({"dataset": dataset, **dict(*others)}, value)
     CASES[f"eval_dataset.{name}"] = ({"eval_dataset": dataset, **dict(*others)}, value)
 
+OF_ALLOCATION = ("weighting", "target_size", "target_format", "types", "keep_stock")  # see tests/allocation/
 # Only calibration reads these. Evaluation refuses text8's symbols.
 CALIBRATION_ONLY = [name for name, key in KEYS.items() if key.rules.role == "train"] + ["dataset.encoding"]
 REFUSED = {"eval_dataset.encoding": "needs the model's own tokenizer"}
@@ -245,10 +246,10 @@ def skip_without_llama_server(key):
 
 
 def test_every_key_has_a_case():
-    assert set(CASES) == set(KEYS)
+    assert {*CASES, *OF_ALLOCATION} == set(KEYS)
 
 
-@pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is Kind.DEFINING and key not in REFUSED])
+@pytest.mark.parametrize("key", [key for key in CASES if KEYS[key].rules.kind is Kind.DEFINING and key not in REFUSED])
 def test_a_defining_key_changes_the_definition_and_the_result(study, key, steps):
     skip_without_llama_server(key)
     before, after = before_and_after(key)
@@ -276,7 +277,7 @@ def test_a_label_or_a_way_of_running_loads_no_model(study, key, steps):
 
 
 @pytest.mark.parametrize("stage", ["sample", "evaluate"])
-@pytest.mark.parametrize("key", [key for key in KEYS if KEYS[key].rules.kind is Kind.DEFINING])
+@pytest.mark.parametrize("key", [key for key in CASES if KEYS[key].rules.kind is Kind.DEFINING])
 def test_a_given_key_changes_its_request_or_is_refused(study, key, stage):
     before, after = before_and_after(key)
     skip_without_llama_server(key)

@@ -92,8 +92,8 @@ class TestTables:
         run = {"engine": "llama_cpp", "engine_build": "0.3.38", "dtype": None, "reference_commit": "c" * 40}
         result = candidate(tmp_path, "Q4_K_M", 2.5, reference="team/model", own_notes=["9 rows were cut."], **run)
         card = plain(written(tmp_path, result, metrics=["perplexity"])["model_card.md"])
-        assert "| model | size | bits per weight | perplexity | KL | KL p99 | top-1 |" in card
-        assert "| Q4_K_M | 1.00 MB | 8.00 | 12.18 | 0.5000 | 0.5469 | 50.00% |" in card
+        assert "| file | size | bits a weight | KL | top-1 agreement |" in card
+        assert "| Q4_K_M | 1.00 MB | 8.00 | 0.5000 | 50.00% |" in card and "| Q4_K_M | 12.18 |" in card
         facts = [f"team/model, at commit {'c' * 40}", "build 0.3.38", "lmstages 1.2.3", result.command]
         assert all(fact in card for fact in [*facts, "9 rows were cut.", "-by-size-wikitext2.png)"])
 

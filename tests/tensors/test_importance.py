@@ -71,7 +71,7 @@ def test_rows_and_columns_give_the_kl_divergence_of_an_error(name):
         squares = (error.T if matrix.is_transposed else error).square().numpy()
         if kl > 1e-6:
             ratios.append(matrix.rows[0] @ squares @ matrix.columns[0] / matrix.columns.sum() / 2 / TOKENS / kl)
-    assert len(ratios) >= 4 and 0.8 < np.median(ratios) < 1.25 and 0.3 < min(ratios) and max(ratios) < 2
+    assert len(ratios) >= 4 and 0.8 < np.median(ratios) < 1.25 and min(ratios) > 0.3 and max(ratios) < 2
     assert name != "mamba" or found.matrices["backbone.layers.0.mixer.dt_proj.weight"].rows.all()
 
 
