@@ -6,6 +6,7 @@ python -m benchmarks.sensitivity [experts pythia smollm2]
 import copy
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,9 +18,10 @@ from benchmarks.measure import CORPORA, command, interleaved, row, timed
 from benchmarks.scoring import Subject
 from stages.models.memory import MemoryModel
 from stages.scoring.session import Job
-from stages.tensors.estimate import Estimator, one_product_at_a_time
+from stages.tensors.estimate import EstimateSession
+from stages.tensors.importance import ImportanceSession
 from stages.tensors.measure import measure
-from stages.tensors.weights import matrices_of
+from stages.util.executor import Executor
 from stages.util.ragged import Ragged
 from stages.windows.plan import Plan
 from tests.scoring.tiny import tiny
@@ -47,7 +49,8 @@ def subjects(name):
 def ranking(name, reference, job):
     checked = slice(0, None, 2 if name == "smollm2" else 1)  # in the order of the estimates
     for damage in DAMAGES:
-        found = measure(MemoryModel(damaged(copy.deepcopy(reference), damage)), MemoryModel(reference), job, checked)
+        model = MemoryModel(damaged(copy.deepcopy(reference), damage))
+        found = measure(model, MemoryModel(reference), job, Executor(), checked)
         frame = pd.DataFrame(found["tensors"]).dropna(subset="kl_measured")
         correlation = frame["kl"].rank().corr(frame["kl_measured"].rank())
         ratio = (frame["kl"] / frame["kl_measured"]).median()
@@ -62,14 +65,18 @@ def ranking(name, reference, job):
 
 def cost(reference, job):
     model = MemoryModel(damaged(copy.deepcopy(reference), "rounding"))
-    window = torch.from_numpy(job.ids.values[:1024].astype(np.int64))
-
-    def estimate():
-        with one_product_at_a_time(reference):
-            Estimator(reference, matrices_of(model, reference, job), 1, 16).add(window, len(window) - 1)
-
-    costs = interleaved(partial(timed, estimate), partial(timed, lambda: reference(window[None])), rounds=1)
-    row("Estimating every tensor of SmolLM2-135M on 1,024 tokens", "one forward pass", *costs, round(1 / 6, 2))
+    window, job = torch.from_numpy(job.ids.values[:1024].astype(np.int64)), replace(job, plan=Plan.of([0], 1025))
+    sessions = {
+        "Estimating every tensor": (EstimateSession(model, MemoryModel(reference), job), 6),
+        "The importance of every weight": (ImportanceSession(MemoryModel(reference), job), 3),
+    }
+    for work, (session, passes) in sessions.items():
+        ours, peer = (
+            partial(timed, partial(session.score, np.arange(1))),
+            partial(timed, lambda: reference(window[None])),
+        )
+        costs = interleaved(ours, peer, rounds=1)
+        row(f"{work} of SmolLM2-135M on 1,024 tokens", "one forward pass", *costs, round(1 / passes, 2))
 
 
 def memory(reference):

@@ -42,11 +42,10 @@ def reader(tmp_path_factory):
 
 
 def write_gguf_files():
-    if not llama_programs.ARE_INSTALLED:
-        pytest.skip("needs llama.cpp's programs on the PATH")
-    convert(write_llama("original", max_position_embeddings=512), "F32.gguf")
-    for kind in ("Q4_0", "Q4_K_M"):
-        llama_programs.run("llama-quantize", "F32.gguf", f"{kind}.gguf", kind)
+    if not llama_programs.HAS_DRY_RUN:
+        pytest.skip("needs a llama-quantize with --dry-run on the PATH")
+    convert(write_llama("original", max_position_embeddings=512), "BF16.gguf")
+    llama_programs.run("llama-quantize", "BF16.gguf", "Q4_K_M.gguf", "Q4_K_M")
 
 
 def run_line(words, monkeypatch):
@@ -71,7 +70,7 @@ def test_the_examples_run(page, reader, monkeypatch, capsys):
     monkeypatch.chdir(reader)
     monkeypatch.delenv("LMSTAGES_HOME")
     monkeypatch.setenv("LMSTAGES_DATA", str(reader / "data"))
-    if page.name == "sensitivity.md":
+    if page.name == "allocate.md":
         write_gguf_files()
     name = "openai-community/gpt2"
     names = {"model": AutoModelForCausalLM.from_pretrained(name), "tokenizer": AutoTokenizer.from_pretrained(name)}
@@ -91,9 +90,9 @@ def test_the_examples_run(page, reader, monkeypatch, capsys):
         assert (reader / "study-report/figures/perplexity-by-sparsity-wikitext2.pdf").exists()
         study = "".join(text for _, text in BLOCK.findall(page.read_text("utf-8"))[1:])
         assert len(list(filter(None, study.splitlines()))) <= 25
-    if page.name == "sensitivity.md":
-        sizes = [(reader / f"{name}.gguf").stat().st_size for name in ("Q4_0", "raised", "Q4_K_M")]
-        assert sizes[0] < sizes[1] <= sizes[2]
+    if page.name == "allocate.md":
+        ours, stock = ((reader / f"{name}.gguf").stat().st_size for name in ("mine", "Q4_K_M"))
+        assert 0.97 * stock < ours <= stock and (reader / "imatrix/imatrix.gguf").exists()
     if page.name == "api.md":
         assert 0 < names["after"].kl_divergence < 5 and names["after"].top1_agreement > 0.2
         assert "int8" in names["page"].read_text("utf-8")

@@ -26,11 +26,11 @@ def entry_of(part: Part, weighting: bool) -> Entry:
     """The importance of each column, on the scale of the inputs' mean square."""
     matrix, counts = part.matrix, np.maximum(part.matrix.tokens, 1)
     sums = (matrix.columns if weighting else matrix.plain).astype(np.float64)
-    is_reached = sums.any(1)
+    is_reached = sums.sum(1) > 0
     if not is_reached.any():
         return Entry.uniform(*sums.shape)
     shares = sums / np.where(is_reached, sums.mean(1), 1)[:, None]
-    trust = (is_reached * (counts / (counts + FEW_TOKENS) if weighting else 1.0))[:, None]
+    trust = np.where(is_reached, counts / (counts + FEW_TOKENS) if weighting else 1.0, 0)[:, None]
     shares = trust * shares + (1 - trust) * shares[is_reached].mean(0)
     shares = np.maximum(shares, _FLOOR) if weighting else np.where(shares > 0, shares, _FLOOR)
     scale = np.where(matrix.plain.any(1), matrix.plain.mean(1) / counts, 1)[:, None]

@@ -28,8 +28,8 @@ def _allocate(requests: list[Request], arguments: Namespace) -> None:
 
     requests = list(map(with_target_format, requests))
     destinations = _destinations(requests, arguments.quantize) if arguments.quantize else {}
-    for destination in destinations.values():
-        check_is_new(destination)
+    for path in destinations.values():
+        check_is_new(path)
     made = []
     for request, output in each_output("allocate", requests, arguments):
         made.append((request, output))

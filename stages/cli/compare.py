@@ -47,7 +47,8 @@ def _run(arguments: Namespace) -> None:
     firsts, seconds = (_by_text(name, arguments.where) for name in arguments.names)
     pairs = [(_runs(firsts[text], tag), _runs(seconds[text], tag)) for text in firsts if text in seconds]
     if not pairs:
-        compare_runs(*(next(iter(found.values()))[:1] for found in (firsts, seconds)))  # which says how they differ
+        first, second = (next(iter(found.values()))[:1] for found in (firsts, seconds))
+        compare_runs(first, second)  # which says how they differ
     a, b = names = list(map(printable, arguments.names))
     columns = columns_of([first[0] for first, _ in pairs])
     column_of = {result: column for column in columns for result in column.results}

@@ -71,7 +71,7 @@ MAIN_COMMANDS = {
         "export",
         "Write a reference as one file, or samples or tokens for other tools",
         ("reference original.safetensors reference=original/", "megatron corpus dataset.path=notes/ --append-eod"),
-        (*_TEXT, "reference", "nsamples", "seqlen"),
+        (*_TEXT, "reference", "seqlen"),
     ),
     "init": Command("init", "Make a DVC project of your own, to share with a team", ("project", "paper --study")),
     "cache": Command("cache", "List, verify, clean, push and pull the cache", ("push", "clean --older-than 7")),

@@ -103,7 +103,7 @@ def _facts(context: Context, tensors: dict[str, Any]) -> dict[str, Any]:
         "stop_ids": reference.stop_ids(pins),
         "chat": chat_facts(context.frozen(context.tokenizer_step("eval")).chat),
     }
-    facts = {
+    facts: dict[str, Any] = {
         "lmstages": library_version("lmstages"),
         "original": original,
         "evaluation": evaluation | {"definition": definition, "notes": [], "model_file": None},

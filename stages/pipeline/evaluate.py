@@ -187,8 +187,11 @@ def plan_step(context: Context, role: str) -> Step:
     settings = Settings(**file.facts["evaluation"]) if file else _of_the_text(context, role)
     text = Definition.from_flat(settings.definition)
     facts = replace(text.model, weights=model.digest(context.pins), scorer=context.require("score").code)
-    facts = replace(facts, in_memory=model.in_memory, reference_weights=reference and reference.digest(context.pins))
-    definition = Definition(replace(text.labels, reference=reference and reference.label), facts, text.settings).flat()
+    facts = replace(
+        facts, in_memory=model.in_memory, reference_weights=reference.digest(context.pins) if reference else None
+    )
+    names = replace(text.labels, reference=reference.label if reference else None)
+    definition = Definition(names, facts, text.settings).flat()
     own: dict[str, Any] = {"notes": release_notes(context), "model_file": model.file_facts(context.pins)}
     return context.new_step("evaluate", replace(settings, definition=definition, **own))
 

@@ -68,7 +68,7 @@ def plan_step(context: Context, role: str) -> Step:
         )
     title = f"Scoring {Path(models.model_name()).name} on {context.eval_label}"
     exported = {"exported": models.required_reference.weights(context.pins)} if models.reference_file else {}
-    return context.new_step("score", settings, models=[models.model], title=title, model=weights, **exported)
+    return context.new_step("score", settings, (), models=[models.model], title=title, model=weights, **exported)
 
 
 def _is_its_own_reference(context: Context) -> bool:

@@ -116,7 +116,7 @@ def _how_to_check(advice: Advice) -> list[str]:
     if not scores.command.startswith("lmstages "):  # the model was in memory
         return []
     kl = Cell("kl_divergence", scores.metrics).text
-    text = f"After `pip install lmstages`, this gives the KL of {markdown_text(advice.names[row])}, {kl}."
+    text = f"With lmstages installed and these files at hand, this gives the KL of {markdown_text(advice.names[row])}, {kl}."
     return [
         "### Check a number",
         f"{text} Another build or GPU changes its last digits.",

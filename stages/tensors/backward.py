@@ -75,7 +75,7 @@ class BackwardSession(Session):
         """A backward pass keeps every layer's activations. If those do not fit, it runs each layer a second time."""
         session, config = self._session, getattr(self.model, "config", None)
         lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
-        largest = max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=[])
+        largest: Any = max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=[])
         self._stack = session.layers.stack if session.layers else list(largest)
         token_bytes = Budget.of(config, self.job, self.facts.dtype).token_bytes * max(1, len(self._stack))
         fitting = min(usable_bytes(str(device)) for device in session.devices) // token_bytes
@@ -107,7 +107,7 @@ class BackwardSession(Session):
                 self._recompute_layers(stack, products)
             for some in self.passes(windows):
                 with torch.enable_grad():
-                    states = self.states(some, products)
+                    states = self.forward(some, products)
                 gradients = list(map(partial(self._gradient, watcher), states, some))
                 torch.autograd.backward(states, gradients)  # the newest work goes first, so each layer is read once
                 del states, gradients
@@ -135,13 +135,15 @@ class BackwardSession(Session):
             sizes = np.array([batch.tokens.inputs.size for batch in some])
             yield from (some[span] for span in batches.unpadded_spans(sizes, self._pass_tokens))
 
-    def states(self, some: Sequence[Batch], mode: AbstractContextManager[Any]) -> list[Tensor]:
-        def forward(batch: Batch) -> Tensor:
+    def forward(self, some: Sequence[Batch], mode: AbstractContextManager[Any]) -> list[Tensor]:
+        """The states of each batch of a pass, under a torch mode."""
+
+        def states_of(batch: Batch) -> Tensor:
             WINDOWS.set(batch.windows)
             return self.network.states(upload(torch.from_numpy(batch.tokens.inputs), self._session.devices[0]))
 
         with fast_products(), mode:
-            return list(self._session.run_together([partial(forward, batch) for batch in some]))
+            return list(self._session.run_together([partial(states_of, batch) for batch in some]))
 
     def _gradient(self, watcher: Watcher, states: Tensor, batch: Batch) -> Tensor:
         """The noise at a batch's states. A few positions are taken at a time, since logits are large."""
@@ -185,7 +187,7 @@ class BackwardSession(Session):
 
     @cached_property
     def _signs(self) -> Tensor:
-        table = np.random.default_rng(0).choice(np.float32([-1, 1]), _SIGN_OFFSETS + self.head.width)
+        table = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), _SIGN_OFFSETS + self.head.width)
         return torch.from_numpy(table).to(self.network.head_device).unfold(0, self.head.width, 1)
 
     def _recompute_layers(self, stack: ExitStack, products: WatchedProducts) -> None:

@@ -66,9 +66,9 @@ class EstimateSession(BackwardSession):
         totals = np.zeros(len(groups))
         with self.running():
             for some in self.passes(windows):
-                own = self.states(some, Swap(self.parameters, self.weights, []))
+                own = self.forward(some, Swap(self.parameters, self.weights, []))
                 for index, names in enumerate(groups):
-                    states = self.states(some, swap := Swap(self.parameters, self.weights, names))
+                    states = self.forward(some, swap := Swap(self.parameters, self.weights, names))
                     head = replace(
                         self.head, weight=swap.value_of(self.head.weight), bias=swap.value_of(self.head.bias)
                     )

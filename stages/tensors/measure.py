@@ -70,7 +70,7 @@ def measure(model: Model, reference: Model, job: Job, executor: Executor, checke
                 f"{row['tensor']} alone causes a KL divergence of {kl:.2g}, and the whole model one of {whole:.2g}. "
                 f"Other weights make up for its change, as after AWQ or SmoothQuant, {NO_MEANING}"
             )
-    experts = expert_rows({path: sum(part[path] for part in parts) for path in stacks})
+    experts = expert_rows({path: np.sum([part[path] for part in parts], 0) for path in stacks})
     facts = {"kl_divergence": whole, "tokens_scored": tokens, "dtype": workload.facts["dtype"], "vectors": vectors}
     return facts | {"tensors": rows, "experts": experts}
 

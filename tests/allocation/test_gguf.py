@@ -22,8 +22,9 @@ from tests.projects import prose, ran, run_here, write_corpus, write_tokenizer
 from tests.scoring.ggufs import convert, write_llama
 from tests.tensors.families import family
 
-HAS_DRY_RUN = programs.ARE_INSTALLED and b"--dry-run" in subprocess.run("llama-quantize", capture_output=True).stdout
-NEEDS_QUANTIZER = pytest.mark.skipif(not HAS_DRY_RUN, reason="needs a llama-quantize with --dry-run on the PATH")
+NEEDS_QUANTIZER = pytest.mark.skipif(
+    not programs.HAS_DRY_RUN, reason="needs a llama-quantize with --dry-run on the PATH"
+)
 WORDS = ["dataset.path=corpus", "nsamples=8", "seqlen=32"]
 SETTINGS = {"dataset": {"path": "corpus"}, "nsamples": 8, "seqlen": 32}
 

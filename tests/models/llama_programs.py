@@ -16,6 +16,7 @@ from tests.scoring.ggufs import convert
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TYPES = ("Q8_0", "Q4_K_M", "IQ3_M")  # the last is made with an importance matrix
 ARE_INSTALLED = all(map(shutil.which, ("llama-quantize", "llama-imatrix", "llama-perplexity")))
+HAS_DRY_RUN = ARE_INSTALLED and b"--dry-run" in subprocess.run("llama-quantize", capture_output=True).stdout
 NEEDS_SERVER = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server on the PATH")
 NEEDS_LIBRARY = pytest.mark.skipif(not llama_library(), reason="needs a build of llama.cpp with libllama")
 LLAMA_ENGINES = [pytest.param("llama_cpp", marks=NEEDS_LIBRARY), pytest.param("llama_server", marks=NEEDS_SERVER)]

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import stages
 from stages.models.engines import llama_library
+from stages.tensors.statistics import ARRAYS, Importance
 from tests.models.vllm_server import Server
 from tests.projects import edit_json
 from tests.scoring.ggufs import convert, write_llama
@@ -73,6 +74,10 @@ def kind_outputs(dataset):
     frame = stages.sensitivity("Q8_0.gguf", "llama", dataset, reference="llama", seqlen=32, limit=2)
     columns = [frame[name].dropna().to_numpy() for name in ("kl", "kl_high", "kl_measured")]
     outputs["estimate"] = {"exact": repr(sorted(frame["tensor"])), "sums": _sums(columns), "tolerance": 2e-2}
+    folder = stages.build("importance", model="llama", dataset=dataset, nsamples=3, seqlen=32, device="cpu")
+    matrices = Importance.load(folder).matrices
+    arrays = [np.concatenate([getattr(one, name).ravel() for one in matrices.values()]) for name in ARRAYS]
+    outputs["importance"] = {"exact": repr(list(matrices)), "sums": _sums(arrays), "tolerance": 1e-3}
     return outputs
 
 

@@ -79,7 +79,7 @@ class MlxFormat(Format):
 
         def cast(path: str, weight: Any) -> Any:
             is_float = mx.issubdtype(weight.dtype, mx.floating)
-            return weight.astype(getattr(mx, dtype)) if is_float and is_cast(path) else weight
+            return weight.astype(getattr(mx, str(dtype))) if is_float and is_cast(path) else weight
 
         return model.update(tree_map_with_path(cast, model.parameters())) if dtype in MODEL_CONVERSION_DTYPES else model
 
