@@ -116,12 +116,11 @@ def _how_to_check(advice: Advice) -> list[str]:
     if not scores.command.startswith("lmstages "):  # the model was in memory
         return []
     kl = Cell("kl_divergence", scores.metrics).text
-    text = f"With lmstages installed and these files at hand, this gives the KL of {markdown_text(advice.names[row])}, {kl}."
-    return [
-        "### Check a number",
-        f"{text} Another build or GPU changes its last digits.",
-        formats.markdown_script([scores.command]).strip(),
-    ]
+    text = (
+        f"With lmstages and these files, this gives the KL of {markdown_text(advice.names[row])}, {kl}. "
+        "Another build of the engine, or another device, gives a slightly different number."
+    )
+    return ["### Check a number", text, formats.markdown_script([scores.command]).strip()]
 
 
 def _method(study: Study, shown: Study, advice: Advice | None, charts: list[Chart]) -> list[str]:
