@@ -69,6 +69,8 @@ def advice_on(study: Study) -> Advice | None:
         f"{rows[0].cells[column].metrics['tokens_scored']:,} tokens of {column.heading}. KL says how far a file's "
         "predictions are from the original's, and 0 is the same. Top-1 agreement is how often both pick the same token."
     )
+    if any(result.model_file for row in rows for result in row.results):
+        caption += " Size is the whole file's, and bits count only its weights."
     if beaten := [f"{names[winner]} beats {names[row]}" for row, winner in winners.items() if winner]:
         caption += f" {MARK} A file that is no larger has a clearly lower KL, by a paired test: {in_words(beaten, 8)}."
     table = Table(caption, [Heading(name) for name in ("file", "size", *_METRICS.values())], body)
@@ -103,7 +105,7 @@ def _short_names(rows: list[Row]) -> list[str]:
         return [row.label for row in rows]
     shared = re.match(r".*-|", os.path.commonprefix(names) if len(names) > 1 else "")
     short = [name.removeprefix(shared[0] if shared else "") for name in names]
-    return short if all(short) else names
+    return short if all(name[:1].isalpha() for name in short) else names  # a bare 4GB is no name
 
 
 def _sentence(ladder: list[Row], names: dict[Row, str], has_interval: bool) -> str:

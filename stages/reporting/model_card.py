@@ -134,7 +134,7 @@ def _method(study: Study, shown: Study, advice: Advice | None, charts: list[Char
         for column in study.columns
         for key in column.named_keys
     )
-    used = {*_SIZES, *(name for column in study.columns for name in usual_metrics(column))}
+    used = {*_SIZES[bool(advice) :], *(name for column in study.columns for name in usual_metrics(column))}
     used |= {"top1_agreement", "kl_p99"} if study.references else set()
     details = []
     if advice:
