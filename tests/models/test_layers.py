@@ -75,7 +75,7 @@ def test_each_layer_is_read_once_for_all_windows_that_fit_and_two_are_in_memory_
 
     def watched(self, index):
         load(self, index)
-        held.append(sum(not layers._slots(layer) for layer in self._layers) + len(self._ahead))
+        held.append(sum(not layers._slots(layer) for layer in self.stack) + len(self._ahead))
 
     monkeypatch.setattr(layers.Layers, "load", watched)
     assert_allclose(
@@ -91,7 +91,7 @@ def test_a_killed_run_resumes(tmp_path, monkeypatch, capsys):
         saved(model),
         Executor(checkpoints=tmp_path),
         [],
-        layers.LayeredSession._one_pass,
+        layers.LayeredSession.run_together,
     )
     monkeypatch.setattr(layers, "MAX_CPU_PASS", 32)
 
@@ -101,7 +101,7 @@ def test_a_killed_run_resumes(tmp_path, monkeypatch, capsys):
             raise KeyboardInterrupt
         return one_pass(self, inputs)
 
-    monkeypatch.setattr(layers.LayeredSession, "_one_pass", dying)
+    monkeypatch.setattr(layers.LayeredSession, "run_together", dying)
     with pytest.raises(KeyboardInterrupt):
         run(large, executor=executor, max_memory=most_of(model))
     assert_allclose(run(large, executor=executor, max_memory=most_of(model)).arrays["nll"], plain_nll(model), atol=2e-5)

@@ -23,7 +23,14 @@ import torch
 from stages.models.model import Model
 from stages.planning.graph import declarations
 from stages.planning.stage import all_stages
-from stages.planning.versions import VERSIONS_FILE, canonical_form, current_digest, recorded_versions
+from stages.planning.versions import (
+    VERSIONS_FILE,
+    canonical_form,
+    code_digest,
+    covered_files,
+    current_digest,
+    recorded_versions,
+)
 from stages.run.arguments import request_from
 from tests.planning.kinds import kind_outputs
 from tests.projects import FREE_TEXT, ROOT, unpack_format
@@ -134,7 +141,9 @@ def current_digests(versions):
         recorded_versions()["stages"].setdefault(name, {"version": 1, "digest": ""})
     numbers = {name: versions["stages"].get(name, {"version": 1})["version"] for name in names}
     return {
-        "stages": {name: {"version": numbers[name], "digest": current_digest(f"pipeline.{name}")} for name in names},
+        "stages": {
+            name: {"version": numbers[name], "digest": code_digest(covered_files(f"pipeline.{name}"))} for name in names
+        },
         "kinds": {module.removeprefix("models."): current_digest(module) for module in modules},
     }
 

@@ -108,10 +108,10 @@ def test_users_text_stays_text(browser):
     assert MARKUP in each(browser, ".passage [title]")
 
 
-def test_it_opens_with_a_summary_the_contents_the_main_table_and_its_chart(browser):
+def test_it_opens_with_a_summary_the_contents_the_advice_the_main_table_and_its_chart(browser):
     assert "compared with original" in each(browser, "#summary")[0]
     assert all(each(browser, "nav a", "Boolean(document.querySelector(node.hash))"))
-    assert each(browser, "main > section", "node.id")[0] == "results"
+    assert each(browser, "main > section", "node.id")[:2] == ["advice", "results"]
     assert each(browser, "#results tbody th")[0].split() == ["original", "reference"]
     assert each(browser, "#results .best a") == ["9.49", "0.2500"]
     assert "original (reference)" in each(browser, "#results svg text")

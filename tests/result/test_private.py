@@ -87,7 +87,7 @@ def test_no_shared_file_has_a_path_and_a_card_s_commands_give_its_numbers(projec
         assert [name for name, content in contents(folder).items() if str(tmp_path).encode() in content] == []
     assert [one.name for one in stages.results()][:3] == typed and str(project / "sibling") in typed
     commands = [line for line in (report / "model_card.md").read_text().splitlines() if " reference=" in line]
-    commands = [line for line in commands if line.startswith("lmstages ")]
+    commands = {line for line in commands if line.startswith("lmstages ")}
     monkeypatch.setenv("LMSTAGES_HOME", str(tmp_path / "elsewhere"))
     assert {perplexity_in(run_here("evaluate", *words_of(line))) for line in commands} == by_command
     assert len(commands) == 2 and "'\"'\"'" not in "".join(commands)

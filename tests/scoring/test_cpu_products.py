@@ -62,7 +62,7 @@ def by_layer(folder):
 
 
 def estimates(_):
-    found = measure(MemoryModel(damaged(tiny(), "rounding")), MemoryModel(tiny()), job())
+    found = measure(MemoryModel(damaged(tiny(), "rounding")), MemoryModel(tiny()), job(), Executor())
     return [row["kl"] for row in found["tensors"]] + [found["kl_divergence"]]
 
 
