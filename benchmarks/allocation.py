@@ -59,18 +59,9 @@ def file_of(kind, stock, folder, name):
     path, text = folder / f"{kind}-{stock}.gguf", folder / "calibration.txt"
     if not (folder / "plain.gguf").exists():
         write_calibration_text(text, name)
-        run(
-            "llama-imatrix",
-            "-m",
-            folder / "BF16.gguf",
-            "-f",
-            text,
-            "-o",
-            folder / "plain.gguf",
-            "-c",
-            SEQLEN,
-            "--no-ppl",
-        )
+        flags = ["-o", folder / "unfinished.gguf", "-c", SEQLEN, "--no-ppl"]
+        run("llama-imatrix", "-m", folder / "BF16.gguf", "-f", text, *flags)
+        (folder / "unfinished.gguf").rename(folder / "plain.gguf")
     if path.exists():
         return path
     if kind == "stock":

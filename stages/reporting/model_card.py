@@ -68,7 +68,7 @@ def _tables(shown: Study, advice: Advice | None, metrics: list[str] | None) -> I
             yield column.heading, main_table(shown, chosen, columns=[column])
         if (by_domain := domain_table(shown, column)).rows:
             is_first = advice and column is advice.column
-            yield f"{'KL' if is_first else column.heading} by domain", _without_marks(by_domain)
+            yield f"{'KL' if is_first else column.heading} by domain", _narrow(by_domain)
     if tasks:
         yield (
             "Tasks",
@@ -76,9 +76,13 @@ def _tables(shown: Study, advice: Advice | None, metrics: list[str] | None) -> I
         )
 
 
-def _without_marks(table: Table) -> Table:
-    rows = [[replace(cell, is_best=False) if isinstance(cell, Cell) else cell for cell in row] for row in table.rows]
-    return replace(table, rows=rows, intervals=False)
+def _narrow(by_domain: Table) -> Table:
+    """The table without intervals and marks, and with a row for each domain if there are more domains than models."""
+    rows = [[replace(one, is_best=False) if isinstance(one, Cell) else one for one in row] for row in by_domain.rows]
+    names: list[str | Cell | None] = [heading.name for heading in by_domain.headings]
+    if len(names) - 1 > len(rows):
+        names, *rows = map(list, zip(["domain", *names[1:]], *rows, strict=True))
+    return replace(by_domain, headings=[Heading(str(name)) for name in names], rows=rows, intervals=False)
 
 
 def _kv_caches(study: Study, advice: Advice, column: Column) -> Table | None:

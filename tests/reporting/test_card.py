@@ -48,6 +48,13 @@ def test_the_card_opens_with_the_files_by_size_and_says_which_to_take():
     assert page.index(head.strip("*")) < page.index('id="results"')
 
 
+def test_many_domains_are_rows():
+    Path("My-Model-Wrong.gguf").unlink()
+    table = card().partition("### KL by domain\n\n")[2].splitlines()
+    kl = stages.results(name="My-Model-Q4_0.gguf")[0].domains["code.txt"]["kl_divergence"]
+    assert table[0] == "| domain | Q4_0 | Q8_0 |" and table[3].startswith(f"| code.txt | {kl:#.4g} | ")
+
+
 @NEEDS_LIBRARY
 def test_kv_cache_types_have_a_table_of_their_own():
     text = card("kv_cache=f16,bf16", "engine=llama_cpp")
