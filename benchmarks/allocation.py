@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 import stages
 from benchmarks.measure import CORPORA
@@ -67,7 +67,9 @@ def file_of(kind, stock, folder, name):
     if kind == "stock":
         quantize(folder, stock, to=path)
     elif kind == "simple":
-        flags, limit = ["--token-embedding-type", RULES[stock][0]], quantize(folder, stock)
+        suits_k_quants = AutoConfig.from_pretrained(name).hidden_size % 256 == 0
+        flags = ["--token-embedding-type", RULES[stock][0] if suits_k_quants else "q4_0"]
+        limit = quantize(folder, stock)
         quantize(
             folder, next(one for one in RULES[stock][1] if quantize(folder, one, *flags) <= limit), *flags, to=path
         )
