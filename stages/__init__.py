@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from stages.compat.aqlm import get_loaders, set_seed
     from stages.compat.gptq_triton import get_dataset
+    from stages.export.arrays import load_array
 
 __all__ = [
     "UserError",
@@ -30,6 +31,7 @@ __all__ = [
     "compare",
     "get_dataset",
     "get_loaders",
+    "load_array",
     "load_results",
     "messages",
     "perplexity",
@@ -42,6 +44,7 @@ __all__ = [
 _MODULES = {
     "get_dataset": "compat.gptq_triton",
     "get_loaders": "compat.aqlm",
+    "load_array": "export.arrays",
     "set_seed": "compat.aqlm",
 }
 

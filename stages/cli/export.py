@@ -1,14 +1,18 @@
 """`lmstages export`: write calibration samples or tokens in another tool's format, or a reference as one file."""
 
+import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 from stages.cli import stage
 from stages.cli.sweep import make
-from stages.config.overrides import to_word
+from stages.config.overrides import Overrides, to_word
 from stages.export import megatron, samples
 from stages.messages import UserError, in_units, printable, say, warn, wrapped
 from stages.run.request import Request
@@ -44,14 +48,39 @@ def _export(requests: list[Request], arguments: Namespace) -> None:
         command = samples.write_text(make("sample", request, forced)[-1].folder, destination)
         say(f"To make the importance matrix, run:\n  {command}")
     else:
-        eod = _eos(request) if arguments.append_eod else None
-        megatron.write_megatron(
-            make("tokenize", replace(request, given={"role": "train"} | request.given), forced)[-1].folder,
-            destination,
-            eod,
-        )
+        _export_megatron(request, destination, _eos(request) if arguments.append_eod else None, forced)
     disconnect_ray()
     print(destination)
+
+
+def _export_megatron(request: Request, prefix: Path, eod: int | None, forced: set[str] | None) -> None:
+    """Megatron blends datasets by weight itself, so each source of a mixture is written once, under its own prefix."""
+    request = replace(request, given={"role": "train"} | request.given)
+    blend = []
+    for name, weight, overrides in request.ask("a mixture's sources", partial(_sources_of, request.checked)):
+        source = replace(request, params={}, given=overrides | {"dataset.defer": False}, is_strict=False)
+        blend += [f"{weight:g}", f"{prefix}-{quote(name, safe='')}"]
+        megatron.write_megatron(make("tokenize", source, forced)[-1].folder, blend[-1], eod)
+    if blend:
+        say("Each source has files of its own. To train on the mixture, give Megatron:")
+        say(f"  --data-path {shlex.join(blend)}")
+    else:
+        megatron.write_megatron(make("tokenize", request, forced)[-1].folder, prefix, eod)
+
+
+def _sources_of(given: Overrides, context: Any, _: Any) -> list[Any]:
+    """The name, weight and overrides of each source, if a mixture is to be trained on."""
+    from stages.planning import unread_keys
+    from stages.planning.datasets import source_names, trained_sources
+    from stages.planning.stage import stage_named
+
+    config, tokenize = context.config, stage_named("tokenize")
+    if config.role != "train" or config.dataset.source != "mixture":
+        return []
+    unread_keys.refuse(tokenize, given, unread_keys.by_settings(given, context.models, tokenize))
+    weighted = trained_sources(config, context.overrides, context.models.seqlen("train"))
+    names = source_names([context.of_source(overrides).config.dataset for overrides, _ in weighted])
+    return [[name, weight, overrides] for name, (overrides, weight) in zip(names, weighted, strict=True)]
 
 
 def _export_reference(request: Request, destination: Path, forced: set[str] | None) -> None:

@@ -67,6 +67,12 @@ MAIN_COMMANDS = {
         ("reference", "target_size", "types", "dataset", "dataset.path", "nsamples", "seqlen"),
         takes_models=True,
     ),
+    "overlap": Command(
+        "stage",
+        "Find the files and rows of a corpus that hold test text",
+        ("dataset.path=corpus/ eval_dataset=wikitext2,piqa", "dataset.path=corpus/ model=my-model/ --out overlap"),
+        ("dataset.path", "eval_dataset", "model", "protocol"),
+    ),
     "export": Command(
         "export",
         "Write a reference as one file, or samples or tokens for other tools",
@@ -138,6 +144,7 @@ _SHORT_HELP = {
     "revision": ("A branch, tag or commit of the model", "main"),
     "reference": ("The original model, for KL divergence", "none"),
     "dataset": ("wikitext2, prompts, c4, ptb, piqa, ...", "pydocs"),
+    "eval_dataset": ("The text or task to look for", "the dataset's test split"),
     "dataset.path": ("Your own file, folder or glob", "none"),
     "dataset.text_field": ("The field that holds the text", "text"),
     "dataset.documents": ("joined, rows, articles or file", "joined"),

@@ -52,5 +52,5 @@ def with_validation(dataset: dict[str, Any], share: float) -> dict[str, dict[str
         return splits
     if share >= 1:  # a number of rows, as in `train_test_split`; the share is rounded up, so aim half a row lower
         share = (share - 0.5) / len(loader_data.documents(splits["train"]))
-    carved = dataset | {"validation_share": share}
+    carved = dataset | {"validation_share": share, "split_by_content": False}
     return {"train": carved | {"split": "train-rest"}, "validation": carved | {"split": "validation"}}

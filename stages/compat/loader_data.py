@@ -15,6 +15,7 @@ from stages.run.arguments import request_for_role, request_from
 from stages.run.request import Request
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.ragged import Ragged
+from stages.util.segments import open_documents
 from stages.windows.samplers import Samples, check_size
 
 if TYPE_CHECKING:
@@ -35,13 +36,13 @@ def splits(dataset: Any) -> list[str]:
 
 def documents(dataset: Any, role: str = "train") -> Ragged:
     """The documents' text, as read-only maps."""
-    return Ragged.open(request_from({"dataset": dataset, "role": role}).make("detokenize")[-1].folder / "data")
+    return open_documents(request_from({"dataset": dataset, "role": role}).make("detokenize")[-1].folder / "data")
 
 
 def tokens(dataset: Any, tokenizer: Any, role: str = "train", **settings: Any) -> Ragged:
     """The documents' ids, as read-only maps."""
     request = request_for_role(dataset, tokenizer, role, _ORIGINALS | {"dataset.defer": False} | settings)
-    return Ragged.open(request.make("tokenize")[-1].folder / "data")
+    return open_documents(request.make("tokenize")[-1].folder / "data")
 
 
 def draw(dataset: Any, tokenizer: Any, nsamples: int, seqlen: int, rng: Any) -> np.ndarray:

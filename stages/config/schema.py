@@ -23,7 +23,7 @@ from stages.windows.rows import SAMPLERS, SPLIT_SAMPLERS
 from stages.windows.samplers import MAX_SAMPLES
 
 _MAX_LENGTH = 2**31  # tokens in a window
-_READ_BY_A_MIXTURE = ("name", "source", "sources", "split", "eval_split")
+_READ_BY_A_MIXTURE = ("name", "source", "sources", "tokens", "split", "eval_split")
 _REQUIRED = {
     "task": ("task", "the name of a task or group of lm-evaluation-harness, such as sciq"),
     "files": ("path", "a file, a folder or a glob"),
@@ -54,7 +54,9 @@ class Dataset:
         0.0005, "The share of rows held out where there is no split to evaluate on", at_least=0, at_most=1
     )
     split_seed: int = key(0, "The seed that picks those rows", at_least=0)
-    split_by_content: bool = key(False, "Pick each of those rows by its own content, so that new rows move none")
+    split_by_content: bool | None = key(
+        None, "Pick each of those rows by its own content, so that new rows move none; null is true for many files"
+    )
     splits_from_names: bool = key(True, "Let words in files' names mark the splits", sources=("files",))
     domain: str | None = key(
         None, "What labels a document: folder, file or a field's name", sources=OWN_DATA, role="eval"
@@ -89,6 +91,13 @@ class Dataset:
         None, "Cut the evaluation text after so many times seqlen tokens", at_least=1, at_most=2**31, role="eval"
     )
     sources: Any = key(None, "A mixture's datasets and their weights", sources=("mixture",))
+    tokens: int | None = key(
+        None,
+        "The tokens in a mixture's chunks; null is as many as its sources have",
+        at_least=1,
+        sources=("mixture",),
+        role="train",
+    )
 
 
 @dataclass(kw_only=True)

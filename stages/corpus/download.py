@@ -5,13 +5,13 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stages.corpus import catalog, filenames, harness, hub, streams
+from stages.corpus import catalog, filenames, harness, holdout, hub, streams
+from stages.corpus.origins import Origins, as_runs
 from stages.corpus.readers.fields import NO_DOMAIN, Reading
 from stages.corpus.readers.rows import read_file
 from stages.corpus.unparsed import UnparsedRows, write_unparsed
@@ -22,46 +22,80 @@ from stages.util.spans import Spans
 MAX_DOMAINS = 1000
 NAMED_FILES = 5  # for which the counts give details
 
+Counts = dict[str, Any]
 
-def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> dict[str, Any]:
-    """Write the rows into `out` as a Ragged of UTF-8, with their domains if those are asked for, and count them."""
-    reading = Reading(key.get("text_field"), key.get("lines"), key.get("domain_field"), key.get("rows_are"))
+
+def write_rows(key: dict[str, Any], local: dict[str, Any], out: Path) -> Counts:
+    """Write all the rows into `out` as a Ragged of UTF-8, with their domains if those are asked for, and count them."""
+    reading, rows_per_file = reading_for(key), list[int]()
     out.mkdir(parents=True, exist_ok=True)
-    rows_per_file: list[int] = []
     with tempfile.TemporaryDirectory(dir=out) as scratch:
-        read, _ = streams.write(_read(key, local, reading, Path(scratch), rows_per_file), out)
-        caveat = reading.caveat or _why_not_canonical(key, Ragged.open(out))
+        read, size = streams.write(_read(key, local, reading, Path(scratch), rows_per_file), out)
+        if rows_per_file:
+            check_has_text(key, local, reading, size, len(rows_per_file))
+        reading.caveat = reading.caveat or _why_not_canonical(key, Ragged.open(out))
         if reading.rows_are == "prompts" and reading.formats == {"text"} and not reading.lines:
             _check_prompts_are_files(Ragged.open(out), reading)
-        kept = np.ones(read, bool)
         if "percent" in key:
             streams.write(_part(_move(out, Path(scratch, "whole")), *key["percent"]), out)
-        if "hold_out" in key:
-            whole = _move(out, Path(scratch, "train"))
-            kept = _kept_rows(whole, **key["hold_out"])
-            streams.write(streams.select(streams.read(whole), kept), out)
-    file_of_row = np.repeat(np.arange(len(rows_per_file)), rows_per_file)
+        part = _hold_out(out, Path(scratch), key["hold_out"]) if "hold_out" in key else {}
+    part |= _count(out) | {"per_file": as_runs(rows_per_file or [read])}
+    counts = summarize(key, reading, [part])
     if "domains" in local or reading.domain_field or reading.domains:
-        labels = reading.domains or [local["domains"][file] for file in file_of_row]
-        _write_domains(list(compress(labels, kept)), reading, out)
-    files, counts = np.unique(file_of_row[kept[: len(file_of_row)]], return_counts=True)
+        origins, stored = counts["origins"], np.arange(counts["rows"])
+        if reading.domains:
+            _write_domains([reading.domains[row] for row in origins.among_read(stored)], reading, out)
+        else:
+            _write_domains([local["domains"][file] for file in origins.places(stored)[0]], reading, out)
+    return counts
+
+
+def write_group(key: dict[str, Any], local: dict[str, Any], highest: int | None, out: Path) -> Counts:
+    """Write the rows of some of a corpus's files. `summarize` takes what this returns for each such part."""
+    reading, rows_per_file = reading_for(key), list[int]()
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        _, size = streams.write(_read(key, local, reading, Path(scratch), rows_per_file), out)
+        part = _hold_out(out, Path(scratch), key["hold_out"], highest) if "hold_out" in key else {}
+    return part | _count(out) | {"per_file": as_runs(rows_per_file), "has_text": size > 0, "found": reading.findings()}
+
+
+def reading_for(key: dict[str, Any]) -> Reading:
+    return Reading(key.get("text_field"), key.get("lines"), key.get("domain_field"), key.get("rows_are"))
+
+
+def _count(out: Path) -> Counts:
     lengths = Ragged.open(out).lengths
-    return {
-        "rows": len(lengths),
+    return {"rows": len(lengths), "bytes": int(lengths.sum()), "empty_rows": int((lengths == 0).sum())}
+
+
+def summarize(key: dict[str, Any], reading: Reading, parts: list[Counts]) -> Counts:
+    """The counts of all the parts together, and their `origins`."""
+    runs, held, read, hold_out = list[list[int]](), list[int](), 0, key.get("hold_out", {})
+    for part in parts:
+        held += (read + row for row in part.get("held", []))
+        read += sum(rows * files for rows, files in part["per_file"])
+        runs += part["per_file"]
+    if hold_out and not 0 < len(held) < read:
+        raise UserError(
+            f"dataset.validation_share={hold_out['share']} holds out {len(held):,} of these {read:,} rows by their "
+            "content. Change the share, so that there are rows both for training and for validation."
+        )
+    origins = Origins(runs, held, hold_out.get("keep") == "validation")
+    files = np.flatnonzero(stored := origins.stored_per_file)
+    return {name: sum(part[name] for part in parts) for name in ("rows", "bytes", "empty_rows")} | {
+        "origins": origins,
         "rows_read": read,
-        "rows_by_file": np.stack([files, counts], 1)[:NAMED_FILES].tolist(),  # each file's number, and its rows
+        "rows_by_file": np.stack([files, stored[files]], 1)[:NAMED_FILES].tolist(),  # each file's number, and its rows
         "files_used": len(files),
-        "bytes": int(lengths.sum()),
-        "empty_rows": int((lengths == 0).sum()),
         "null_rows": reading.null_rows,
-        "canonical": caveat is None,
+        "canonical": reading.caveat is None,
         "chat": reading.kind == "chat",
         "ids": reading.kind == "ids",
         "choices": reading.kind == "choices",
         "shots": reading.shots or None,
         "masked": reading.has_masks,
         "read_by_line": reading.lines == "plain" and "text" in reading.formats,
-        "notes": [*filter(None, [caveat]), *_notes(reading)],
+        "notes": [*filter(None, [reading.caveat]), *_notes(reading)],
     }
 
 
@@ -123,22 +157,15 @@ def _read(
         return
     if not paths:
         paths = _fetch(key, local.get("copy"), scratch)
-    size = 0
     with progress("Reading", None, "B") as bar:
         for path in paths:
             rows_per_file.append(0)
             for values, ends in read_file(path, reading):
-                size += len(values)
                 rows_per_file[-1] += len(ends)
                 bar.update(len(values))
                 yield values, ends
             # A note is cached and shared with the rows, so it names no folder of this machine.
             reading.notes = {kind: note.replace(str(path), path.name) for kind, note in reading.notes.items()}
-    if "published" not in key and "caveat" not in key:
-        _check_text_field_was_read(reading, paths[0])
-    if not size:
-        others = f" or the {len(paths) - 1} files after it" if paths[1:] else ""
-        raise UserError(f"There is no text in {paths[0]}{others}: every row is empty or null, or there are none.")
 
 
 def _read_task(key: dict[str, Any], include_path: str | None, copies: list[Path], reading: Reading) -> streams.Piece:
@@ -150,12 +177,24 @@ def _read_task(key: dict[str, Any], include_path: str | None, copies: list[Path]
     return streams.piece_of(question.to_json() for questions in tasks.values() for question in questions)
 
 
-def _check_text_field_was_read(reading: Reading, path: Path) -> None:
-    if reading.text_field not in (None, "text") and reading.formats == {"text"}:
+def check_has_text(key: dict[str, Any], local: dict[str, Any], reading: Reading, size: int, files: int) -> None:
+    """Refuse files that were read without the field that was asked for, or that gave no byte of text."""
+    first = file_name(key, local, 0)
+    is_own = "published" not in key and "caveat" not in key
+    if is_own and reading.text_field not in (None, "text") and reading.formats == {"text"}:
         raise UserError(
-            f"{path} is plain text, which has no field {reading.text_field!r}. If it holds JSON or a table, end its "
+            f"{first} is plain text, which has no field {reading.text_field!r}. If it holds JSON or a table, end its "
             "name with .jsonl, .csv or the like. Otherwise leave dataset.text_field out."
         )
+    if not size:
+        others = f" or the {files - 1} files after it" if files > 1 else ""
+        raise UserError(f"There is no text in {first}{others}: every row is empty or null, or there are none.")
+
+
+def file_name(key: dict[str, Any], local: dict[str, Any], index: int) -> str:
+    if local.get("paths"):
+        return local["paths"][index]
+    return key.get("pattern") or key["files"][index][0]
 
 
 def _fetch(key: dict[str, Any], copy: list[str] | None, scratch: Path) -> list[Path]:
@@ -205,34 +244,26 @@ def _part(rows: Ragged, first: int, last: int) -> Iterator[streams.Piece]:
     yield streams.piece(b"", [0])
 
 
-def _kept_rows(rows: Ragged, keep: str, share: float, seed: int, by_content: bool = False) -> np.ndarray:
-    validation = np.zeros(len(rows), bool)
-    validation[held_out_by_content(rows, share, seed) if by_content else held_out(len(rows), share, seed)[1]] = True
-    return validation if keep == "validation" else ~validation
+def _hold_out(out: Path, scratch: Path, hold_out: dict[str, Any], highest: int | None = None) -> Counts:
+    """Leave only one side's rows in `out`. For a part of a corpus, `highest` is the highest hash that is held out."""
+    rows, share, seed, found = Ragged.open(out), hold_out["share"], hold_out["seed"], {}
+    if hold_out.get("by_content"):
+        hashes = holdout.row_hashes(rows, seed)
+        found = {"lowest": int(hashes.min())} if len(rows) else {}
+        highest = highest_held(hold_out, [found]) if highest is None else highest
+        held = np.flatnonzero((hashes <= np.uint64(max(highest, 0))) & (highest >= 0))
+    else:
+        held = holdout.held_out(len(rows), share, seed)[1]
+    kept = np.full(len(rows), hold_out["keep"] != "validation")
+    kept[held] ^= True
+    if not kept.all():
+        streams.write(streams.select(streams.read(_move(out, scratch / "all")), kept), out)
+    return found | {"held": held.tolist()}
 
 
-def held_out(count: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The train and validation indices that `datasets`' `train_test_split` picks with this seed, in row order."""
-    size = math.ceil(count * share)
-    if not 0 < size < count:
-        raise UserError(
-            f"dataset.validation_share={share} of {count:,} rows leaves no rows for training or for validation. "
-            "Change the share, give a validation file, or set dataset.lines=true to make each line of a txt file a row."
-        )
-    order = np.random.default_rng(seed).permutation(count)
-    return np.sort(order[size:]), np.sort(order[:size])
-
-
-def held_out_by_content(rows: Ragged, share: float, seed: int) -> np.ndarray:
-    """The validation indices, each decided by its own row. Adding rows moves none, and equal rows stay together."""
-    held = []
-    for index in range(len(rows)):
-        row = rows.read(rows.offsets[index], rows.offsets[index + 1]).tobytes()
-        if int.from_bytes(hashlib.sha256(b"%d %b" % (seed, row)).digest()[:8], "big") < share * 2**64:
-            held.append(index)
-    if not 0 < len(held) < len(rows):
-        raise UserError(
-            f"dataset.validation_share={share} holds out {len(held):,} of these {len(rows):,} rows by their content. "
-            "Change the share, so that there are rows both for training and for validation."
-        )
-    return np.array(held)
+def highest_held(hold_out: dict[str, Any], parts: list[Counts]) -> int:
+    """The highest hash of a row that is held out by its content, once these parts of the corpus have been read."""
+    highest = math.ceil(hold_out["share"] * 2**64) - 1
+    if hold_out.get("at_least_one") and hold_out["share"]:
+        return max(highest, min((part["lowest"] for part in parts if "lowest" in part), default=0))
+    return highest

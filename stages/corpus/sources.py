@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stages.corpus import catalog, filenames, folders, hub, task_files
+from stages.corpus import catalog, filenames, folders, groups, hub, task_files
 from stages.corpus.catalog import CORPORA, HUB_NAMES, TEXT8_PARTS, Corpus, Split
 from stages.messages import UserError
 from stages.util.external import Pins
@@ -34,7 +34,7 @@ class SplitQuery:
     lines: bool = False  # each line of a txt file is a row
     validation_share: float = 0.0005
     split_seed: int = 0
-    split_by_content: bool = False
+    split_by_content: bool | None = None  # None is true for a corpus that is cached by file
     splits_from_names: bool = True
     domain: str | None = None
     task: str | None = None
@@ -54,6 +54,7 @@ class Located:
     names: list[str] = field(default_factory=list)  # of the user's files that are read, for messages
     others: dict[str, list[str]] = field(default_factory=dict)  # those that are not, by their split or as "left out"
     warnings: list[str] = field(default_factory=list)
+    is_large: bool = False  # several files, which are worth caching one by one
 
     @property
     def process(self) -> Process:
@@ -75,6 +76,15 @@ def splits(query: SplitQuery, pins: Pins) -> list[str]:
 
 
 def locate(query: SplitQuery, pins: Pins) -> Located:
+    """The key has `by_file` if no row depends on another file, as one does that is held out by its number."""
+    located = _locate(query, pins)
+    is_by_row = located.key.get("hold_out", {"by_content": True}).get("by_content")
+    if located.is_large and is_by_row and not (query.domain or query.rows_are):
+        return replace(located, key=located.key | {"by_file": True})
+    return located
+
+
+def _locate(query: SplitQuery, pins: Pins) -> Located:
     source, split = _source(query, pins), query.split
     if split == ALL and query.source in OWN_DATA:
         return replace(source.locate(ALL), shared=source.splits == ["train"])
@@ -86,6 +96,8 @@ def locate(query: SplitQuery, pins: Pins) -> Located:
         hold_out = {"keep": split, "share": query.validation_share, "seed": query.split_seed}
         if query.split_by_content:
             hold_out["by_content"] = True
+        elif query.split_by_content is None and train.is_large:
+            hold_out |= {"by_content": True, "at_least_one": True}
         return replace(train, key={**train.key, "hold_out": hold_out})
     if split == "train-rest" or (split == "test" and source.one_file):
         split = "train"
@@ -157,7 +169,8 @@ def _files(query: SplitQuery, pins: Pins) -> _Source:
         others = {other: names for other, names in files.items() if split not in (other, ALL)}
         others["left out"] = sorted(set(found.left_out) - set(everything))
         warnings = _file_warnings(query, found.root, others["left out"], [] if split == ALL else files.get("train", []))
-        return Located(key, local, found.folders, files=digests, names=names, others=others, warnings=warnings)
+        located = Located(key, local, found.folders, files=digests, names=names, others=others, warnings=warnings)
+        return replace(located, is_large=len(names) > 1 and groups.is_large(digests))
 
     return _Source(list(files), locate, one_file=len(everything) == 1 and not found.is_dataset_dict)
 
@@ -224,7 +237,7 @@ def _hub(query: SplitQuery, pins: Pins) -> _Source:
         files = found["splits"].get(split) or list(map(list, everything.items()))
         names = [name for name, _ in files]
         key, local = _labelled({"origin": origin, "files": files}, {}, query, names, repo)
-        return Located(key, local, watched, commit=found["commit"], names=names)
+        return Located(key, local, watched, commit=found["commit"], names=names, is_large=len(names) > 1)
 
     everything = {name: digest for files in found["splits"].values() for name, digest in files}
     one_file = len(everything) == 1 and not filenames.split_of(next(iter(everything)))

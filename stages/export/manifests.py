@@ -14,4 +14,6 @@ def manifest_of(folder: Path | str, stage: str) -> dict[str, Any]:
     manifest = read_json(path) if path.is_file() else {}
     if manifest.get("stage") != stage:
         raise UserError(f"{folder} is no output of the {stage} stage. Pass the folder from stages.build({stage!r}).")
+    if reason := manifest.get("settings", {}).get("skipped"):
+        raise UserError(f"{folder} was left empty. {reason}")
     return manifest

@@ -9,6 +9,7 @@ from stages.export.manifests import DEFERRED, manifest_of
 from stages.messages import UserError
 from stages.util.files import atomic_file
 from stages.util.ragged import Ragged
+from stages.util.segments import open_documents
 from stages.windows.chunkers import separated
 from stages.windows.specials import lacks_eos
 
@@ -21,7 +22,7 @@ def write_megatron(folder: Path | str, prefix: Path | str, eod: int | None = Non
     counts = manifest_of(folder, "tokenize")["counts"]
     if counts.get("deferred"):
         raise UserError(DEFERRED)
-    write_indexed(Ragged.open(Path(folder) / "data"), counts["vocab_size"], prefix, eod)
+    write_indexed(open_documents(Path(folder) / "data"), counts["vocab_size"], prefix, eod)
 
 
 def write_indexed(tokens: Ragged, vocab_size: int, prefix: Path | str, eod: int | None = None) -> None:

@@ -2,28 +2,34 @@
 
 import random
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from stages.config.schema import KEYS, Config
 from stages.messages import NoSuchRole, UserError
 from stages.models.model import Model
+from stages.pipeline import mixed_chunks
 from stages.pipeline.answered import join_replies
 from stages.pipeline.detokenize import NO_OWN_DOCUMENTS
 from stages.pipeline.records import Counts, Provenance, Runtime, TokenFacts
 from stages.pipeline.token_source import EagerTokens, TokenSource, open_tokens
 from stages.planning.context import Context
-from stages.planning.datasets import (
-    samples_replies,
-)
+from stages.planning.datasets import samples_replies, source_names, trained_sources
 from stages.planning.exported import check_agrees
 from stages.planning.settings import bos_of, eval_draws, fill
 from stages.planning.stage import BOTH_ROLES, Input, Need, Stage, Step
+from stages.store.segment_cache import Task
 from stages.tokens.tokenizer import Tokenizer
+from stages.util.executor import Executor
 from stages.util.files import json_bytes
+from stages.util.keys import DERIVED
 from stages.util.ragged import Ragged, RaggedWriter
+from stages.util.segments import Segments, open_documents
 from stages.util.spans import Spans
 from stages.windows import chunkers, protocols, specials
 from stages.windows.pieces import Pieces, around_replies, by_conversation, glm_totals, range_at
@@ -43,6 +49,7 @@ class TrainSettings:
     pad_id: int | None
     pad_to: int | None
     bos: str = "tokenizer"
+    mixture: mixed_chunks.Mixture | None = field(default=None, metadata=DERIVED)
 
 
 @dataclass(frozen=True)
@@ -64,12 +71,15 @@ class Inputs:
     tokenizer: Tokenizer
     replies: Path | None = None  # if they were sampled. The documents of `tokenize` are then their prompts
     exported: Model | None = None  # a reference file, which holds this stage's output
+    sources: list[Path] = field(default_factory=list)  # the chunks of a mixture's sources
 
 
 def run(settings: TrainSettings | EvalSettings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     if file := inputs.exported and inputs.exported.exported:
         file.unpack("chunk", out)
         return {"windows": len(Plan.open(out / "data/plan.npy"))}
+    if isinstance(settings, TrainSettings) and settings.mixture:
+        return mixed_chunks.write(settings.mixture, inputs.sources, out, runtime) | _padding(settings, inputs.tokenizer)
     with tempfile.TemporaryDirectory(dir=out) as joined:
         if inputs.replies:
             inputs = Inputs(join_replies(inputs.tokenize, inputs.replies, Path(joined), runtime), inputs.tokenizer)
@@ -112,30 +122,54 @@ def _plan_training(settings: TrainSettings, inputs: Inputs, out: Path, runtime: 
     facts = replace(TokenFacts.load(inputs.tokenize), seqlen=settings.seqlen)
     if settings.bos != "tokenizer":
         facts = replace(facts, bos=settings.bos, bos_id=bos)
-    edit = specials.Edit(np.empty(0, np.int64), bos=bos or 0, eos=eos or 0)
-    if not facts.deferred:
-        ids = Ragged.open(source)
-        if settings.bos == "document":
-            edit = replace(edit, gets_bos=(ids.lengths > 0) & ~specials.has_at(ids, 0, bos))
-        elif settings.bos != "tokenizer":
-            edit = replace(edit, removed=specials.opening_bos(ids, bos))
-        if settings.eos_between:
-            edit = replace(edit, gets_eos=specials.lacks_eos(ids, eos, tokenizer.decoder().spell))
-    _copy_with(edit, source, data, runtime)
+    edges = specials.Edges(settings.bos, bos, eos if settings.eos_between else None)
+    if facts.deferred or not edges:
+        _copy_with(specials.Edit(np.empty(0, np.int64)), source, data, runtime)
+    else:
+        edit_of = partial(edges.edit_of, spell=tokenizer.decoder().spell)
+        if segments := Segments.open(source):
+            _edit_segments(edit_of, [astuple(edges), tokenizer.frozen.ids_key], segments, out, runtime)
+        else:
+            _copy_with(edit_of(Ragged.open(source)), source, data, runtime)
 
-    provenance = replace(Provenance.load(inputs.tokenize), eos_id=eos if settings.eos_between else None)
-    counts = facts.save(out) | provenance.save(out)
-    counts["pad_id"] = _default_pad_id(inputs.tokenizer) if settings.pad_id is None else settings.pad_id
-    counts["width"] = settings.seqlen if settings.pad_to is None else settings.pad_to
+    provenance = replace(Provenance.load(inputs.tokenize), eos_id=edges.eos)
+    counts = facts.save(out) | provenance.save(out) | _padding(settings, tokenizer)
     if facts.deferred:
         return counts
-    has_prefix = settings.bos == "window"
-    stride = settings.stride and min(settings.stride, settings.seqlen - 1) if has_prefix else settings.stride
-    plan, chunk_counts = chunkers.chunk(
-        Ragged.open(data).offsets, settings.chunker, settings.seqlen - has_prefix, stride
-    )
-    (replace(plan, prefix=np.full(len(plan), bos)) if has_prefix else plan).save(data / "plan.npy")
+    rule = chunkers.Rule(settings.chunker, settings.seqlen, settings.stride, bos if settings.bos == "window" else None)
+    plan, chunk_counts = rule.apply(open_documents(data).offsets)
+    if Segments.open(data):
+        rule.save(data)
+    else:
+        plan.save(data / "plan.npy")
     return counts | chunk_counts
+
+
+def _padding(settings: TrainSettings, tokenizer: Tokenizer) -> Counts:
+    pad_id = _default_pad_id(tokenizer) if settings.pad_id is None else settings.pad_id
+    return {"pad_id": pad_id, "width": settings.seqlen if settings.pad_to is None else settings.pad_to}
+
+
+def _edit_segments(
+    edit_of: Callable[[Ragged], specials.Edit], key: list[Any], ids: Segments, out: Path, runtime: Runtime
+) -> None:
+    """`key` identifies `edit_of`. Of a single document, only the segments at its two ends change."""
+
+    def write(task: tuple[Segments, specials.Edit | None], folder: Path, _: Executor) -> Counts:
+        documents, edit = task[0].documents(), task[1]
+        (edit_of(documents) if edit is None else edit).write(documents, Spans(), folder)
+        return {}
+
+    if ids.separator is None:
+        tasks = [Task([key, one.segments[0].md5], (one, None), one.size) for one in ids.each()]
+    else:
+        edits = edit_of(ids.documents()).by_stretch(ids.starts)
+        tasks = [
+            Task([repr(edit), segment.md5], (Segments(ids.data, [segment], ""), edit), segment.size)
+            for segment, edit in zip(ids.segments, edits, strict=True)
+        ]
+    made = runtime.segments.make("Placing BOS and EOS", write, tasks, Executor(workers=runtime.executor.workers))
+    runtime.segments.write(made, out, ids.separator)
 
 
 def _copy_with(edit: specials.Edit, source: Path, data: Path, runtime: Runtime) -> None:
@@ -308,12 +342,26 @@ def plan_step(context: Context, role: str) -> Step:
         context.warnings += file.facts["notes"]
         exported = context.models.required_reference.weights(context.pins)
         return context.new_step("chunk@eval", EvalSettings(**file.facts["chunk"]), exported=exported)
+    if role == "train" and context.config.dataset.source == "mixture" and context.config.dataset.split:
+        return _plan_mixture(context)
     context.require(f"tokenize@{role}")
     settings_for = _train_settings if role == "train" else _eval_settings
     settings = settings_for(context.config_for(role), context.models.seqlen(role))
     is_sampled = samples_replies(context.config, role)
     inputs = [Input("replies", context.step(f"replies@{role}"), ("data",))] if is_sampled else []
     return context.new_step(f"chunk@{role}", settings, inputs)
+
+
+def _plan_mixture(context: Context) -> Step:
+    config, seqlen = context.config, context.models.seqlen("train")
+    weighted = trained_sources(config, context.overrides, seqlen)
+    sources = [context.of_source(overrides) for overrides, _ in weighted]
+    names = source_names([source.config.dataset for source in sources])
+    mixture = mixed_chunks.Mixture(names, [weight for _, weight in weighted], config.dataset.tokens, config.seed)
+    chunks = [
+        Input("sources", one.require("chunk@train"), ("data", "provenance.json"), repeated=True) for one in sources
+    ]
+    return context.new_step("chunk@train", replace(_train_settings(config, seqlen), mixture=mixture), chunks)
 
 
 STAGE = Stage(
@@ -327,8 +375,10 @@ STAGE = Stage(
     libraries=("numpy",),
     keys=(
         *("seqlen", "sample_seqlen", "whole_context", "stride", "pad_id", "pad_to", "limit", "budget"),
-        *("dataset.eval_windows", "protocol.words", "protocol.seqlen", "protocol.stride"),
+        *("dataset.eval_windows", "protocol.words", "protocol.seqlen", "protocol.stride", "dataset.tokens"),
     ),
+    also_reads=lambda config, role: ["seed"] if role == "train" and config.dataset.source == "mixture" else [],
+    summary=lambda step, counts: mixed_chunks.summary(counts),
     needs={
         "stride": Need(
             lambda config, role: (config.protocol.stride is not None) == (role == "eval"),

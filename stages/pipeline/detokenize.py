@@ -11,6 +11,7 @@ import numpy as np
 
 from stages.config.overrides import flat_entries
 from stages.config.schema import Config
+from stages.corpus import streams
 from stages.corpus.documents import Layout, row_starts, write_documents
 from stages.corpus.sources import MAY_HOLD_CONVERSATIONS
 from stages.corpus.unparsed import UnparsedRows
@@ -23,13 +24,16 @@ from stages.planning.datasets import (
 )
 from stages.planning.settings import bos_of, eval_draws, fill
 from stages.planning.stage import BOTH_ROLES, Input, Need, Stage, Step, upstream_of
+from stages.store.segment_cache import Task
 from stages.tokens.chat import ChatTemplate
 from stages.tokens.given_ids import scored_ranges
 from stages.tokens.prompts import Conversation, conversations_in, prompts_in, without_evaluated
 from stages.tokens.rendering import Rendered, Renderer
+from stages.util.executor import Executor
 from stages.util.files import digest_of
 from stages.util.keys import DERIVED
 from stages.util.ragged import Ragged
+from stages.util.segments import Segments, open_documents
 from stages.util.spans import RANGES, Spans
 from stages.windows.rows import JOINED_SAMPLERS
 
@@ -51,6 +55,7 @@ class Settings:
     as_originals: bool = field(default=False, metadata=DERIVED)
     as_prompts: bool = field(default=False, metadata=DERIVED)  # each document is a prompt, for a model to answer
     needs_tools: bool = field(default=False, metadata=DERIVED)  # a prompt is left out if the template drops its tools
+    keeps_segments: bool = field(default=False, metadata=DERIVED)  # evaluation needs its text in one file
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,6 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         runtime.link_all(rows, out / "data")
         text = digest_of(runtime.md5(unparsed.path))[:12]
         return facts.save(out) | replace(Provenance.load(inputs.download), text=text, documents=len(unparsed)).save(out)
-    row_count = len(Ragged.open(rows))
     layout = Layout(
         documents=settings.documents,
         separator=settings.separator or "",
@@ -79,38 +83,102 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     )
     if facts.ids or facts.choices:
         layout = Layout(documents=settings.documents, separator="", head=layout.head)
-    used, labels = min(row_count, layout.head or row_count), Spans.open(rows)
-    found = _unmasked(Ragged.open(rows), used) if facts.masked else Rendered(list(range(used)) if labels else [])
-    with tempfile.TemporaryDirectory(dir=out) as rendered:
-        if facts.chat or settings.as_prompts:
-            found, rows = _render(settings, inputs, used, Path(rendered)), Path(rendered)
-            facts = replace(facts, chat=True)
-            layout = replace(layout, separator="", head=None)  # a template ends each conversation itself
-        if write_documents(Ragged.open(rows), layout, out / "data") is None:
-            runtime.link_all(rows, out / "data")
-        if labels or facts.masked or (facts.chat and (settings.find_replies or settings.find_bos)):
-            documents = Ragged.open(out / "data")
-            starts = np.append(row_starts(Ragged.open(rows), layout, documents), len(documents.values))
-            _spans(settings, facts, starts, labels, found).save(out / "data")
-    documents, provenance = Ragged.open(out / "data"), Provenance.load(inputs.download)
-    texts = [path for path in (out / "data").iterdir() if path.stem not in RANGES]
-    provenance = replace(
-        provenance,
-        chat=facts.chat,
-        notes=provenance.notes + list(found.notes.values()),
-        head_only=settings.eval_rows is not None and settings.eval_rows < row_count,
-        text=digest_of({path.name: runtime.md5(path) for path in texts})[:12],
-        documents=len(documents),
-        bytes=len(documents.values),
-    )
+    provenance, segments = Provenance.load(inputs.download), Segments.open(rows)
+    if segments and _goes_by_segment(settings, facts, layout):
+        written, found = _write_by_segment(settings, inputs, layout, segments, out, runtime)
+        text = digest_of([written.separator, [segment.md5 for segment in written.segments]])
+        provenance = replace(provenance, documents=written.count, bytes=written.size)
+    else:
+        found = _write_whole(settings, inputs, layout, out, runtime)
+        documents = Ragged.open(out / "data")
+        texts = [path for path in (out / "data").iterdir() if path.stem not in RANGES]
+        text = digest_of({path.name: runtime.md5(path) for path in texts})
+        is_head = settings.eval_rows is not None and settings.eval_rows < len(open_documents(rows))
+        provenance = replace(provenance, documents=len(documents), bytes=len(documents.values), head_only=is_head)
+    facts = replace(facts, chat=facts.chat or settings.as_prompts)
+    provenance = replace(provenance, chat=facts.chat, notes=provenance.notes + found.warnings(), text=text[:12])
     return facts.save(out) | provenance.save(out)
 
 
-def _render(settings: Settings, inputs: Inputs, count: int, out: Path) -> Rendered:
+def _write_whole(settings: Settings, inputs: Inputs, layout: Layout, out: Path, runtime: Runtime) -> Rendered:
+    facts, labels = TextFacts.load(inputs.download), Spans.open(inputs.download / "data")
+    rows = open_documents(inputs.download / "data")
+    used = min(len(rows), layout.head or len(rows))
+    found = _unmasked(rows, used) if facts.masked else Rendered(list(range(used)) if labels else [])
+    with tempfile.TemporaryDirectory(dir=out) as rendered:
+        if facts.chat or settings.as_prompts:
+            found = _render(settings, inputs, used, Path(rendered))
+            rows, facts = Ragged.open(Path(rendered)), replace(facts, chat=True)
+            layout = replace(layout, separator="", head=None)  # a template ends each conversation itself
+        if write_documents(rows, layout, out / "data") is None:
+            if rows.folder:
+                runtime.link_all(rows.folder, out / "data")
+            else:
+                streams.write(streams.read(rows), out / "data")
+        if labels or facts.masked or (facts.chat and (settings.find_replies or settings.find_bos)):
+            documents = Ragged.open(out / "data")
+            starts = np.append(row_starts(rows, layout, documents), len(documents.values))
+            _spans(settings, facts, starts, labels, found).save(out / "data")
+    return found
+
+
+def _goes_by_segment(settings: Settings, facts: TextFacts, layout: Layout) -> bool:
+    """Whether each row's text depends on that row alone, and no span has to be kept."""
+    spans_rows = layout.head or layout.lines != "plain" or (layout.detokenizer and layout.detokenize_by == "text")
+    return settings.keeps_segments and not (spans_rows or facts.masked or (facts.chat and settings.find_bos))
+
+
+def _write_by_segment(
+    settings: Settings, inputs: Inputs, layout: Layout, rows: Segments, out: Path, runtime: Runtime
+) -> tuple[Segments, Rendered]:
+    """The rows stay apart in their files. If they are to be joined, the list of segments says by what."""
+    is_chat, found = TextFacts.load(inputs.download).chat, Rendered()
+    separator = None if layout.documents in ("rows", "articles") else "" if is_chat else layout.separator
+    if not (is_chat or layout.detokenizer):
+        for segment in set(rows.segments):
+            runtime.link(rows.data / segment.name, out / "data" / segment.name)
+        (written := Segments(out / "data", rows.segments, separator)).save()
+        return written, found
+
+    renderer = _renderer(settings, inputs) if is_chat else None
+    apart = Layout(documents="rows", detokenizer=layout.detokenizer)
+    how = [
+        layout.detokenizer,
+        is_chat and [inputs.tokenizer.chat, settings.chat_template_kwargs, settings.as_originals],
+    ]
+    firsts = np.cumsum([0, *(segment.documents for segment in rows.segments)]).tolist()[:-1]
+    key, each = digest_of(how), zip(rows.each(), firsts, strict=True)
+    tasks = [Task([key, one.segments[0].md5], (one, first), one.size) for one, first in each]
+    work = partial(_write_segment, renderer, apart)
+    made = runtime.segments.make("Making documents", work, tasks, Executor(), max_threads=1)
+    for one, first in zip(made, firsts, strict=True):
+        for what, row in one.counts.items():
+            found.left_out.setdefault(what, first + row)
+    return runtime.segments.write(made, out, separator), found
+
+
+def _write_segment(
+    renderer: Renderer | None, layout: Layout, task: tuple[Segments, int], out: Path, _: Executor
+) -> dict[str, int]:
+    """Returns what the chat template leaves out, each with the segment's first row that has it."""
+    rows, first, left_out = task[0].documents(), task[1], {}
+    if renderer:
+        rendered, renderer.found = out / "rendered" if layout.detokenizer else out, Rendered()
+        left_out = renderer.write(conversations_in(rows, len(rows), first), len(rows), rendered).left_out
+        rows = Ragged.open(rendered)
+    write_documents(rows, layout, out)
+    return {what: row - first for what, row in left_out.items()}
+
+
+def _renderer(settings: Settings, inputs: Inputs) -> Renderer:
     options = {name: getattr(settings, name) for name in ("find_replies", "as_originals", "as_prompts")}
-    renderer = Renderer(inputs.tokenizer, settings.chat_template_kwargs or {}, **options)
+    return Renderer(inputs.tokenizer, settings.chat_template_kwargs or {}, **options)
+
+
+def _render(settings: Settings, inputs: Inputs, count: int, out: Path) -> Rendered:
+    renderer = _renderer(settings, inputs)
     if not settings.as_prompts:
-        return renderer.write(conversations_in(Ragged.open(inputs.download / "data"), count), count, out)
+        return renderer.write(conversations_in(open_documents(inputs.download / "data"), count), count, out)
     if TextFacts.load(inputs.download).ids:
         raise UserError("replies=sampled needs prompts or conversations, but the rows are ids.")
     prompts = list(_prompts_of(inputs.download, count))
@@ -124,12 +192,12 @@ def _render(settings: Settings, inputs: Inputs, count: int, out: Path) -> Render
     if inputs.evaluated:
         prompts, more = without_evaluated(prompts, _prompts_of(inputs.evaluated))
         notes += more
-    renderer.found.notes |= {note: note for note in notes}
+    renderer.found.notes += notes
     return renderer.write(prompts, len(prompts), out)
 
 
 def _prompts_of(download: Path, count: int | None = None) -> Iterator[tuple[int, Conversation]]:
-    rows = Ragged.open(download / "data")
+    rows = open_documents(download / "data")
     return prompts_in(rows, count or len(rows), TextFacts.load(download).chat)
 
 
@@ -202,6 +270,7 @@ def settings_for(config: Config, role: str) -> Settings:
         find_replies=is_eval and protocol.windows == "replies" and not as_prompts,
         find_bos=may_be_chat and bos_of(config, role) != "tokenizer" and not as_prompts,
         as_prompts=as_prompts,
+        keeps_segments=not is_eval,
         needs_tools=dataset.source == "prompts",
         chat_template_kwargs=config.chat_template_kwargs if may_be_chat else None,
         as_originals=may_be_chat and config.as_originals,

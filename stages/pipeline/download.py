@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stages.config.schema import KEYS, Config
+from stages.corpus import download, groups
 from stages.corpus.download import NAMED_FILES, write_lines, write_rows
 from stages.corpus.sources import OWN_DATA, Located
 from stages.corpus.unparsed import UnparsedRows
@@ -20,7 +22,11 @@ from stages.planning.graph import declarations
 from stages.planning.settings import fill
 from stages.planning.stage import BOTH_ROLES, Need, Stage, Step
 from stages.planning.unread_keys import is_set
+from stages.store.segment_cache import Made, Task
+from stages.util import segments
+from stages.util.executor import Executor
 from stages.util.external import External
+from stages.util.files import digest_of
 from stages.util.keys import DERIVED
 
 
@@ -44,15 +50,56 @@ class Inputs:
 
 def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Counts:
     source, unpacked = (inputs.rows.key, inputs.rows.local, out / "data"), out / "unpacked"
-    counts = (write_lines(*source, unpacked) if settings.may_stay_unparsed else None) or write_rows(*source)
+    if "by_file" in inputs.rows.key:
+        counts = _write_by_file(inputs.rows, out, runtime)
+    else:
+        counts = (write_lines(*source, unpacked) if settings.may_stay_unparsed else None) or write_rows(*source)
+    if origins := counts.pop("origins", None):
+        origins.save(out)
     if rows := UnparsedRows.open(out / "data"):
         runtime.remember_md5(rows.path, md5 := counts.pop("md5"))
         if unpacked.exists():
             runtime.unpacked.add(unpacked, md5)
     TextFacts(counts["chat"], counts["ids"], counts["masked"], counts.get("choices", False)).save(out)
     known = (counts[name] for name in ("canonical", "notes", "empty_rows", "null_rows", "chat"))
-    replace(Provenance(*known), shots=counts.get("shots")).save(out)
+    files = (out / "data" / name for name in ("values.npy", "offsets.npy", segments.INDEX))
+    digest = digest_of([runtime.md5(path) for path in files if path.exists()])[:12]
+    replace(Provenance(*known), shots=counts.get("shots"), rows_digest=digest).save(out)
     return counts
+
+
+def _write_by_file(rows: Located, out: Path, runtime: Runtime) -> Counts:
+    """Write a segment for each group of files. Only the groups that no earlier output has are read."""
+    key, hold_out = rows.key, rows.key.get("hold_out")
+    parts = groups.of_local_files(rows.files) if rows.files else groups.of_hub_files(key["files"])
+    how = {name: value for name, value in key.items() if name not in ("contents", "files", "origin")}
+
+    def read(some: list[groups.Group], highest: int | None) -> list[Made]:
+        tasks = [Task([how, group.contents, highest], group.files, group.size) for group in some]
+        work = partial(_write_group, key, rows.local, highest)
+        return runtime.segments.make("Reading", work, tasks, runtime.executor)
+
+    made = read(parts, highest := hold_out and download.highest_held(hold_out | {"at_least_one": False}, []))
+    if hold_out and (lowest := download.highest_held(hold_out, [one.counts for one in made])) != highest:
+        # No row is within the share, so the groups that have the lowest hash of all are read again to hold that out.
+        again = [index for index, one in enumerate(made) if one.counts.get("lowest") == lowest]
+        for index, one in zip(again, read([parts[index] for index in again], lowest), strict=True):
+            made[index] = one
+    reading = download.reading_for(key)
+    for group, one in zip(parts, made, strict=True):
+        reading.add(download.file_name(key, rows.local, group.files.start), one.counts["found"])
+    download.check_has_text(key, rows.local, reading, any(one.counts["has_text"] for one in made), len(rows.names))
+    counts = download.summarize(key, reading, [one.counts for one in made])
+    runtime.segments.write(made, out)
+    return counts
+
+
+def _write_group(
+    key: dict[str, Any], local: dict[str, Any], highest: int | None, files: slice, out: Path, _: Executor
+) -> Counts:
+    if "paths" in local:
+        return download.write_group(key, {"paths": local["paths"][files]}, highest, out)
+    return download.write_group(key | {"files": key["files"][files]}, {}, highest, out)
 
 
 def plan_step(context: Context, role: str) -> Step:
@@ -62,8 +109,10 @@ def plan_step(context: Context, role: str) -> Step:
         text = detokenize.settings_for(config, role)
         is_drawn = text.documents == "rows" and not (text.detokenizer or text.train_rows)
         settings = replace(settings, may_stay_unparsed=is_drawn and tokenize.settings_for(config, role).defer)
-    if "hold_out" not in data.located.key:
-        settings = replace(settings, validation_share=None, split_seed=None, split_by_content=False)
+    hold_out = data.located.key.get("hold_out", {})
+    settings = replace(settings, split_by_content="by_content" in hold_out)
+    if not hold_out:
+        settings = replace(settings, validation_share=None, split_seed=None)
     rows = External(data.located, data.located.key, data.located.files, awaited=data.awaited)
     return context.new_step(f"download@{role}", settings, rows=rows)
 

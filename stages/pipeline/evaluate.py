@@ -119,6 +119,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         "head_only": provenance.head_only,
         "notes": notes,
         "model_file": settings.model_file,
+        "rows_digest": provenance.rows_digest,
         **breakdown,
         "special_tokens_in_text": provenance.special_tokens_in_text,
     }

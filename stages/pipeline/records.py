@@ -7,13 +7,15 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
+from stages.store.segment_cache import SegmentCache
 from stages.store.unpacked import UnpackedCopies
+from stages.util import segments
 from stages.util.executor import Executor
 from stages.util.files import digest_of, json_bytes, read_json
 
 Counts = dict[str, Any]  # what a manifest says that its stage handled
 
-DOCUMENT_FILES = ("values.npy", "offsets.npy", "rows.jsonl*")
+DOCUMENT_FILES = ("values.npy", "offsets.npy", "rows.jsonl*", segments.INDEX, f"{segments.FOLDER}/*")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,19 @@ class TokenFacts(JsonRecord):
 
 
 @dataclass(frozen=True)
+class MixtureFacts(JsonRecord):
+    FILE: ClassVar[str] = "data/mixture.json"
+
+    seed: int
+    sources: list[dict[str, Any]]  # each one's `name`, the `windows` and `tokens` that it gives, and its `repeats`
+
+    @staticmethod
+    def source(folder: Path, index: int) -> Path:
+        """Where the `data/` of a source's chunks lies."""
+        return folder / "data/sources" / str(index)
+
+
+@dataclass(frozen=True)
 class ScoreFacts(JsonRecord):
     """The fields of each model's `RunFacts`."""
 
@@ -75,6 +90,7 @@ class Provenance(JsonRecord):
     null_rows: int
     chat: bool = False
     head_only: bool = False  # only the start of the text is used, so its windows are no random sample
+    rows_digest: str | None = None
     text: str | None = None  # a digest of the documents
     documents: int | None = None
     bytes: int | None = None
@@ -119,10 +135,11 @@ class Runtime:
     md5: Callable[[Path], str]  # of a finished file; the cache reuses it
     remember_md5: Callable[[Path, str], None]  # of a file that was hashed as it was written
     unpacked: UnpackedCopies
+    segments: SegmentCache
     title: str = ""  # for the progress bar
 
     def link_all(self, source: Path, target: Path) -> None:
         """Put an input's documents into the output unchanged. The cache then stores them once."""
         for pattern in DOCUMENT_FILES:
             for path in source.glob(pattern):
-                self.link(path, target / path.name)
+                self.link(path, target / path.relative_to(source))

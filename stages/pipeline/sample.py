@@ -25,8 +25,9 @@ from stages.util.keys import DERIVED
 from stages.util.libraries import available_memory
 from stages.util.ragged import Ragged
 from stages.windows import samplers
+from stages.windows.chunkers import open_plan
 from stages.windows.grams import degeneracy
-from stages.windows.plan import NO_PREFIX, Plan
+from stages.windows.plan import NO_PREFIX
 from stages.windows.rows import DOCUMENT_SAMPLERS, ROW_SAMPLERS, SPLIT_SAMPLERS, UNEQUAL_SAMPLERS, Rows
 from stages.windows.samplers import Rng, Samples, from_characters, interleave, unpadded, with_first_token
 
@@ -133,7 +134,7 @@ def _draw(
     elif settings.sampler == "split_stream":
         plan = samplers.from_split_stream(len(ids), nsamples, settings.validation_samples or 0, seqlen, rng)
     else:
-        chunks = Plan.open(chunk / "data/plan.npy")
+        chunks = open_plan(chunk / "data")
         plan = samplers.from_chunks(chunks, nsamples, seqlen, rng)
         skipped = int((chunks.length + (chunks.prefix != NO_PREFIX) != seqlen).sum())
     return samplers.gather(ids, plan, seqlen), {"skipped": skipped}
@@ -198,7 +199,7 @@ def _plan_mixture(context: Context, settings: Settings) -> Step:
 
 
 def _ignores(config: Config) -> Reasons:
-    keys = ["pad_id", "pad_to", *["stride"] * (config.dataset.sampler != "chunks")]
+    keys = ["pad_id", "pad_to", "dataset.tokens", *["stride"] * (config.dataset.sampler != "chunks")]
     return [(key, "it is for the chunks that a model is trained on") for key in keys]
 
 

@@ -14,6 +14,7 @@ from stages.pipeline.records import TokenFacts
 from stages.tokens.encoder import Encoder
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.ragged import Ragged
+from stages.util.segments import open_documents
 from stages.windows import specials
 from stages.windows.rows import Rows
 
@@ -86,7 +87,7 @@ def open_tokens(folder: Path, tokenizer: Callable[[], Tokenizer], unpack: Callab
     """The tokens of a tokenize or chunk folder. `tokenizer` and `unpack` are called only if the tokens are deferred."""
     facts, data = TokenFacts.load(folder), folder / "data"
     if facts.encoder is None:
-        return EagerTokens(Ragged.open(data))
+        return EagerTokens(open_documents(data))
     rows = UnparsedRows.open(data)
-    texts = replace(rows, path=unpack(rows.path)) if rows else Ragged.open(data)
+    texts = replace(rows, path=unpack(rows.path)) if rows else open_documents(data)
     return LazyTokens(texts, tokenizer().encoder(**facts.encoder), facts)

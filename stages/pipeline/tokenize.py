@@ -1,6 +1,5 @@
 """Tokenize the documents into one flat array of ids. C4 and RedPajama pass through, to be tokenized as drawn."""
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from stages.corpus.sources import OWN_DATA
 from stages.messages import UserError
 from stages.pipeline.answered import join_replies
 from stages.pipeline.records import Counts, Provenance, Runtime, TextFacts, TokenFacts
+from stages.pipeline.segment_ids import write_segments
 from stages.planning.context import Context
 from stages.planning.datasets import (
     dataset_of,
@@ -33,6 +33,7 @@ from stages.tokens.questions import write_choices
 from stages.tokens.tokenizer import Tokenizer
 from stages.util.keys import DERIVED
 from stages.util.ragged import Ragged, RaggedWriter
+from stages.util.segments import Segments
 from stages.util.spans import Spans
 from stages.windows import specials
 from stages.windows.rows import DOCUMENT_SAMPLERS, ROW_SAMPLERS
@@ -84,6 +85,12 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         deferred = TokenFacts(tokenizer.vocab_size, True, options, settings.drops_repeats)
         return deferred.save(out) | provenance.save(out)
 
+    if segments := Segments.open(source):
+        written, in_text = write_segments(segments, tokenizer, options, facts.ids, settings.drops_repeats, out, runtime)
+        encoding = given_ids.ENCODING if facts.ids else settings.encoding
+        provenance = replace(provenance, encoding=encoding, tokens=written.size, special_tokens_in_text=in_text)
+        return TokenFacts(tokenizer.vocab_size).save(out) | provenance.save(out)
+
     documents = Ragged.open(source)
     if facts.choices:
         starts, notes = write_choices(documents, tokenizer, options, data)
@@ -108,21 +115,13 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         ends_of = given_ids.token_ends if facts.ids else TokenEnds(tokenizer, **options)
         spans = in_tokens(spans, documents, Ragged.open(data), ends_of)
     if spans.openings is not None:  # `bos` asks for another BOS than the chat template's, or for none
-        spans = _remove(spans.openings[:, 1] - 1, replace(spans, openings=None), data)
+        spans = specials.remove(spans.openings[:, 1] - 1, replace(spans, openings=None), data)
     elif settings.drops_repeats and options["add_special_tokens"] and not facts.ids:
         added = tokenizer.encoder(workers=runtime.executor.workers, **options).added_ids()
-        spans = _remove(specials.repeats(Ragged.open(data), *added), spans, data)
+        spans = specials.remove(specials.repeats(Ragged.open(data), *added), spans, data)
     spans.save(data)
     provenance = replace(provenance, tokens=len(Ragged.open(data).values))
     return TokenFacts(tokenizer.vocab_size).save(out) | provenance.save(out)
-
-
-def _remove(positions: np.ndarray, spans: Spans, data: Path) -> Spans:
-    if len(positions):
-        spans = specials.Edit(positions).write(Ragged.open(data), spans, data.with_name("edited"))
-        shutil.copytree(data.with_name("edited"), data, copy_function=shutil.move, dirs_exist_ok=True)
-        data.with_name("edited").rmdir()
-    return spans
 
 
 def _write(tokens: Ragged, data: Path) -> None:

@@ -57,8 +57,9 @@ def find_data(config: Config, role: str, made: Made, pins: Pins) -> RoleData:
     pins.watch(located.watched)
     warnings = list(located.warnings)
     if split == "train-rest" and dataset.split == "train":
+        share = "about" if "by_content" in located.key.get("hold_out", {}) else "a seeded"
         warnings.append(
-            f"{label_of(dataset)} has no split to evaluate on, so a seeded {dataset.validation_share:.2%} of its rows, "
+            f"{label_of(dataset)} has no split to evaluate on, so {share} {dataset.validation_share:.2%} of its rows, "
             "and at least one, is held out for that. To train or calibrate on all of them, set dataset.eval_split=null."
         )
     return RoleData(dataset, split, located, warnings)
@@ -166,20 +167,41 @@ def _query(dataset: Dataset, split: str) -> sources.SplitQuery:
 
 def source_overrides(config: Config, overrides: Overrides, seqlen: int) -> tuple[list[Overrides], list[str]]:
     """The overrides of each source that has a share of the samples, and a warning for each that has none."""
+    sources, warnings = [], []
+    for entry, _, count in _weighted(config):
+        if count:
+            sources.append(_for_training(overrides, entry, count, seqlen))
+        else:
+            warnings.append(f"With nsamples={config.nsamples}, the weight of {entry['name']} gives it no sample.")
+    return sources, warnings
+
+
+def trained_sources(config: Config, overrides: Overrides, seqlen: int) -> list[tuple[Overrides, float]]:
+    """The overrides and the weight of each source that has a weight. Its chunks are those that it is sampled from."""
+    weighted = _weighted(config)
+    return [
+        (_for_training(overrides, entry, count or 1, seqlen), weight) for entry, weight, count in weighted if weight
+    ]
+
+
+def _weighted(config: Config) -> list[tuple[dict[str, Any], float, int]]:
+    """Each source's entry, its weight, and its share of the samples."""
     entries = _entries(config.dataset.sources)
     try:
         weights = [float(entry.get("weight", 1)) for entry in entries]
     except (TypeError, ValueError):
         raise UserError(f"Each weight in dataset.sources must be a number: {FORMS}.") from None
+    return list(zip(entries, weights, shares(weights, config.nsamples), strict=True))
 
-    common = _without_datasets(overrides)
-    sources, warnings = [], []
-    for entry, count in zip(entries, shares(weights, config.nsamples), strict=True):
-        if count:
-            sources.append(common | _of_source(entry) | {"nsamples": count, "seqlen": seqlen})
-        else:
-            warnings.append(f"With nsamples={config.nsamples}, the weight of {entry['name']} gives it no sample.")
-    return sources, warnings
+
+def _for_training(overrides: Overrides, entry: dict[str, Any], nsamples: int, seqlen: int) -> Overrides:
+    return _without_datasets(overrides) | _of_source(entry) | {"nsamples": nsamples, "seqlen": seqlen}
+
+
+def source_names(datasets: list[Dataset]) -> list[str]:
+    """Each source's label, with its number where two share one."""
+    labels = list(map(label_of, datasets))
+    return [label if labels.count(label) == 1 else f"{label}-{index + 1}" for index, label in enumerate(labels)]
 
 
 def evaluated_sources(config: Config, overrides: Overrides, seqlen: int) -> list[Overrides]:

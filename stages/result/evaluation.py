@@ -29,6 +29,7 @@ def read_evaluation(paths: dict[str, Path]) -> Fields:
         "measured": read_json(paths["metrics.json"]),
         "scored_digest": scored.hexdigest()[:8],
         "model_file": manifest["counts"].get("model_file"),
+        "rows_digest": manifest["counts"].get("rows_digest"),
         "own_notes": manifest["counts"].get("notes", []),
         **(read_json(paths["domains.json"]) if "domains.json" in paths else {}),
     }

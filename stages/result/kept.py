@@ -5,21 +5,24 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stages.messages import UserError
+from stages.messages import UserError, printable, say, wrapped
 from stages.result import old_formats, standing
 from stages.result.overlap import record_overlaps, with_more_overlaps
 from stages.result.paths import paths_of
 from stages.result.result import Result
-from stages.result.store import Fields, ResultStore, text_key
+from stages.result.store import Fields, ResultStore, overlap_keys
 from stages.store import locks
 from stages.store.dvc_cache import open_stores
 from stages.store.home import Home
 
 _SCIENTIFIC = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 _SHORTEST_DIGEST = 6  # characters of one that find it
+# Results that agree in these settings have the same rows, unless the files have changed.
+_CHOOSE_THE_ROWS = ("dataset", "split", "validation_share", "split_seed", "text_field", "lines")
 
 
 def open_store(home: Home) -> ResultStore:
@@ -32,7 +35,7 @@ def all_results(store: ResultStore) -> list[Result]:
     """Read every result, oldest first, including the superseded and the removed."""
     stored, overlaps = list(standing.read(store).values()), store.overlaps()
     _mark_stale_commands(stored)
-    return [Result.of_fields(one | {"overlaps": overlaps.get(text_key(one), [])}, store) for one in stored]
+    return [Result.of_fields(one | {"overlaps": _overlaps_of(one, overlaps)}, store) for one in stored]
 
 
 def for_a_report(results: list[Result], home: Home) -> list[Result]:
@@ -48,7 +51,7 @@ def for_a_report(results: list[Result], home: Home) -> list[Result]:
     def current(result: Result) -> Result:
         now = stored.get(str(result.id), {})
         result = result.with_labels(**{key: now[key] for key in ("superseded", "asked_at") if key in now})
-        return with_more_overlaps(result, overlaps.get(result.text_key, []))
+        return with_more_overlaps(result, _overlaps_of(result.to_fields(), overlaps))
 
     return [result if isinstance(result.location, Path) else current(result) for result in results]
 
@@ -64,12 +67,35 @@ def keep(store: ResultStore, new: Result) -> Result:
             store.add_files({name: new.path(name) for name in new.files}, new.files, kept_id)  # mends a damaged one
             _ask_again(store, stored, old, new)
         else:
+            new = _with_note_of_a_changed_validation_set(new, stored)
             kept_id = (new.with_labels(**_inherited_labels(old, new)) if old else new).add_to(store)
             old_formats.migrate(store, after_a_new_result=True)
         fields = standing.read(store)[kept_id]
     if kept_id not in stored:
         record_overlaps(store, [Result.of_fields(fields, store)])
-    return Result.of_fields(fields | {"overlaps": store.overlaps().get(text_key(fields), [])}, store)
+    return Result.of_fields(fields | {"overlaps": _overlaps_of(fields, store.overlaps())}, store)
+
+
+def _overlaps_of(fields: Fields, recorded: dict[str, list[Fields]]) -> list[Fields]:
+    return [overlap for key in overlap_keys(fields) for overlap in recorded.get(key, [])]
+
+
+def _with_note_of_a_changed_validation_set(new: Result, stored: standing.Stored) -> Result:
+    """Held-out rows change with their corpus, and a loss that then moves says nothing about the model."""
+    alike = (
+        one
+        for one in stored.values()
+        if all(one["settings"].get(key) == new.settings.get(key) for key in _CHOOSE_THE_ROWS)
+    )
+    others = {one.get("rows_digest") for one in alike if not one["removed"]} - {None, new.rows_digest}
+    if new.settings.get("split") != "validation" or not others:
+        return new
+    note = (
+        f"The validation set of {new.settings['dataset']} has changed since earlier results were scored on it, so this "
+        "result does not compare with those."
+    )
+    say(wrapped(printable(f"{note} To keep one set while the corpus grows, put it in a file named validation.")))
+    return replace(new, own_notes=[*new.own_notes, note])
 
 
 def _earlier_answer(results: list[Result], new: Result) -> Result | None:

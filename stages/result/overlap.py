@@ -1,4 +1,4 @@
-"""How much of an evaluation's text a calibration sample has seen, in runs of 13 tokens."""
+"""How much of an evaluation's text a calibration sample or a training corpus holds, in runs of 13 tokens."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stages.result.result import Result
-from stages.result.store import ResultStore
+from stages.result.store import ResultStore, documents_key
 from stages.store import notes
 from stages.store.outputs import open_output
-from stages.util.files import hash_file, read_json, write_atomically
+from stages.util.files import digest_of, hash_file, read_json, write_atomically
 from stages.windows.grams import GRAM, gram_hashes, is_varied
 from stages.windows.samplers import PADDING
 
@@ -42,6 +42,12 @@ def record_overlaps(store: ResultStore, results: list[Result]) -> None:
             if overlap:
                 store.add_overlap(text, sample.md5, overlap)
             write_atomically(checked / f"{text}.{sample.md5}", b"")
+
+
+def record_corpus_overlap(store: ResultStore, finding: dict[str, Any]) -> None:
+    """Keep what the overlap stage found, as a note for every result on that text, unless it is only stock phrases."""
+    if finding["of_text"] >= MIN_SHARE or finding["passages"] or finding.get("questions_found"):
+        store.add_overlap(documents_key(finding["text_digest"]), digest_of(finding)[:32], finding)
 
 
 def with_overlaps(results: list[Result], samples: Iterable[Sample]) -> list[Result]:

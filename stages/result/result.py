@@ -30,6 +30,18 @@ _ROUNDING = 1e-6  # the KL divergence between two runs of one model
 Location = ResultStore | TemporaryFolder | Path
 
 
+def corpus_sentence(finding: dict[str, Any]) -> str:
+    """What the overlap stage found."""
+    share = f"{100 * finding['of_text']:.3g}%" if finding["grams_found"] else "none"
+    sentence = (
+        f"The corpus {finding['corpus']}, of {finding['corpus_tokens']:,} tokens, holds {share} of the "
+        f"{finding['grams']:,} 13-grams of {finding['text']}"
+    )
+    if finding.get("questions_found"):
+        sentence += f", from {finding['questions_found']:,} of {finding['questions_checked']:,} questions"
+    return f"{sentence}."
+
+
 @dataclass(kw_only=True)
 class Labels:
     """What a result is called, and its place among the kept results."""
@@ -61,6 +73,7 @@ class Result:
     location: Location  # where those files are
     scored_digest: str  # of the scored tokens and their windows, whatever settings and code led to them
     model_file: dict[str, Any] | None = None  # a GGUF file's `bytes`, `sha256` and `types`
+    rows_digest: str | None = None  # of the dataset's rows, before any protocol or template
 
     source: str | None = None  # tells apart two folders that were typed alike
     paths: dict[str, str] = field(default_factory=dict)  # of this machine, each with the form that others get
@@ -69,7 +82,7 @@ class Result:
     reference_commit: str | None = None
     version: str | None = None  # of lmstages
     own_notes: list[str] = field(default_factory=list)
-    overlaps: list[dict[str, Any]] = field(default_factory=list)  # of its text with calibration samples
+    overlaps: list[dict[str, Any]] = field(default_factory=list)  # of its text with calibration samples and corpora
 
     labels: Labels
 
@@ -150,14 +163,20 @@ class Result:
 
     @property
     def leak_notes(self) -> list[str]:
-        if not self.overlaps:
-            return []
-        worst = max(self.overlaps, key=lambda overlap: (overlap["of_text"], overlap["sample"]))
-        others = f", as do {len(self.overlaps) - 1} more samples in part" if len(self.overlaps) > 1 else ""
+        """Of the samples, and of the versions of each corpus, only the one that holds the most is named."""
+        ranked = sorted(self.overlaps, key=lambda one: (one["of_text"], one.get("sample", "")))
+        notes = [
+            f"{corpus_sentence(worst)} A model that was trained on it has seen that much of the evaluation text."
+            for worst in {one["corpus"]: one for one in ranked if "corpus" in one}.values()
+        ]
+        if not (samples := [one for one in ranked if "sample" in one]):
+            return notes
+        worst, others = samples[-1], f", as do {len(samples) - 1} more samples in part" if len(samples) > 1 else ""
         return [
             f"The calibration sample {worst['sample']} holds {100 * worst['of_text']:.3g}% of this text's 13-grams, "
             f"which make up {100 * worst['of_sample']:.3g}% of its own{others}. A model that was calibrated on it has "
-            "seen that much of the evaluation text."
+            "seen that much of the evaluation text.",
+            *notes,
         ]
 
     @property

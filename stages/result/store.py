@@ -2,7 +2,7 @@
 
     results/files/MD5                 a file of one or more results
     results/log/ID.TIME.HASH.json     a result's fields as it was first kept, or those that were changed later
-    results/overlaps/TEXT.SAMPLE.json how much of a scored text a calibration sample holds
+    results/overlaps/TEXT.SAMPLE.json how much of a scored text a calibration sample or a corpus holds
     results/purged/ID                 marks a result whose files were deleted here. It is never pushed
 
 No file is ever changed, and only a purge deletes one. So a push or a pull only adds files.
@@ -101,7 +101,7 @@ class ResultStore:
         raise UserError(f"{what} is missing or damaged: {self._writable.root / 'results/files' / md5}. {_MEND}")
 
     def overlaps(self) -> dict[str, list[Fields]]:
-        """The recorded overlaps with calibration samples, by the key of the scored text."""
+        """The recorded overlaps, by one of the `overlap_keys` of the scored text."""
         found: dict[str, list[Fields]] = defaultdict(list)
         for name, path in sorted(self._names_in("overlaps").items()):
             found[name.partition(".")[0]] += filter(None, [read_cached_json(Path(path))])
@@ -134,7 +134,7 @@ class ResultStore:
         for result_id in results.keys() - unsent:  # so that a colleague's `verify` does not miss such a successor
             if successors := sorted(unsent & results[result_id]["successors"].keys()):
                 self.change(result_id, {"withheld": successors})
-        texts = {text_key(fields) for fields in results.values() if not fields["removed"]}
+        texts = {key for fields in results.values() if not fields["removed"] for key in overlap_keys(fields)}
         withheld = self._files_of_only(removed)
         files = [path for path in root.glob("files/*") if is_hash(path.name) and path.name not in withheld]
         overlaps = [path for path in root.glob("overlaps/*.json") if path.name.partition(".")[0] in texts]
@@ -204,6 +204,16 @@ class ResultStore:
 def text_key(fields: Fields) -> str:
     """A key that all results share which scored the same tokens."""
     return f"{fields['settings'].get('tokenizer')}-{fields['scored_digest']}"
+
+
+def documents_key(digest: str | None) -> str:
+    """A key that all results share which were scored on the same documents, under any tokenizer and windows."""
+    return f"documents-{digest}"
+
+
+def overlap_keys(fields: Fields) -> tuple[str, str]:
+    """The keys of a result's overlaps: with calibration samples, and with training corpora."""
+    return text_key(fields), documents_key(fields["settings"].get("text"))
 
 
 def _flat_labels(fields: Fields) -> Fields:

@@ -17,6 +17,7 @@ from stages.store import locks
 from stages.store.dvc_cache import Listing, Store, files_under, hash_of, run_key
 from stages.store.outputs import StoredOutput, check_out, open_output, write_manifest
 from stages.store.remote import Remote
+from stages.store.segment_cache import SegmentCache
 from stages.util.executor import Executor
 from stages.util.files import json_bytes, md5_of, write_atomically
 from stages.util.libraries import library_version
@@ -95,7 +96,10 @@ class Runner:
 
     def call(self, model: Model, function: Callable[..., Any], *arguments: Any) -> None:
         """Call `function(*arguments, runtime)` in the process that would run the model."""
-        arguments = (*arguments, self._runtime(self.temporary, None, ""))
+        arguments = (
+            *arguments,
+            self._runtime(None, SegmentCache([], "", "", self.temporary.state, self.temporary.digests), ""),
+        )
         process = Process.CALLER if self.config.executor == "ray" else process_for(model)
         try:
             run_in(process, function, *arguments)
@@ -116,12 +120,14 @@ class Runner:
         with locks.locked(store, key, f"Waiting for another process that is making {step.name}"):
             if not force and (result := self.find(step, ALL_FILES)):
                 return result
+            is_repeated = force and bool(store.records(key))  # it then takes no segment from the cache
             if store not in (self.stores[0], self.temporary):
                 say(f"The cache {self.stores[0].root} is read-only, so {step.name} is kept in {store.state}")
             work = store.state / "work" / key
             shutil.rmtree(work / "out", ignore_errors=True)  # a killed run's; its checkpoints stay beside it
             try:
-                listing = self._run(step, inputs, process, store, work)
+                earlier = [] if is_repeated or store is self.temporary else self.stores
+                listing = self._run(step, inputs, process, work, self._segment_cache(step, earlier, store, work))
                 store.add(work / "out", listing)
                 with locks.clean_lock(store):
                     store.add(work / "out", listing)  # `clean` may just have removed a file shared with an old result
@@ -137,7 +143,7 @@ class Runner:
         self._results[step] = result
         return result
 
-    def _run(self, step: Step, inputs: Any, process: Process, store: Store, work: Path) -> Listing:
+    def _run(self, step: Step, inputs: Any, process: Process, work: Path, segments: SegmentCache) -> Listing:
         out = work / "out"
         out.mkdir(parents=True)
         if step.skip_reason:
@@ -149,7 +155,7 @@ class Runner:
                 say(f"A clean process could not load what {step.name} needs. Trying in this one, without the cache.")
             elif step.name not in self.quiet:
                 say_if_verbose(f"Running {step.name}")
-            runtime = self._runtime(store, work / "parts", step.title)
+            runtime = self._runtime(work / "parts", segments, step.title)
             try:
                 counts = run_in(process, step.stage.run, step.settings, inputs, out, runtime)
             finally:
@@ -161,14 +167,18 @@ class Runner:
             "inputs": self._dependencies(step),
             "versions": {name: library_version(name) for name in step.stage.libraries},
         }
-        return write_manifest(out, store.digests, manifest)
+        return write_manifest(out, segments.digests, manifest)
 
-    def _runtime(self, store: Store, checkpoints: Path | None, title: str) -> Runtime:
-        config, files = self.config, store.digests
+    def _segment_cache(self, step: Step, earlier: list[Store], store: Store, work: Path) -> SegmentCache:
+        pull = self.remote.pull if self.remote else None
+        return SegmentCache(earlier, step.declaration.command, step.code, work / "segments", store.digests, pull)
+
+    def _runtime(self, checkpoints: Path | None, segments: SegmentCache, title: str) -> Runtime:
+        config, files = self.config, segments.digests
         executor = Executor(config.executor, config.workers, checkpoints)
         how = (config.device, config.batch_size, bytes_in(config.max_memory), config.gpu_layers, config.cpu_moe)
         hashing = (files.link, partial(files.of, finished=True), files.remember)
-        return Runtime(executor, *how, *hashing, self.stores[-1].unpacked, title)
+        return Runtime(executor, *how, *hashing, self.stores[-1].unpacked, segments, title)
 
     def _check_files_are_unchanged(self, step: Step, work: Path) -> None:
         """Fail if an input file changed during the run, and delete the checkpoints, which may hold either content."""

@@ -1,4 +1,9 @@
-"""File hashes, cached for as long as a file's stamp (its inode, size and times) is unchanged."""
+"""File hashes, cached for as long as a file's stamp (its inode, size and times) is unchanged.
+
+Making or removing a hard link sets a file's change time, and DVC does that to every file of an output that it remakes.
+So a segment's hash is cached without that time, as DVC's own hashes are. Otherwise each new file would have the whole
+corpus hashed again.
+"""
 
 import json
 import os
@@ -40,13 +45,14 @@ def _is_small(seen: Stamp) -> bool:
 class Digests:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._segments: dict[tuple[int, ...], str] = {}  # the hashes that were read from `folder`
 
     def of(self, path: str | Path, algorithm: str = "md5", *, finished: bool = False) -> str:
         """Pass `finished` for a file that nothing is still writing to, so that even a new file's hash is cached."""
         seen = stamp(path)
         if _is_small(seen):
             return hash_file(path, algorithm)
-        if digest := read_cached_json(self._entry(seen, algorithm)):
+        if digest := (algorithm == "md5" and self._of_segment(seen)) or read_cached_json(self._entry(seen, algorithm)):
             return digest
         settled = finished or is_settled(seen)
         digest = hash_file(path, algorithm)
@@ -66,8 +72,13 @@ class Digests:
         Call this after a link or a rename, which changes the stamp but not the content.
         """
         with suppress(OSError):  # in a read-only home the file is simply hashed again
-            if not _is_small(seen := stamp(path)):
+            if not _is_small(seen := stamp(path)) and self._of_segment(seen) != digest:
                 write_atomically(self._entry(seen, algorithm), json.dumps(digest).encode())
+
+    def remember_segment(self, path: Path, md5: str) -> None:
+        with suppress(OSError):
+            if (seen := stamp(path)) and not _is_small(seen) and self._of_segment(seen) != md5:
+                write_atomically(self._entry(seen[:-1], "segment"), json.dumps(md5).encode())
 
     def link(self, source: Path, target: Path, *, copy: bool = False) -> None:
         """Make `target`, which must not exist, a hard link to `source`, or a copy where that cannot be done."""
@@ -79,6 +90,14 @@ class Digests:
         if not target.exists():
             shutil.copyfile(source, target)
         self.remember(target, md5)
+
+    def _of_segment(self, seen: Stamp) -> str | None:
+        if seen is None:
+            return None
+        key = tuple(seen[:-1])
+        if key not in self._segments and (md5 := read_cached_json(self._entry(seen[:-1], "segment"))):
+            self._segments[key] = md5
+        return self._segments.get(key)
 
     def _entry(self, seen: Stamp, algorithm: str) -> Path:
         return self.folder / "-".join([algorithm, *map(str, seen if seen else [])])

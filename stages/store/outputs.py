@@ -13,7 +13,7 @@ from stages.store.dvc_cache import Listing, Record, Store, hash_of, is_hash
 from stages.store.locks import clean_lock
 from stages.util.files import atomic_path, json_bytes, read_cached_json, temporary_name
 
-FORMAT = 3
+FORMAT = 4
 # These stages' files are large, so their folders hold hard links. Any other folder holds copies, since users may write
 # to it, and a link would carry that into the cache.
 LINKED = ("tokenizer", "download", "detokenize", "tokenize", "replies", "chunk", "reference", "score")

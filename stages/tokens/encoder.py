@@ -15,7 +15,7 @@ from stages.tokens.backend import Backend
 from stages.tokens.cuts import anchor_start
 from stages.tokens.engine import TokenizerEngine, engine_for
 from stages.tokens.fast_engine import Disagreement
-from stages.tokens.shards import SHARD_BYTES, Shard, shards
+from stages.tokens.shards import SHARD_BYTES, CutFinder, Shard, shards
 from stages.util.executor import Arrays, Executor
 from stages.util.libraries import encode_batch
 from stages.util.ragged import Ragged, RaggedWriter
@@ -31,6 +31,8 @@ _GROWTH |= {"Strip": 1, "StripAccents": 1}
 class Encoder(ABC):
     """Encodes a corpus shard by shard. A subclass says how one shard is encoded."""
 
+    max_threads = 1  # that gain by encoding shards at once
+
     def __init__(self, vocab_size: int) -> None:
         self.dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
         self.use_fast_engine = True
@@ -40,8 +42,12 @@ class Encoder(ABC):
     def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
         """The shard's `ids`, the `ends` of documents among them, and the ids of the `specials` spelt in its text."""
 
+    @property
+    def cutter(self) -> CutFinder | None:
+        return None
+
     def shards(self, documents: Ragged) -> list[Shard]:
-        return list(shards(documents, None))
+        return list(shards(documents, self.cutter))
 
     def max_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
         """An upper bound on the tokens of documents of these sizes. It is huge where no bound can be proven."""
@@ -119,12 +125,15 @@ class FrozenEncoder(Encoder):
 class BackendEncoder(FrozenEncoder):
     """Runs a `tokenizers` backend, cutting long documents wherever that leaves their ids unchanged."""
 
+    max_threads = 2  # the engine takes every core, and a second thread reads, checks and writes meanwhile
+
     @cached_property
     def engine(self) -> TokenizerEngine:
         return engine_for(self._backend_json, self._specials_as_text)
 
-    def shards(self, documents: Ragged) -> list[Shard]:
-        return list(shards(documents, self.engine.cutter))
+    @property
+    def cutter(self) -> CutFinder:
+        return self.engine.cutter
 
     def max_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
         before, after = self.added_ids()
@@ -237,18 +246,24 @@ def _is_one_token(backend: Backend, text: str) -> bool:
 
 def write_tokens(encoder: Encoder, documents: Ragged, out: Path, executor: Executor) -> dict[str, int]:
     """Write each document's ids into `out`. Returns how often each special token was spelt in the text."""
-    return encoder.with_fallback(partial(_write, encoder, documents, encoder.shards(documents), out, executor))
+    return encoder.with_fallback(partial(write_shards, encoder, documents, encoder.shards(documents), out, executor))
 
 
-def _write(encoder: Encoder, documents: Ragged, shards: list[Shard], out: Path, executor: Executor) -> dict[str, int]:
+def write_shards(
+    encoder: Encoder, documents: Ragged, shards: list[Shard], out: Path, executor: Executor
+) -> dict[str, int]:
+    """As `write_tokens`, for some shards and with no fallback. A document that goes on after them is ended there."""
     # The engine is part of each checkpoint's name, so that the fallback reuses nothing that the fast engine made.
     tasks = [(shard, encoder.use_fast_engine) for shard in shards]
     specials: Counter[int] = Counter()
-    with RaggedWriter(out, encoder.dtype) as writer, progress("Tokenizing", len(documents.values), "B") as bar:
+    size = sum(shard.stop - shard.start for shard in shards)
+    with RaggedWriter(out, encoder.dtype) as writer, progress("Tokenizing", size, "B") as bar:
         for shard, part in zip(shards, executor.map(partial(_encode, encoder, documents), tasks), strict=True):
             writer.write(part["ids"], part["ends"])
             specials.update(part["specials"].tolist())
             bar.update(shard.stop - shard.start)
+        if shards and shards[-1].stop > documents.offsets[shards[-1].last]:
+            writer.write(np.empty(0, encoder.dtype), [0])
     names = encoder.special_tokens()
     return {names[token_id]: count for token_id, count in sorted(specials.items())}
 

@@ -1,6 +1,7 @@
 """The fast engine: gigatoken, which is tens of times faster than `tokenizers` and is spot-checked against it."""
 
 import re
+import threading
 import unicodedata
 from itertools import pairwise
 from typing import Any
@@ -88,6 +89,7 @@ class FallbackFinder:
 class FastEngine:
     def __init__(self, engine: Any, reference: Tokenizer, fallback: FallbackFinder) -> None:
         self._engine = engine
+        self._lock = threading.Lock()  # gigatoken takes one call at a time
         self._reference = reference
         self.fallback = fallback
         self._excerpts_due: float = _FIRST_EXCERPTS
@@ -118,9 +120,10 @@ class FastEngine:
         return None
 
     def _encode(self, pieces: list[bytes], parallel: bool) -> list[np.ndarray]:
-        if not parallel or not pieces:
-            return list(map(self._engine.backend.encode, pieces))
-        rows = self._engine.encode_batch(pieces).layout  # an Awkward Array, whose import takes 0.3 s
+        with self._lock:
+            if not parallel or not pieces:
+                return list(map(self._engine.backend.encode, pieces))
+            rows = self._engine.encode_batch(pieces).layout  # an Awkward Array, whose import takes 0.3 s
         ids = rows.content.data
         return [ids[start:stop] for start, stop in pairwise(rows.offsets.data.tolist())]
 

@@ -60,6 +60,11 @@ class Frozen:
         return hashlib.sha256("".join(map(self._read, FILES)).encode()).hexdigest()
 
     @cached_property
+    def ids_key(self) -> str:
+        """A digest of the two files that decide the ids."""
+        return hashlib.sha256((self._read("backend.json") + self._read("options.json")).encode()).hexdigest()
+
+    @cached_property
     def backend(self) -> str:
         return self._read("backend.json")
 

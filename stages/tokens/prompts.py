@@ -10,11 +10,11 @@ from stages.util.ragged import Ragged
 Conversation = dict[str, Any]
 
 
-def conversations_in(rows: Ragged, count: int) -> Iterator[tuple[int, Conversation]]:
-    """The first `count` stored conversations, each with its row."""
+def conversations_in(rows: Ragged, count: int, first: int = 0) -> Iterator[tuple[int, Conversation]]:
+    """The first `count` stored conversations, each with its row's number, which counts from `first`."""
     for row in range(count):
         stored = json.loads(rows.read(rows.offsets[row], rows.offsets[row + 1]).tobytes() or "[]")
-        yield row, stored if isinstance(stored, dict) else {"messages": stored}
+        yield first + row, stored if isinstance(stored, dict) else {"messages": stored}
 
 
 def prompts_in(rows: Ragged, count: int, are_conversations: bool) -> Iterator[tuple[int, Conversation]]:

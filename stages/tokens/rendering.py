@@ -24,7 +24,14 @@ class Rendered:
     rows: list[int] = field(default_factory=list)  # the conversation that each document comes from
     replies: list[tuple[int, int, int]] = field(default_factory=list)
     openings: list[tuple[int, int, int]] = field(default_factory=list)  # of the BOS that the template wrote
-    notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
+    left_out: dict[str, int] = field(default_factory=dict)  # what the template drops, and the first row that has it
+    notes: list[str] = field(default_factory=list)
+
+    def warnings(self) -> list[str]:
+        dropped = self.left_out.items()
+        return self.notes + [
+            f"The chat template leaves out {what}, first in conversation {row + 1}." for what, row in dropped
+        ]
 
 
 class Renderer:
@@ -150,7 +157,7 @@ class Renderer:
             self._note("the documents", row)
 
     def _note(self, what: str, row: int) -> None:
-        self.found.notes.setdefault(what, f"The chat template leaves out {what}, first in conversation {row + 1}.")
+        self.found.left_out.setdefault(what, row)
 
     def _record(self, document: Document, number: int, row: int) -> None:
         self.found.rows.append(row)

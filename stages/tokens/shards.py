@@ -43,12 +43,21 @@ def shards(documents: Ragged, cutter: CutFinder | None) -> Iterator[Shard]:
         first, start = shard.last, shard.stop
 
 
+def shards_between(document: Ragged, cutter: CutFinder | None, start: int, stop: int) -> list[Shard]:
+    """The shards of a single document from its start or a cut, up to a later cut or its end."""
+    found: list[Shard] = []
+    while stop - start > SHARD_BYTES and (shard := _shard_of_long_document(document, cutter, 0, start)).stop < stop:
+        found.append(shard)
+        start = shard.stop
+    return [*found, Shard(0, int(stop == len(document.values)), start, stop)]
+
+
 def _shard_of_long_document(documents: Ragged, cutter: CutFinder | None, document: int, start: int) -> Shard:
     """The next shard of a document whose remainder is larger than a shard."""
     end = int(documents.offsets[document + 1])
     shard = Shard(document, document + 1, start, end)
     if cutter is not None and cutter.can_cut:
-        cut = _find_cut(documents, cutter, start + SHARD_BYTES, end)
+        cut = find_cut(documents, cutter, start + SHARD_BYTES, end)
         if cut is not None:
             shard = Shard(document, document, start, cut)
         if shard.stop - start <= 2 * SHARD_BYTES:
@@ -61,7 +70,7 @@ def _shard_of_long_document(documents: Ragged, cutter: CutFinder | None, documen
     return shard
 
 
-def _find_cut(documents: Ragged, cutter: CutFinder, start: int, stop: int) -> int | None:
+def find_cut(documents: Ragged, cutter: CutFinder, start: int, stop: int) -> int | None:
     for position in range(start, stop, _SEARCH):
         data = documents.read(position, min(position + _SEARCH, stop)).tobytes()
         if (cut := cutter.first(data, 1, len(data))) is not None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from stages.messages import UserError
 from stages.tokens.encoder import Encoder
-from stages.tokens.shards import Shard, shards
+from stages.tokens.shards import CutFinder, Shard
 from stages.util.executor import Arrays
 from stages.util.ragged import Ragged
 
@@ -30,8 +30,9 @@ class Text8Encoder(Encoder):
     def __init__(self) -> None:
         super().__init__(len(SYMBOLS))
 
-    def shards(self, documents: Ragged) -> list[Shard]:
-        return list(shards(documents, _CutAnywhere()))
+    @property
+    def cutter(self) -> CutFinder:
+        return _CutAnywhere()
 
     def encode_shard(self, documents: Ragged, shard: Shard) -> Arrays:
         ids = encode(documents.read(shard.start, shard.stop))

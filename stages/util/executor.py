@@ -1,6 +1,7 @@
 """Runs the parts of long work, here or on Ray, and checkpoints each. Also runs disk work on a second thread."""
 
 import hashlib
+import os
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,19 @@ class Executor:
     kind: str = "local"  # or "ray"
     workers: int | None = None  # threads of a local run, or parts in flight on Ray; None for all that there are
     checkpoints: Path | None = None  # a folder for finished parts; it must belong to this work and these inputs alone
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind == "local"
+
+    def each(self, work: Callable[[Task], Any], tasks: Sequence[Task], max_threads: int = 1) -> Iterator[Any]:
+        """`work(task)` for each task, in order, with no checkpoint. A local run may do `max_threads` at once."""
+        threads = min(max_threads, self.workers or os.cpu_count() or 1)
+        if threads == 1 or not self.is_local:
+            yield from self._compute(work, tasks, gpu=False) if tasks else ()
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            yield from pool.map(work, tasks)
 
     def map(
         self, work: Callable[[Task], Arrays], tasks: Sequence[Task], *, gpu: bool = False, keep_single: bool = False

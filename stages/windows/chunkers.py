@@ -5,20 +5,51 @@ In these plans `score_from` is the number of leading tokens that the window befo
 
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from stages.messages import UserError
+from stages.util.files import json_bytes, read_json
 from stages.util.ragged import Ragged
+from stages.util.segments import open_documents
 from stages.windows.plan import Plan, ceil_divide, numbered
 
 CHUNKERS = ("pack", "documents", "mistral_auto", "mistral_indexed", "glm")
 MISTRAL_GROUP = 1000  # rows that Mistral's loaders concatenate at a time; each group loses its remainder
 BLOCK = 1 << 22  # tokens copied at a time
+RULE = "plan.json"
 Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a corpus is cut. One in segments stores this in place of its plan, all of which a new file would change."""
+
+    chunker: str
+    seqlen: int
+    stride: int | None
+    prefix: int | None  # the token that opens each window, and counts towards `seqlen`
+
+    def apply(self, offsets: np.ndarray) -> tuple[Plan, dict[str, int]]:
+        if self.prefix is None:
+            return chunk(offsets, self.chunker, self.seqlen, self.stride)
+        plan, counts = chunk(offsets, self.chunker, self.seqlen - 1, self.stride and min(self.stride, self.seqlen - 1))
+        return replace(plan, prefix=np.full(len(plan), self.prefix)), counts
+
+    def save(self, data: Path) -> None:
+        (data / RULE).write_bytes(json_bytes(asdict(self)))
+
+
+def open_plan(data: Path) -> Plan:
+    """The windows of a chunk folder's `data/`, in either layout."""
+    if (data / RULE).exists():
+        return Rule(**read_json(data / RULE)).apply(open_documents(data).offsets)[0]
+    return Plan.open(data / "plan.npy")
 
 
 def chunk(

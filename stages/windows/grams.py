@@ -11,12 +11,12 @@ _LOOKED_AT = 1 << 20  # tokens
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def gram_hashes(ids: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each 13-gram along the last axis."""
+def gram_hashes(ids: np.ndarray, length: int = GRAM) -> np.ndarray:
+    """A 64-bit hash of each run of `length` ids along the last axis."""
     ids = ids.astype(np.uint64)
-    count = max(ids.shape[-1] - GRAM + 1, 0)
+    count = max(ids.shape[-1] - length + 1, 0)
     hashes = np.zeros((*ids.shape[:-1], count), np.uint64)
-    for step in range(GRAM):
+    for step in range(length):
         hashes += ids[..., step : step + count]
         hashes *= _MULTIPLIER
         hashes ^= hashes >> np.uint64(32)

@@ -103,7 +103,7 @@ def from_documents(
 
 def gather(ids: np.ndarray, plan: Plan, seqlen: int) -> np.ndarray:
     """The windows of a plan whose windows are all full, as a new int64 array."""
-    ids = np.asarray(ids)  # slicing a plain view is several times faster than slicing a memmap
+    ids = np.asarray(ids) if isinstance(ids, np.memmap) else ids  # a plain view is sliced several times faster
     samples = np.empty((len(plan), seqlen), np.int64)
     for index in range(len(plan)):
         samples[index] = plan.window(ids, index)

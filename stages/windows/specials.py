@@ -1,7 +1,9 @@
 """Puts BOS and EOS at the edges of documents, or takes them away, so that each is there at most once."""
 
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,45 @@ class Edit:
             return lambda at: at - np.searchsorted(self.removed, at) + np.searchsorted(places, at, side)
 
         return spans.moved(mover("right"), mover("left"))
+
+    def by_stretch(self, bounds: np.ndarray) -> list["Edit"]:
+        """The edit of a single document, as one for each stretch of it between these bounds."""
+        edits = [
+            Edit(self.removed[(start <= self.removed) & (self.removed < stop)] - start, bos=self.bos, eos=self.eos)
+            for start, stop in pairwise(bounds)
+        ]
+        edits[0] = replace(edits[0], gets_bos=self.gets_bos)
+        edits[-1] = replace(edits[-1], gets_eos=self.gets_eos)
+        return edits
+
+
+@dataclass(frozen=True)
+class Edges:
+    """What the documents of the train branch start and end with."""
+
+    place: str  # of the BOS
+    bos: int | None
+    eos: int | None  # if each is to end with it
+
+    def __bool__(self) -> bool:
+        return self.place != "tokenizer" or self.eos is not None
+
+    def edit_of(self, ids: Ragged, spell: Callable[[int], bytes]) -> Edit:
+        edit = Edit(_NOWHERE, bos=self.bos or 0, eos=self.eos or 0)
+        if self.place == "document":
+            edit = replace(edit, gets_bos=(ids.lengths > 0) & ~has_at(ids, 0, self.bos))
+        elif self.place != "tokenizer":
+            edit = replace(edit, removed=opening_bos(ids, self.bos))
+        return edit if self.eos is None else replace(edit, gets_eos=lacks_eos(ids, self.eos, spell))
+
+
+def remove(positions: np.ndarray, spans: Spans, data: Path) -> Spans:
+    """Take the ids at these positions out of the documents in `data`, and return the spans at their new positions."""
+    if len(positions):
+        spans = Edit(positions).write(Ragged.open(data), spans, data.with_name("edited"))
+        shutil.copytree(data.with_name("edited"), data, copy_function=shutil.move, dirs_exist_ok=True)
+        data.with_name("edited").rmdir()
+    return spans
 
 
 def bos_token(specials: dict[str, Any]) -> int:

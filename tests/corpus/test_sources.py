@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stages.corpus.download import held_out
+from stages.corpus.holdout import held_out
 from stages.corpus.sources import SplitQuery, splits
 from stages.messages import UserError
 from tests.corpus.helpers import MemoryPins, find, load, rows

@@ -180,7 +180,7 @@ def test_real_templates():
                 assert reply.count(f"A{number}") == 1 and not reply.endswith(f"A{number}") and "Q2" not in reply, (
                     path.name
                 )
-                has_reasoning = messages is INLINE or (messages is FIELDS and not renderer.found.notes)
+                has_reasoning = messages is INLINE or (messages is FIELDS and not renderer.found.left_out)
                 assert reply.count(f"R{number}") == has_reasoning, path.name
         else:
             worked += 1

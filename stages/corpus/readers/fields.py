@@ -37,6 +37,22 @@ class Reading:
     domains: list[str] = field(default_factory=list)  # of each row, if there is a `domain_field`
     notes: dict[str, str] = field(default_factory=dict)  # the first warning of each kind
 
+    def findings(self) -> dict[str, Any]:
+        """What reading has collected, as JSON for `add`. Entries that are empty are left out."""
+        found = {name: getattr(self, name) for name in ("kind", "null_rows", "has_masks", "parts_left_out", "notes")}
+        return {name: value for name, value in (found | {"formats": sorted(self.formats)}).items() if value}
+
+    def add(self, where: str, findings: dict[str, Any]) -> None:
+        """Take in the findings of files that were read apart."""
+        if "kind" in findings:
+            self.record_kind(where, findings["kind"])
+        self.null_rows += findings.get("null_rows", 0)
+        self.has_masks |= findings.get("has_masks", False)
+        self.formats.update(findings.get("formats", []))
+        self.parts_left_out.update(findings.get("parts_left_out", {}))
+        for kind, note in findings.get("notes", {}).items():
+            self.notes.setdefault(kind, note)
+
     def find(self, fields: Iterable[str]) -> Layout | None:
         return Layout.among(fields, self.text_field, self.rows_are)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stages.tokens.encoder import FrozenEncoder
-from stages.tokens.shards import Shard, shards
+from stages.tokens.shards import CutFinder, Shard
 from stages.tokens.slow.model import SPACE_MARK, SentencePieceModel
 from stages.util.executor import Arrays
 from stages.util.ragged import Ragged
@@ -114,8 +114,9 @@ class SlowEncoder(FrozenEncoder):
                 return match.start() + 1
         return None
 
-    def shards(self, documents: Ragged) -> list[Shard]:
-        return list(shards(documents, self))
+    @property
+    def cutter(self) -> CutFinder:
+        return self
 
     def max_tokens(self, byte_lengths: np.ndarray) -> np.ndarray:
         """A token takes at least one byte, or is a space that was put before the text or after an added token."""
