@@ -17,6 +17,7 @@ for name in (
     "commands",
     "checkpoints",
     "scale",
+    "growing",
     "llama",
     "study",
     "faults",

@@ -7,6 +7,7 @@ names, numbers and typing errors do in a crawl.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +25,17 @@ def write_jsonl(path: Path, megabytes: float) -> Path:
     with path.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in _documents(megabytes))
     return path
+
+
+def write_shards(folder: Path, count: int, megabytes: float) -> list[Path]:
+    """Such rows in `count` files of this size."""
+    folder.mkdir()
+    paths, documents = [folder / f"{number:05}.jsonl" for number in range(count)], _documents(math.inf)
+    for path in paths:
+        with path.open("wb") as file:
+            while file.tell() < megabytes * 1e6:
+                file.write(json.dumps({"text": next(documents)}, ensure_ascii=False).encode() + b"\n")
+    return paths
 
 
 def write_text(path: Path, megabytes: float) -> Path:

@@ -82,6 +82,15 @@ def write_corpus(folder):
     return folder
 
 
+def write_shards(folder, numbers, seed=0, rows=5, padding=0):
+    """A file of JSON Lines for each number. `padding` is the bytes of a field that nothing reads."""
+    Path(folder).mkdir(exist_ok=True)
+    for number in numbers:
+        texts = [prose(30, 1000 * (1 + number + 100 * seed) + row) for row in range(rows)]
+        records = [{"text": text, "body": text[::-1], "padding": " " * (padding // rows)} for text in texts]
+        Path(folder, f"{number:03}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
 def unpack_format(version, folder):
     """The `project` and `remote` that the release of this format wrote, and the `expected.json` of their content."""
     with tarfile.open(ROOT / f"tests/result/formats/format{version}.tar.xz") as archive:

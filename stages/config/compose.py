@@ -102,7 +102,10 @@ def _compose(conf: Conf, overrides: Overrides) -> Config:
     groups = {group: _option(conf, group, overrides[group]) for group in GROUPS if overrides.get(group) is not None}
     values = {key: value for key, value in overrides.items() if key not in GROUPS and not is_entry(key)}
     if "eval_dataset" not in groups:
-        values = {f"eval_{key}": value for key, value in values.items() if key.startswith("dataset.")} | values
+        inherited = {f"eval_{key}": value for key, value in values.items() if key.startswith("dataset.")}
+        if "eval_dataset.path" in values and inherited.get("eval_dataset.eval_split", "") is None:
+            del inherited["eval_dataset.eval_split"]  # it was meant to hold no training rows out
+        values = inherited | values
     try:
         config = _with_values(_run_hydra(conf, tuple(groups.items())), values)
         is_sampled = are_sampled(config["replies"], config["eval_dataset"]["source"], config["eval_dataset"]["sources"])

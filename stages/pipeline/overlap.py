@@ -75,7 +75,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         "corpus_digest": corpus.text,
         "corpus_tokens": corpus.tokens,
         "text": settings.text,
-        "text_digest": text.text,
+        "text_digest": text.rows_digest,
         "grams": len(grams),
         "grams_found": int(is_found.sum()),
         "of_text": float(is_found.mean()),
@@ -121,7 +121,7 @@ def _excerpt(ids: Ragged, start: int, spell: Any) -> str:
 
 def plan_step(context: Context, role: str) -> Step:
     config = context.config
-    if config.dataset.source == "mixture":
+    if "mixture" in (config.dataset.source, config.eval_dataset.source):
         raise UserError("A mixture has no rows of its own. Run overlap for each of its sources.")
     if config.eval_dataset.encoding != "tokenizer" or config.dataset.encoding != "tokenizer":
         raise UserError("overlap counts runs of a model's tokens. Set dataset.encoding=tokenizer.")

@@ -90,7 +90,7 @@ class Provenance(JsonRecord):
     null_rows: int
     chat: bool = False
     head_only: bool = False  # only the start of the text is used, so its windows are no random sample
-    rows_digest: str | None = None
+    rows_digest: str | None = None  # a mixture has each source's, with spaces between
     text: str | None = None  # a digest of the documents
     documents: int | None = None
     bytes: int | None = None
@@ -112,6 +112,7 @@ class Provenance(JsonRecord):
             empty_rows=sum(source.empty_rows for source in sources),
             null_rows=sum(source.null_rows for source in sources),
             head_only=any(source.head_only for source in sources),
+            rows_digest=" ".join(filter(None, (source.rows_digest for source in sources))),
             text=digest_of([source.text for source in sources])[:12],
             tokenizer=sources[0].tokenizer,
             eos_id=sources[0].eos_id,

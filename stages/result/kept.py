@@ -22,7 +22,7 @@ from stages.store.home import Home
 _SCIENTIFIC = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 _SHORTEST_DIGEST = 6  # characters of one that find it
 # Results that agree in these settings have the same rows, unless the files have changed.
-_CHOOSE_THE_ROWS = ("dataset", "split", "validation_share", "split_seed", "text_field", "lines")
+_CHOOSE_THE_ROWS = ("dataset", "sources", "split", "validation_share", "split_seed", "text_field", "lines")
 
 
 def open_store(home: Home) -> ResultStore:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stages.result.result import Result
-from stages.result.store import ResultStore, documents_key
+from stages.result.store import ResultStore, rows_key
 from stages.store import notes
 from stages.store.outputs import open_output
 from stages.util.files import digest_of, hash_file, read_json, write_atomically
@@ -47,7 +47,7 @@ def record_overlaps(store: ResultStore, results: list[Result]) -> None:
 def record_corpus_overlap(store: ResultStore, finding: dict[str, Any]) -> None:
     """Keep what the overlap stage found, as a note for every result on that text, unless it is only stock phrases."""
     if finding["of_text"] >= MIN_SHARE or finding["passages"] or finding.get("questions_found"):
-        store.add_overlap(documents_key(finding["text_digest"]), digest_of(finding)[:32], finding)
+        store.add_overlap(rows_key(finding["text_digest"]), digest_of(finding)[:32], finding)
 
 
 def with_overlaps(results: list[Result], samples: Iterable[Sample]) -> list[Result]:

@@ -167,7 +167,7 @@ class Result:
         ranked = sorted(self.overlaps, key=lambda one: (one["of_text"], one.get("sample", "")))
         notes = [
             f"{corpus_sentence(worst)} A model that was trained on it has seen that much of the evaluation text."
-            for worst in {one["corpus"]: one for one in ranked if "corpus" in one}.values()
+            for worst in {(one["corpus"], one["text_digest"]): one for one in ranked if "corpus" in one}.values()
         ]
         if not (samples := [one for one in ranked if "sample" in one]):
             return notes

@@ -206,14 +206,14 @@ def text_key(fields: Fields) -> str:
     return f"{fields['settings'].get('tokenizer')}-{fields['scored_digest']}"
 
 
-def documents_key(digest: str | None) -> str:
-    """A key that all results share which were scored on the same documents, under any tokenizer and windows."""
-    return f"documents-{digest}"
+def rows_key(digest: str) -> str:
+    """A key that all results share which were scored on the same rows, under any protocol and tokenizer."""
+    return f"rows-{digest}"
 
 
-def overlap_keys(fields: Fields) -> tuple[str, str]:
+def overlap_keys(fields: Fields) -> list[str]:
     """The keys of a result's overlaps: with calibration samples, and with training corpora."""
-    return text_key(fields), documents_key(fields["settings"].get("text"))
+    return [text_key(fields), *map(rows_key, (fields.get("rows_digest") or "").split())]
 
 
 def _flat_labels(fields: Fields) -> Fields:

@@ -74,7 +74,11 @@ def known_architecture(name, **settings):
 def test_perplexity_is_llama_perplexity_s(kv_cache, ubatch):
     convert(write_llama("wide", max_position_embeddings=512, **WIDE_HEADS), "a.gguf", "Q4_0")
     Path("text.txt").write_text(prose(900))
-    flags = ["-c", 512, "-b", 512, "-ub", ubatch, "-ctk", kv_cache, "-ctv", kv_cache, "-t", 1]
+    flags = ["-c", 512, "-b", 512, "-ub", ubatch, "-ctk", kv_cache, "-ctv", kv_cache]
+    flags += [
+        "-t",
+        torch.get_num_threads(),
+    ]  # the threads share out a single token's attention, which changes its rounding
     settings = {"kv_cache": kv_cache, "ubatch": ubatch, "seqlen": 512, "limit": 2, "protocol": "llama_cpp"}
     ours = evaluate("a.gguf", "wide", dataset={"path": "text.txt", "eval_split": "all"}, **settings)
     assert ours.perplexity == pytest.approx(programs.perplexity("a.gguf", "text.txt", 2, *flags)[0], rel=1e-4)

@@ -68,6 +68,7 @@ DATASET_CASES = {
     "eval_draws": (ROWS, 2),
     "eval_windows": (FILES, 2),
     "sources": ({"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}, {"wikitext2": 1, "ptb_new": 3}),
+    "tokens": ({"name": "mixture", "sources": {"wikitext2": 1, "ptb": 1}}, 100),
 }
 # For each other key: the settings to start from, and the key's new value.
 CASES = {
@@ -226,9 +227,8 @@ def evaluation(settings):
 def calibration(settings):
     folder = make("sample", settings)
     result = [np.load(path).tolist() for path in sorted(folder.glob("*_ids.npy"))]
-    if definition_in(folder)["dataset"] != "mixture":
-        chunks = ChunkDataset(make("chunk", settings | {"role": "train"}))
-        result.append(chunks[len(chunks) - 1]["input_ids"].tolist())
+    chunks = ChunkDataset(make("chunk", settings | {"role": "train"}))
+    result.append(chunks[len(chunks) - 1]["input_ids"].tolist())
     return definition_in(folder), result
 
 
@@ -260,6 +260,8 @@ def test_a_defining_key_changes_the_definition_and_the_result(study, key, steps)
     (old_definition, old_result), (new_definition, new_result) = measure(before), measure(after)
     assert new_result != old_result
     if key == "as_originals":  # its effect shows in the digest of the scored tokens
+        return
+    if key == "dataset.tokens":  # it changes only the chunks, and a mixture's samples do not come from those
         return
     labels = ("dataset", "split", "protocol", "reference", "recipe")
     assert [name for name in new_definition if name not in labels and new_definition[name] != old_definition.get(name)]

@@ -23,11 +23,12 @@ from transformers import AutoModelForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import stages
+from stages.corpus import groups
 from stages.messages import DataWarning, UserError
 from stages.reporting.study import Study as Report
 from stages.run.arguments import request_from
 from stages.util.worker import clean_process
-from tests.projects import prose, run_here
+from tests.projects import prose, run_here, write_shards
 
 EDITS = int(os.environ.get("EDITS", 32))
 CHOICES = {
@@ -71,6 +72,7 @@ class Study:
         Path("corpus").mkdir()
         for split in ("train", "test"):
             self.write_rows(split, seed=0, chat=False)
+        write_shards("shards", range(0, 8, 2))
         for key in ("model", "reference"):
             self.set_tokenizer_option(key, "chat_template", TOKENIZER_CHOICES["chat_template"][0])
 
@@ -90,6 +92,11 @@ class Study:
 
     def edit_data(self):
         self.write_rows(self.rng.choice(["train", "test"]), self.rng.randrange(3), chat=self.rng.random() < 0.2)
+
+    def edit_shards(self):
+        """Add, change and remove files of a corpus that is cached by file."""
+        self.rng.choice(sorted(Path("shards").iterdir())).unlink()
+        write_shards("shards", self.rng.sample(range(9), 2), self.rng.randrange(2), self.rng.choice([1, 5]))
 
     def edit_null_row(self):
         with Path(self.folders["corpus"], f"{self.rng.choice(['train', 'test'])}.jsonl").open("a") as file:
@@ -183,7 +190,7 @@ class Study:
             self.answer(pull=True)
 
     def edit_kill(self):
-        self.rng.choice([self.edit_data, self.edit_weights, self.edit_settings])()
+        self.rng.choice([self.edit_data, self.edit_weights, self.edit_settings, self.edit_shards])()
         delay = self.rng.uniform(0, 0.4)
         if (child := os.fork()) == 0:
             try:
@@ -196,7 +203,7 @@ class Study:
         os.waitpid(child, 0)
 
     def answer(self, **more):
-        """The sample and the evaluation with their definitions, or the refusal of each, and the warnings."""
+        """The sample and the evaluation with their definitions or refusals, the shards' chunks, and the warnings."""
         settings = self.request() | more
         answer = {}
         with warnings.catch_warnings(record=True) as caught:
@@ -209,6 +216,10 @@ class Study:
                 else:
                     counts = json.loads((folder / "manifest.json").read_text())["counts"]
                     answer[stage] = {"counts": counts, "values": np.load(folder / name).tolist()}
+            of_shards = settings | {"dataset.path": "shards", "role": "train", "dataset.defer": False}
+            chunks = replace(request_from({}), params=of_shards).make("chunk")[-1].folder
+            assert (chunks / "data/segments.json").exists()
+            answer["chunks"] = [np.asarray(stages.load_array(chunks, name)).tolist() for name in ("values", "plan")]
         said = [str(one.message) for one in caught if one.category is DataWarning]
         return answer | {"warnings": [text for text in said if "13-grams" not in text]}  # those are of earlier samples
 
@@ -219,7 +230,11 @@ def reported_under(model):
 
 
 @pytest.mark.parametrize("remote", ["directory"], indirect=True)
-def test_after_any_edits_the_cache_answers_as_an_empty_one_does(project, pristine, remote, tmp_path, real_worker):
+def test_after_any_edits_the_cache_answers_as_an_empty_one_does(
+    project, pristine, remote, tmp_path, real_worker, monkeypatch
+):
+    monkeypatch.setattr(groups, "LARGE_BYTES", 0)
+    monkeypatch.setattr(groups, "GROUP_BYTES", 1000)
     rng = random.Random(0)
     study, tally = Study(project, pristine, rng), Counter()
     kinds, history = [name for name in dir(Study) if name.startswith("edit_")], []

@@ -8,7 +8,7 @@ import pytest
 
 from stages import build
 from stages.util.ray_cluster import private_environment
-from tests.projects import command, contents, environment, finish, folder_of, prose, start
+from tests.projects import command, contents, environment, finish, folder_of, prose, shell, start, write_shards
 
 psutil = pytest.importorskip("psutil")
 pytest.importorskip("ray")
@@ -76,6 +76,14 @@ def test_two_nodes_give_a_local_run_s_results_though_workers_die(project, settin
             assert filecmp.cmp(folder / "data/values.npy", local / "data/values.npy", shallow=False)
         else:
             np.testing.assert_allclose(np.load(folder / "nll.npy"), np.load(local / "nll.npy"), atol=1e-5)
+
+
+def test_two_nodes_read_and_tokenize_a_corpus_of_many_files(cluster, tmp_path):
+    write_shards("shards", range(17), padding=1_000_000)
+    words = ["dataset.path=shards", "model=model", "role=train"]
+    done = shell(sys.executable, "-m", "stages.chunk", *words, "executor=ray", RAY_ADDRESS=cluster[0])
+    assert "Reading: 17 of 17 segments" in done.stderr
+    assert contents(folder_of(done)) == contents(folder_of(command("chunk", *words, LMSTAGES_HOME=tmp_path / "local")))
 
 
 def test_with_no_address_a_local_ray_starts(settings, tmp_path):

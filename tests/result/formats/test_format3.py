@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import stages
+from stages.export.training import ChunkDataset
 from tests.projects import perplexity_in, run_here, shell, unpack_format
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -32,6 +33,12 @@ def test_every_result_opens_whole_and_the_same_ones_stand(expected, source):
         values = result.to_dict()
         assert {key: values[key] for key in old["values"]} == old["values"]
         assert (result.removed, result.nll.tolist()) == (old["removed"], old["nll"])
+
+
+def test_its_chunks_open(expected):
+    folder = Path("out/train/chunk")
+    ids, plan = (stages.load_array(folder, name) for name in ("values", "plan"))
+    assert ChunkDataset(folder)[1]["input_ids"].tolist() == ids[plan[0, 1] : plan[0, 1] + plan[1, 1]].tolist() != []
 
 
 def test_a_pickled_result_opens(expected):
