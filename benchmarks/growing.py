@@ -27,10 +27,10 @@ def run(home: Path, *words: str) -> Cost:
     return command(words, home, LMSTAGES_HOME=home, LMSTAGES_DATA=CORPORA, PATH=PATH, DVC_NO_ANALYTICS=1)
 
 
-def new_home(home: Path) -> Path:
+def new_home(home: Path, params: str = PARAMS) -> Path:
     """A project on the team's remote, with the tokenizer already frozen."""
     command(["lmstages", "init", home], PATH=PATH)
-    (home / "params.yaml").write_text(PARAMS)
+    (home / "params.yaml").write_text(params)
     run(home, "dvc", "remote", "add", "--default", "team", str(home.parent / "remote"))
     run(home, "lmstages", "tokenizer")
     return home
@@ -53,12 +53,21 @@ def beside_datatrove(home: Path, ours: Cost, work: str) -> None:
     row(work, "datatrove", ours, peer, 2, f"{len(ids) / 1e6:.0f} million tokens")
 
 
-def growth_row(work: str, first: Cost, next_: Cost, added: int, file_size: int) -> None:
+def growth_row(work: str, first: Cost, next_: Cost, added: int, file_size: int, alone: Cost | None) -> None:
+    """`alone` is the first run on a corpus of only the new file. Only the rows that have it have an aim in time."""
     share, times = next_.seconds / first.seconds, added / file_size
-    aim = "a tenth of the time, 3× the file" + ("" if share < 0.1 and times < 3 else ", missed")
+    aim = "3× the file" + ", missed" * (times >= 3)
     note = f"{added / 1e6:.2f} MB more, {times:.2f}× the file"
+    if alone:
+        aim += "; a tenth of the time" + ", missed" * (share >= 0.1)
+        note += f"; that file alone takes {alone.seconds:.3g} s"
     cells = [f"One more file: {work}", "the first run", next_, first, f"{share:.1%} of the time", aim, note]
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def on_one_file(path: Path, home: Path, words: list[str]) -> Cost:
+    new_home(home, PARAMS.replace("../corpus", str(path)))
+    return run(home, *words)
 
 
 def measure(root: Path, files: int, with_peer: bool) -> None:
@@ -80,11 +89,14 @@ def measure(root: Path, files: int, with_peer: bool) -> None:
     if with_peer:
         beside_datatrove(ours, first["the command"], f"{files} files of {SHARD_MEGABYTES} MB tokenized and chunked")
     run(ours, "lmstages", "cache", "push")  # what `overlap` made of the test text
+    alone = {
+        work: on_one_file(waiting, root / f"alone{index}", works[work][1]) for index, work in enumerate(list(works)[:2])
+    }
     waiting.rename(last)
     os.sync()
     for work, (home, words, grows) in works.items():
         before, cost = stored(grows), run(home, *words)
-        growth_row(work, first[work], cost, stored(grows) - before, size)
+        growth_row(work, first[work], cost, stored(grows) - before, size, alone.get(work))
     with (folder_of(cost) / "rows.csv").open(encoding="utf-8") as file:
         assert next(csv.DictReader(file))["file"] == last.name, "the planted passage was not found"
 

@@ -53,7 +53,8 @@ def run_step(name: str) -> None:
     from stages.run.steps import checked_steps, make_steps, output_of
 
     request, declared = _request(), declarations()[name]
-    settings, written = _configuration(request)["settings"][declared.settings_file], Path(declared.settings_file)
+    configuration = _configuration(request)
+    settings, written = configuration["settings"][declared.settings_file], Path(declared.settings_file)
     if not written.exists() or written.read_bytes() != json_bytes(settings):
         raise UserError(f"{written} is out of date. Run `dvc repro` without -s, so that `configure` runs first.")
     awaited = set(request.made.outputs) - made_before(name, graph_of(request.home.root))
@@ -63,13 +64,12 @@ def run_step(name: str) -> None:
             checked_steps(context, "score", {})
         (step,) = checked_steps(context, name, {})
         # DVC calls this only on a cache miss or with --force. Under a stand-in's key, its miss need not be ours.
-        if name not in _configuration(request)["awaiting"]:
+        if name not in configuration["awaiting"]:
             runner.replace(step)
         make_steps(context, runner, [step])
         shutil.rmtree(declared.output, ignore_errors=True)
         check_out_into(Path(declared.output), runner.result(step), runner.result(step).listing)
         output = request.finish(Output(**output_of(context, runner, step)))
-    configuration = _configuration(request)
     _prepare_restores(request.home, configuration["labels"])
     if name.startswith(("download", "tokenize@")):  # later stages would repeat their warnings
         said = [] if name.startswith("download") else output.counts.get("notes", [])
