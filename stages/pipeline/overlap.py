@@ -12,6 +12,7 @@ from stages.config.schema import Config
 from stages.corpus.origins import FILE as ORIGINS
 from stages.corpus.origins import Origins
 from stages.messages import UserError, printable
+from stages.pipeline import detokenize
 from stages.pipeline.records import Counts, Provenance, Runtime
 from stages.planning.context import Context
 from stages.planning.datasets import label_of
@@ -57,7 +58,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         raise UserError("The corpus and the text have different tokenizers. Set slow_tokenizer to true or false.")
     ids, choices = Ragged.open(inputs.text / "data"), inputs.text / "data/choices.npy"
     questions = np.load(choices)[:, 0] if choices.exists() else None
-    if not len(grams := TextGrams(ids, questions)):
+    if not len(grams := TextGrams(ids, np.arange(len(ids)) if text.chat else questions)):
         raise UserError(f"{settings.text} has no document of 13 tokens or more, so it cannot be searched for.")
 
     rows, runs = _search(grams, inputs, out, runtime)
@@ -127,10 +128,11 @@ def plan_step(context: Context, role: str) -> Step:
         raise UserError("overlap counts runs of a model's tokens. Set dataset.encoding=tokenizer.")
     apart = {"dataset.documents": "rows", "dataset.defer": False, "dataset.sampler": "stream"}
     by_row, files = context.of_source(context.overrides | apart), ("data", "provenance.json")
-    corpus, text = (
-        by_row.require("tokenize@train"),
-        context.require(f"{'chunk' if eval_draws(config) else 'tokenize'}@eval"),
-    )
+    corpus = by_row.require("tokenize@train")
+    if eval_draws(config):
+        text = context.require("chunk@eval")
+    else:  # a run across our own separator would be in no copy of the text
+        text = context.of_source({"eval_dataset.documents": "rows"} | context.overrides).require("tokenize@eval")
     inputs = [
         Input("rows", by_row.require("download@train"), (ORIGINS,)),
         Input("corpus", corpus, files),
@@ -138,13 +140,14 @@ def plan_step(context: Context, role: str) -> Step:
         replace(corpus.input("tokenizer"), listed=False),
     ]
     names = by_row.data("train").located.names
-    settings = Settings(label_of(config.dataset), label_of(config.eval_dataset))
+    is_rewritten = detokenize.settings_for(config, "eval").detokenizer
+    settings = Settings(label_of(config.dataset), label_of(config.eval_dataset) + " (detokenized)" * bool(is_rewritten))
     return context.new_step("overlap", settings, inputs, files=External(names, digest_of(names)))
 
 
 def _ignores(config: Config) -> Reasons:
     reasons = dict.fromkeys(["role", "chunker", "eos_between", "dataset.sampler"], "it searches all the rows")
-    if config.dataset.documents != "rows" and config.dataset != config.eval_dataset:
+    if config.dataset.documents != "rows":
         reasons["dataset.documents"] = "it keeps the corpus's rows apart, so that it can name them"
     return reasons.items()
 

@@ -34,7 +34,7 @@ def corpus_sentence(finding: dict[str, Any]) -> str:
     """What the overlap stage found."""
     share = f"{100 * finding['of_text']:.3g}%" if finding["grams_found"] else "none"
     sentence = (
-        f"The corpus {finding['corpus']}, of {finding['corpus_tokens']:,} tokens, holds {share} of the "
+        f"The training data in {finding['corpus']}, of {finding['corpus_tokens']:,} tokens, holds {share} of the "
         f"{finding['grams']:,} 13-grams of {finding['text']}"
     )
     if finding.get("questions_found"):

@@ -7,7 +7,7 @@ import numpy as np
 from stages.util.ragged import Ragged
 from stages.windows.grams import GRAM, gram_hashes, is_varied
 
-MAX_QUESTIONS = 10  # a 13-gram that more questions share is the task's template, or a solved example
+MAX_SHARING = 10  # a 13-gram that more questions or conversations share is their template, or a solved example
 BLOCK = 1 << 20  # tokens of the corpus at a time
 # Every 13-gram holds a 6-gram that starts at a multiple of 8, so only the text around such a 6-gram is searched.
 _STEP = 8
@@ -19,16 +19,14 @@ class TextGrams:
     """The 13-grams that lie within a document of the text, and that the check of calibration samples counts."""
 
     def __init__(self, text: Ragged, questions: np.ndarray | None = None) -> None:
-        """`questions` has the question of each document, if the documents are choices."""
+        """`questions` has the question of each choice, or numbers the conversations. Their template is left out."""
         ids = np.asarray(text.values)
         starts = np.flatnonzero(is_varied(ids))
         starts = starts[_document_of(text, starts) == _document_of(text, starts + GRAM - 1)]
         hashes = gram_hashes(ids)[starts]
         self.questions = None if questions is None else questions[_document_of(text, starts)]
         if self.questions is not None:
-            pairs = np.unique(np.stack([hashes, self.questions.astype(np.uint64)], 1), axis=0)
-            distinct, counts = np.unique(pairs[:, 0], return_counts=True)
-            is_own = ~np.isin(hashes, distinct[counts > MAX_QUESTIONS])
+            is_own = _are_outside_the_template(starts, hashes, self.questions)
             starts, hashes, self.questions = starts[is_own], hashes[is_own], self.questions[is_own]
         self._hashes, firsts, self._distinct = np.unique(hashes, return_index=True, return_inverse=True)
         self._firsts, self._size = starts[firsts], len(ids)  # where each distinct one is first in the text
@@ -82,6 +80,14 @@ class TextGrams:
         for start, stop in runs:
             is_found[start:stop] = True
         return is_found[self._firsts][self._distinct]
+
+
+def _are_outside_the_template(starts: np.ndarray, hashes: np.ndarray, questions: np.ndarray) -> np.ndarray:
+    """For each 13-gram, whether it has no token of one that many questions share, or most of a few."""
+    pairs = np.unique(np.stack([hashes, questions.astype(np.uint64)], 1), axis=0)
+    distinct, counts = np.unique(pairs[:, 0], return_counts=True)
+    shared = starts[np.isin(hashes, distinct[counts > np.clip(len(np.unique(questions)) // 2, 1, MAX_SHARING)])]
+    return shared.searchsorted(starts - GRAM, "right") == shared.searchsorted(starts + GRAM)
 
 
 def _document_of(documents: Ragged, places: np.ndarray) -> np.ndarray:

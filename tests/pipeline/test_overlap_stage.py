@@ -15,7 +15,7 @@ from stages import UserError
 from stages.corpus import groups
 from stages.util.ragged import Ragged
 from stages.windows import search
-from tests.projects import prose, run_here, write_shards
+from tests.projects import edit_json, prose, run_here, write_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore::stages.messages.DataWarning")
 TEST = {"path": "corpus/test.txt"}
@@ -67,6 +67,16 @@ def test_a_planted_text_and_one_passage_are_traced_to_their_rows(shards, capsys)
     assert "holds 100% of" in said and "001.jsonl, row 6:" in said
 
 
+@pytest.mark.parametrize("separator", ["\n", "\n\n"])
+def test_a_copy_is_found_whole_however_its_rows_were_joined(shards, separator):
+    rows = [passage(start, start + 20) for start in range(0, 400, 20)]
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    plant("002.jsonl", 1, separator.join(rows))
+    assert overlap({"path": "rows.jsonl"}, **{"dataset.eval_split": None})[0]["of_text"] == 1
+    joined = overlap({"path": "rows.jsonl", "documents": "joined", "separator": " | "}, **{"dataset.eval_split": None})
+    assert 0.5 < joined[0]["of_text"] < 0.9
+
+
 def test_the_finding_is_a_note_on_earlier_and_later_results_for_that_text_alone(shards):
     plant("001.jsonl", 1, passage(0, 200))
     stages.perplexity("sibling", dataset=TEST)
@@ -76,7 +86,7 @@ def test_the_finding_is_a_note_on_earlier_and_later_results_for_that_text_alone(
         "model", dataset={"name": "mixture", "sources": [TEST, {"name": "pydocs"}]}, budget=99, name="mix"
     )
     stages.perplexity("model", dataset={"path": "corpus/train.txt"})
-    noted = {one.name: any("The corpus shards" in note for note in one.notes) for one in stages.results()}
+    noted = {one.name: any("The training data in shards" in note for note in one.notes) for one in stages.results()}
     assert noted == {"sibling": True, "stranger": True, "mix": True, "model": False}
 
 
@@ -91,6 +101,23 @@ def test_questions_are_counted_and_their_template_is_not(shards):
     finding, rows, folder = overlap({"path": "questions.jsonl"}, protocol="choices")
     assert (finding["questions_found"], finding["questions_checked"], rows) == (1, 15, [("003.jsonl", 4)])
     assert (folder / "questions.csv").read_text().splitlines()[1].startswith("7,")
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_a_chat_template_s_own_text_is_no_overlap(project, count):
+    template = prose(20, 900) + "{% for m in messages %}<e>{{ m.content }}{% endfor %}"
+    edit_json("model/tokenizer_config.json", chat_template=template)
+    Path("shards").mkdir()
+
+    def write(name, seeds):
+        rows = ({"prompt": prose(9, seed), "completion": prose(9, -seed - 5000)} for seed in seeds)
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    write("chat.jsonl", range(count))
+    write("shards/a.jsonl", range(100, 130))
+    assert overlap({"path": "chat.jsonl"})[1] == []
+    write("shards/a.jsonl", [100, 101, 1])
+    assert overlap({"path": "chat.jsonl"})[1] == [("a.jsonl", 3)]
 
 
 @pytest.mark.parametrize("shards", ["by_file"], indirect=True)
