@@ -27,6 +27,7 @@ _UNSEEN, _SAFE, _UNSAFE = 0, 1, 2
 _BLOCK = 1 << 18  # bytes scanned at once, to stay in the processor's cache
 _SHORT = 1 << 15  # bytes that are scanned sooner without NumPy, as most drawn documents are
 _PRINTABLE = bytes(range(32, 127))
+_MAY_END_A_SPACE = np.array([byte > 127 or chr(byte).isspace() for byte in range(256)])
 
 
 class Disagreement(Exception):
@@ -37,6 +38,7 @@ class FallbackFinder:
     def __init__(self, backend: Backend, specials_as_text: bool, missing_bytes: set[int]) -> None:
         self._composes = any(step["type"] == "NFC" for step in backend.normalizers)
         self._missing_bytes = missing_bytes
+        self._splits_digits = _has_single_digits(backend)
         self._verdicts = np.zeros(0x110000, np.uint8)
         tokens = _unsafe_tokens(backend, specials_as_text)
         self._tokens = re.compile(b"|".join(re.escape(token.encode()) for token in tokens)) if tokens else None
@@ -45,6 +47,8 @@ class FallbackFinder:
         """Whether the engines class this character alike, whichever versions of Unicode they were built with."""
         category = unicodedata.category(character)
         if not self._missing_bytes.isdisjoint(character.encode(errors="ignore")):
+            return False
+        if self._splits_digits and category[0] == "N" and not character.isascii():
             return False
         if category[0] == "C":
             return character in "\t\n\r\xad\u200b\u200c\u200d\u200e\u200f\ufeff"
@@ -56,11 +60,13 @@ class FallbackFinder:
         return category == old_category or is_newer_symbol
 
     def find(self, data: bytes) -> np.ndarray:
-        """The sorted byte positions of the characters and added tokens that need the fallback."""
-        token_positions = [match.start() for match in self._tokens.finditer(data)] if self._tokens else []
+        """The sorted byte positions of the characters, digits and added tokens that need the fallback."""
+        positions = [match.start() for match in self._tokens.finditer(data)] if self._tokens else []
+        if self._splits_digits:
+            positions = sorted(positions + _digits_after_two_spaces(data))
         if len(data) <= _SHORT and all(map(self._is_known_safe, set(data.translate(None, _PRINTABLE).decode()))):
-            return np.array(token_positions, np.int64)
-        found = [np.array(token_positions, np.int64)]
+            return np.array(positions, np.int64)
+        found = [np.array(positions, np.int64)]
         array = np.frombuffer(data, np.uint8)
         start = 0
         while start < len(data):
@@ -143,8 +149,9 @@ def load_fast(backend: Backend, reference: Tokenizer) -> FastEngine | None:
         return None
     spare = max([*backend.vocab.values(), *(token["id"] for token in backend.added)]) + 1 if missing else 0
     made_up = {characters[byte]: index for index, byte in enumerate(sorted(missing), spare)}
+    changes = {"pre_tokenizer": backend.pre_tokenizers[1]} if _has_single_digits(backend) else {}
     try:
-        engine = gigatoken.Tokenizer.from_json(backend.to_json(made_up, added_tokens=added))
+        engine = gigatoken.Tokenizer.from_json(backend.to_json(made_up, added_tokens=added, **changes))
     except (RuntimeError, ValueError):
         return None
     fast = FastEngine(engine, reference, FallbackFinder(backend, as_text, missing))
@@ -159,7 +166,8 @@ def _is_supported(backend: Backend) -> bool:
     """Whether the backend is of a shape that the tests compare the engines on."""
     kinds = {step["type"] for step in backend.normalizers}
     allowed_pre_tokenizers = {"Split", "ByteLevel" if backend.byte_level else "Metaspace"}
-    if any(step["type"] not in allowed_pre_tokenizers for step in backend.pre_tokenizers):
+    steps = backend.pre_tokenizers[1:] if _has_single_digits(backend) else backend.pre_tokenizers
+    if any(step["type"] not in allowed_pre_tokenizers for step in steps):
         return False
     if backend.byte_level:
         # Under NFC, a token with other than ASCII could be spelt in the text in ways that a search would miss.
@@ -169,6 +177,27 @@ def _is_supported(backend: Backend) -> bool:
     if " " in normalized_added or "▁" in normalized_added or not kinds <= {"Prepend", "Replace"}:
         return False
     return backend.plain_bpe and backend.falls_back_to_bytes
+
+
+def _has_single_digits(backend: Backend) -> bool:
+    """Whether digits are split off one by one before GPT-2's rule, and no longer token holds one, as in SmolLM2.
+
+    gigatoken lacks that step. Leaving it out changes only the ids of other numerals, and of spaces before a digit.
+    """
+    if [step["type"] for step in backend.pre_tokenizers] != ["Digits", "ByteLevel"]:
+        return False
+    digits, words = backend.pre_tokenizers
+    if not (digits["individual_digits"] and words["use_regex"]) or words["add_prefix_space"]:
+        return False
+    return not re.search("[0-9]", "".join(token for token in backend.vocab if len(token) > 1))
+
+
+def _digits_after_two_spaces(data: bytes) -> list[int]:
+    """GPT-2's rule would take the last of the spaces away from the others."""
+    array = np.frombuffer(data, np.uint8)
+    digits = np.flatnonzero(array[2:] - np.uint8(ord("0")) < 10) + 2
+    likely = digits[_MAY_END_A_SPACE[array[digits - 1]] & _MAY_END_A_SPACE[array[digits - 2]]]
+    return [at for at in likely.tolist() if data[max(at - 6, 0) : at].decode(errors="ignore")[-2:].isspace()]
 
 
 def _unsafe_tokens(backend: Backend, specials_as_text: bool) -> list[str]:

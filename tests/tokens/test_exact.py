@@ -73,13 +73,25 @@ def test_the_fast_engine_takes_ordinary_text(tokenizer, eager, monkeypatch):
     assert 0 < len(b"".join(slow)) < 100
 
 
-@pytest.mark.parametrize("tokenizer", ["neox", "mistral"], indirect=True)
+@pytest.mark.parametrize("tokenizer", ["single_digits"], indirect=True)
+def test_the_fast_engine_needs_no_step_for_single_digits(tokenizer, eager):
+    encoder, rng = as_tokenizer(tokenizer).encoder(), random.Random(0)
+    atoms = [" ", " ", "  ", "\n", "\t", "\xa0", "\u3000", "1", "23", "½", "٣", "the", "'s", ".", "字"]
+    texts = ["".join(rng.choices(atoms, k=rng.choice([3, 6, 400]))) for _ in range(600)]
+    assert encoder.engine.fast.first_difference(["the   1"]) and not len(encoder.engine.fast.fallback.find(b"a 1\n2"))
+    assert_exact(encoder, tokenizer, texts)
+    assert as_tokenizer(toys.named("digits")).encoder().engine.fast is None  # it has tokens such as "10"
+
+
+@pytest.mark.parametrize("tokenizer", ["neox", "mistral", "single_digits"], indirect=True)
 def test_the_engines_agree_on_every_proven_character(tokenizer):
     fast = as_tokenizer(tokenizer).encoder().engine.fast
     # The ideographs and syllables that are skipped lie inside ranges of one kind.
     points = [*range(0x3500), *range(0x3500, 0xF900, 17), *range(0xF900, 0x20000), *range(0x20000, 0x110000, 257)]
     proven = list(filter(fast.fallback.is_safe, map(chr, points)))
     texts = ["".join(f"a{c}1{c}. {c}  {c}" for c in proven[start : start + 50]) for start in range(0, len(proven), 50)]
+    texts = [text for text in texts if not len(fast.fallback.find(text.encode()))]
+    assert len(texts) > 290
     assert len(proven) > 15_000
     assert fast.first_difference(texts) is None
 

@@ -85,11 +85,18 @@ def _byte_level_json():
 
 
 def byte_level(
-    normalizer=None, pattern=None, prefix=False, added=(), without="", pre_tokenizer=None, whole_words=False
+    normalizer=None,
+    pattern=None,
+    prefix=False,
+    added=(),
+    without="",
+    pre_tokenizer=None,
+    whole_words=False,
+    only_alone="",
 ):
     data = json.loads(_byte_level_json())
     model = data["model"]
-    kept = [token for token in model["vocab"] if not set(token) & set(without)]
+    kept = [token for token in model["vocab"] if not set(token) & set(without + only_alone * (len(token) > 1))]
     model["vocab"] = {token: index for index, token in enumerate(kept)}
     model["merges"] = _kept_merges(model["merges"], model["vocab"])
     if whole_words:  # as in Llama 3, a word that is a token stays whole even if no merges lead to it
@@ -157,6 +164,9 @@ TOYS = {
     "flagged": lambda: byte_level(added=[*_flagged(), "s>."]),
     "missing_bytes": lambda: byte_level(without="Ąå"),
     "digits": lambda: byte_level(pre_tokenizer=pre.Sequence([pre.Digits(True), pre.ByteLevel(False)])),
+    "single_digits": lambda: byte_level(
+        pre_tokenizer=pre.Sequence([pre.Digits(True), pre.ByteLevel(False)]), only_alone="0123456789"
+    ),
     **{f"pattern{index}": lambda text=text: byte_level(norm.NFC(), text) for index, text in enumerate(PATTERNS)},
     "whole_words": lambda: byte_level(whole_words=True),
     "mistral": sentencepiece,
