@@ -147,7 +147,13 @@ def _line(result: StoredOutput, model_names: list[str]) -> str:
         size = f"{sum(path.stat().st_size for path in paths) / 1e6:.1f} MB"
     settings = result.counts.get("definition", result.manifest["settings"])
     settings = {key: value for key, value in settings.items() if key not in ("code", "unlisted_inputs")}
+    settings = {key: _shortened(value) for key, value in settings.items() if value != []}
     if model_names:
         settings = {"model": " and ".join(model_names)} | settings
     last_use = datetime.fromtimestamp(result.record.last_use)
     return f"{last_use:%Y-%m-%d %H:%M}  {size:>10}  {result.stage:<10}  {describe(settings)}"
+
+
+def _shortened(value: object) -> object:
+    """A corpus is identified by the hashes of all its files, which would fill the screen."""
+    return f"{str(value)[:200]}…" if len(str(value)) > 200 else value

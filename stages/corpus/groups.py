@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from stages.corpus import filenames
 
 LARGE_BYTES = 16_000_000  # on disk. A smaller corpus is read again in a moment
-GROUP_BYTES = 1_000_000  # on average
+GROUP_BYTES = 1_000_000  # at most, unless the group is one file
 
 
 class Group(NamedTuple):
@@ -22,16 +23,22 @@ def is_large(paths: Iterable[str]) -> bool:
 
 
 def of_local_files(digests: dict[str, str]) -> list[Group]:
-    """A large file stands alone. A small one ends its group if its own hash says so, so a new file moves no bound."""
+    """Split the files after the one with the lowest hash, and each side again, until each is small or is one file.
+
+    Those bounds depend on the files and not on their number, so a new file moves only the bounds beside it.
+    """
     contents = [[*filenames.kind(path), digest] for path, digest in digests.items()]
-    sizes, bounds = list(map(os.path.getsize, digests)), {0, len(digests)}
-    for index, (digest, size) in enumerate(zip(digests.values(), sizes, strict=True)):
-        if size >= GROUP_BYTES:
-            bounds.add(index)
-        if int(digest[:8], 16) * GROUP_BYTES < size << 32:
-            bounds.add(index + 1)
-    each = (slice(start, stop) for start, stop in pairwise(sorted(bounds)))
-    return [Group(files, contents[files], sum(sizes[files])) for files in each]
+    starts = list(accumulate(map(os.path.getsize, digests), initial=0))
+    hashes = [crc32(os.fsencode(os.path.basename(path) + digest)) for path, digest in digests.items()]
+    groups, pending = [], [(0, len(digests))]
+    while pending:
+        start, stop = pending.pop()
+        if (size := starts[stop] - starts[start]) <= GROUP_BYTES or stop - start == 1:
+            groups.append(Group(slice(start, stop), contents[start:stop], size))
+        else:
+            middle = hashes.index(min(hashes[start : stop - 1]), start) + 1
+            pending += [(middle, stop), (start, middle)]
+    return groups
 
 
 def of_hub_files(files: list[list[str]]) -> list[Group]:

@@ -15,7 +15,7 @@ from stages.windows.chunkers import RULE, open_plan
 def load_array(folder: Path | str, name: str) -> Any:
     """What `np.load(folder / "data" / f"{name}.npy", mmap_mode="r")` gives, also for a corpus that is cached by file.
 
-    Such a corpus's `values` are read as they are indexed. They have a length and a `dtype`, and `np.asarray` reads all.
+    Such a corpus's `values` are read as they are indexed. Any other use of them reads them all.
     """
     data = Path(folder).absolute() / "data"
     if (data / f"{name}.npy").is_file():

@@ -29,7 +29,7 @@ class ChunkDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __init__(self, folder: Path | str) -> None:
         counts = manifest_of(folder, "chunk")["counts"]
-        if reason := counts.get("untrainable") or (counts.get("deferred") and DEFERRED):
+        if reason := counts.get("unusable") or (counts.get("deferred") and DEFERRED):
             raise UserError(reason)
         self.folder = Path(folder).absolute()
         self.pad_id = counts["pad_id"]

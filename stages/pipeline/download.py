@@ -153,7 +153,7 @@ def _review(context: Context, step: Step) -> None:
     if located.names and located.key.get("hold_out", {}).get("keep") == "validation":
         counts = context.outputs.result(step, ()).counts
         context.warnings.append(
-            f"Evaluation takes only the {counts['rows']:,} of {counts['rows_read']:,} rows that are held out, from "
+            f"Evaluation takes only the rows that are held out: {counts['rows']:,}, from "
             f"{_used(located, counts)}. To score every row, set dataset.eval_split=all."
         )
 

@@ -25,10 +25,10 @@ def write(settings: Mixture, folders: list[Path], out: Path, runtime: Runtime) -
     deferred = [name for name, folder in zip(settings.names, folders, strict=True) if TokenFacts.load(folder).deferred]
     if deferred:
         advice = f"Add defer:false to its entry, as in 'dataset.sources=[{{name:{deferred[0]},defer:false}},...]'."
-        return counts | {"untrainable": f"{deferred[0]} is tokenized only as it is drawn from. {advice}"}
+        return counts | {"unusable": f"{deferred[0]} is tokenized only as it is drawn from. {advice}"}
     tokens = [open_plan(folder / "data").scored for folder in folders]
     if empty := [name for name, each in zip(settings.names, tokens, strict=True) if not each.sum()]:
-        return counts | {"untrainable": f"{empty[0]} is too short for one chunk. Lower seqlen, or leave it out."}
+        return counts | {"unusable": f"{empty[0]} is too short for one chunk. Lower seqlen, or leave it out."}
 
     wanted = shares(settings.weights, settings.tokens or sum(int(each.sum()) for each in tokens))
     sources: list[Counts] = []
@@ -43,8 +43,8 @@ def write(settings: Mixture, folders: list[Path], out: Path, runtime: Runtime) -
 
 
 def summary(counts: Counts) -> Iterator[str]:
-    if "untrainable" in counts:
-        yield f"This mixture cannot be trained on: {printable(counts['untrainable'])}"
+    if "unusable" in counts:
+        yield f"This mixture cannot be trained on: {printable(counts['unusable'])}"
     for source in counts.get("sources", []):
         share = source["tokens"] / max(counts["tokens"], 1)
         yield (

@@ -82,6 +82,7 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
         "of_text": float(is_found.mean()),
         "rows": len(rows),
         "files": len(set(files.tolist())),
+        "longest_run": int(rows[:, 2].max(initial=0)),
         "passages": int((rows[:, 2] >= PASSAGE_TOKENS).sum()),
     }
     if questions is not None and grams.questions is not None:
@@ -140,8 +141,12 @@ def plan_step(context: Context, role: str) -> Step:
         replace(corpus.input("tokenizer"), listed=False),
     ]
     names = by_row.data("train").located.names
-    is_rewritten = detokenize.settings_for(config, "eval").detokenizer
-    settings = Settings(label_of(config.dataset), label_of(config.eval_dataset) + " (detokenized)" * bool(is_rewritten))
+    corpus_name, text_name = label_of(config.dataset), label_of(config.eval_dataset)
+    if text_name == corpus_name:
+        text_name = f"the {context.data('eval').split} split of {text_name}"
+    if detokenize.settings_for(config, "eval").detokenizer:
+        text_name += " (detokenized)"
+    settings = Settings(corpus_name, text_name)
     return context.new_step("overlap", settings, inputs, files=External(names, digest_of(names)))
 
 

@@ -22,7 +22,7 @@ from stages.store.home import Home
 _SCIENTIFIC = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 _SHORTEST_DIGEST = 6  # characters of one that find it
 # Results that agree in these settings have the same rows, unless the files have changed.
-_CHOOSE_THE_ROWS = ("dataset", "sources", "split", "validation_share", "split_seed", "text_field", "lines")
+_CHOOSE_THE_ROWS = ("dataset", "sources", "validation_share", "split_seed", "text_field", "lines")
 
 
 def open_store(home: Home) -> ResultStore:
@@ -82,19 +82,26 @@ def _overlaps_of(fields: Fields, recorded: dict[str, list[Fields]]) -> list[Fiel
 
 def _with_note_of_a_changed_validation_set(new: Result, stored: standing.Stored) -> Result:
     """Held-out rows change with their corpus, and a loss that then moves says nothing about the model."""
-    alike = (
-        one
-        for one in stored.values()
-        if all(one["settings"].get(key) == new.settings.get(key) for key in _CHOOSE_THE_ROWS)
-    )
-    others = {one.get("rows_digest") for one in alike if not one["removed"]} - {None, new.rows_digest}
-    if new.settings.get("split") != "validation" or not others:
+
+    def chose_the_split(command: str | None) -> bool:
+        return "dataset.eval_split=" in (command or "")
+
+    def had_other_rows(old: Fields) -> bool:
+        settings = old["settings"]
+        if old["removed"] or settings.get("split") != "validation" or old.get("rows_digest") in (None, new.rows_digest):
+            return False
+        if new.settings.get("split") == "test":  # a new test file has taken the validation set's place
+            is_same_request = not (chose_the_split(old.get("command")) or chose_the_split(new.command))
+            return is_same_request and settings["dataset"] == new.settings["dataset"]
+        return all(settings.get(key) == new.settings.get(key) for key in ("split", *_CHOOSE_THE_ROWS))
+
+    if not any(map(had_other_rows, stored.values())):
         return new
     note = (
         f"The validation set of {new.settings['dataset']} has changed since earlier results were scored on it, so this "
         "result does not compare with those."
     )
-    say(wrapped(printable(f"{note} To keep one set while the corpus grows, put it in a file named validation.")))
+    say(wrapped(printable(f"{note} To keep one set, put it in a file named validation, and add no file named test.")))
     return replace(new, own_notes=[*new.own_notes, note])
 
 

@@ -39,6 +39,8 @@ def corpus_sentence(finding: dict[str, Any]) -> str:
     )
     if finding.get("questions_found"):
         sentence += f", from {finding['questions_found']:,} of {finding['questions_checked']:,} questions"
+    elif finding["passages"]:
+        sentence += f", with a run of {finding['longest_run']:,} tokens"
     return f"{sentence}."
 
 

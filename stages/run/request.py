@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stages.config.overrides import Overrides
-from stages.messages import NoSuchRole, warn
+from stages.messages import NoSuchRole, UserError, warn
 from stages.planning.given import Made, Objects
 from stages.result import kept
 from stages.result.result import Result
@@ -91,6 +91,8 @@ class Request:
                 raise NoSuchRole(steps[-1].skip_reason)
             make_steps(context, runner, steps, forced)
             outputs = [output_of(context, runner, step, is_private=bool(self.private_cache)) for step in steps]
+            if all("unusable" in output["counts"] for output in outputs):  # only a later stage can do without it
+                raise UserError(outputs[0]["counts"]["unusable"])
             for output in outputs:
                 output["path"] = lasting(output["path"])
                 if output["evaluation"]:

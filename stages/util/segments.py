@@ -7,12 +7,15 @@ two arrays that `np.save` wrote one after the other. `open_documents` shows them
 import json
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from stages.util.files import read_json
 from stages.util.ragged import Ragged
@@ -115,13 +118,14 @@ def open_documents(data: Path) -> Ragged:
     return segments.documents() if segments else Ragged.open(data)
 
 
-class _Array(ABC):
-    """A one-dimensional array whose values are read when it is indexed."""
+class _Array(NDArrayOperatorsMixin, ABC):
+    """A one-dimensional array whose values are read when it is indexed. Any other use of it reads them all."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
         self.dtype = np.result_type(*{segment.dtype for segment in segments.segments})
-        self.shape = (segments.size,)
+        self.shape, self.ndim, self.size = (segments.size,), 1, segments.size
+        self.nbytes = self.size * self.dtype.itemsize
 
     @abstractmethod
     def _read_in(self, index: int, start: int, stop: int) -> np.ndarray:
@@ -132,6 +136,14 @@ class _Array(ABC):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self[start : start + _TAKEN] for start in range(0, len(self), _TAKEN))
 
     def __getitem__(self, where: Any) -> Any:
         if not isinstance(where, slice):
@@ -148,6 +160,8 @@ class _Array(ABC):
         return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self.dtype), *pieces])
 
     def _take(self, positions: np.ndarray) -> np.ndarray:
+        if positions.dtype == bool and positions.shape == self.shape:
+            positions = np.flatnonzero(positions)
         if positions.size and not (
             positions.dtype.kind in "iu" and -len(self) <= positions.min() <= positions.max() < len(self)
         ):

@@ -90,9 +90,9 @@ def test_the_command_says_how_often_each_source_is_repeated(sources, capsys):
 def test_a_source_that_cannot_be_trained_on_is_named(sources):
     deferred = [{"path": "code.jsonl"}, {"path": "web", "sampler": "documents", "defer": True}]
     with pytest.raises(UserError, match="web is tokenized only as it is drawn from"):
-        ChunkDataset(stages.build("chunk", dataset={"name": "mixture", "sources": deferred}, **COMMON))
+        stages.build("chunk", dataset={"name": "mixture", "sources": deferred}, **COMMON)
     with pytest.raises(UserError, match="code.jsonl is too short"):
-        ChunkDataset(chunks(seqlen=2000))
+        chunks(seqlen=2000)
     with pytest.raises(UserError, match="is a mixture"):
         stages.load_array(chunks(), "values")
     with pytest.raises(UserError, match="the limit is 200,000,000"):

@@ -130,7 +130,7 @@ def test_download_says_where_each_file_went_and_lists_the_folder_once(capsys, mo
 
 def test_an_evaluation_of_held_out_rows_says_so():
     Path("corpus/test.txt").rename("corpus/other.txt")
-    with pytest.warns(DataWarning, match=r"only the 1 of 2 rows that are held out, from \w+.txt .*eval_split=all"):
+    with pytest.warns(DataWarning, match=r"only the rows that are held out: 1, from \w+.txt .*eval_split=all"):
         stages.perplexity("llama", dataset={"path": "corpus"}, limit=1)
 
 

@@ -288,6 +288,9 @@ def test_a_validation_file_is_scored_once_however_the_corpus_grows(by_file, step
     steps()
     second = stages.perplexity("model", dataset={"path": "shards"})
     assert (second.id, second.notes, steps()) == (first.id, [], [])
+    Path("shards/test.txt").write_text(prose(300, 1))
+    assert stages.perplexity("sibling", dataset={"path": "shards", "eval_split": "test"}).notes == []
+    assert "has changed" in stages.perplexity("model", dataset={"path": "shards"}).notes[0]
 
 
 def stored(root):

@@ -47,6 +47,12 @@ def test_every_slice_and_index_is_that_of_the_whole(tmp_path_factory, files, sep
         documents.values[len(whole)]
 
 
+def test_the_values_compute_as_an_array_does(tmp_path):
+    values = write(tmp_path, [[b"\1\2"], [b"\1", b"\5"]]).values
+    assert (values == 1).tolist() == [True, False, True, False] and (values + 1).tolist() == [2, 3, 2, 6]
+    assert (values.max(), values[values > 1].tolist(), list(values), values.nbytes) == (5, [2, 5], [1, 2, 1, 5], 4)
+
+
 def test_numpy_alone_reads_a_segment(tmp_path):
     write(tmp_path, [[b"ab", b"", b"c"]])
     with next(tmp_path.glob("segments/*")).open("rb") as file:
@@ -60,10 +66,12 @@ def test_a_new_small_file_changes_only_the_groups_beside_it(tmp_path, monkeypatc
         path.write_text(f"{number} " * (50 if number % 97 == 0 else 3))
     digests = {str(path): hash_file(path) for path in paths}
     whole = [group.contents for group in groups.of_local_files(digests)]
-    assert 20 < len(whole) < 60 and sum(map(len, whole)) == 300
+    assert 40 < len(whole) < 100 and [digest for group in whole for *_, digest in group] == list(digests.values())
+    assert all(group.size <= 100 or len(group.contents) == 1 for group in groups.of_local_files(digests))
     for left_out in digests:
         fewer = groups.of_local_files({path: digest for path, digest in digests.items() if path != left_out})
-        assert len([group for group in whole if group not in [one.contents for one in fewer]]) <= 3
+        kept = [one.contents for one in fewer]
+        assert sum(one.size for one in groups.of_local_files(digests) if one.contents not in kept) <= 400
 
 
 @given(counts=st.lists(st.integers(0, 4), min_size=1, max_size=6), keeps_held=st.booleans(), data=st.data())
