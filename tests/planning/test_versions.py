@@ -3,19 +3,22 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
+import stages
 from stages import build
 from stages.planning import versions
 from stages.planning.graph import declarations
 from stages.planning.stage import all_stages
 from stages.planning.versions import VERSIONS_FILE, current_digest, stage_version
 from stages.util.files import PACKAGE
+from tests.models import llama_programs
 from tests.planning import golden
-from tests.projects import ROOT, commands_in, folder_of, ran, shell, write_corpus, write_model
+from tests.projects import ROOT, commands_in, folder_of, ran, shell, write_corpus, write_model, write_shards
 
 VERSIONS = json.loads(VERSIONS_FILE.read_text())
 STAGES = list(dict.fromkeys(name.partition("@")[0] for name in declarations()))
@@ -66,7 +69,26 @@ def golden_run(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("stages.run.runner.run_in", watched)
-        return golden.stage_outputs(tmp_path_factory.mktemp("golden")), seen
+        outputs = golden.stage_outputs(folder := tmp_path_factory.mktemp("golden"))
+        patch.chdir(folder / "project")
+        patch.setenv("LMSTAGES_HOME", str(folder / "home"))
+        patch.setattr("stages.corpus.groups.LARGE_BYTES", 0)
+        run_the_stages_without_golden_outputs()
+    return outputs, seen
+
+
+def run_the_stages_without_golden_outputs():
+    """Their keys hold their code's digest, which must cover all that they run."""
+    write_shards("shards", range(3))
+    shards = {"model": "model", "dataset": {"path": "shards"}, "workers": 1}
+    calibration = {"dataset": {"path": "corpus"}, "nsamples": 3, "seqlen": 32, "device": "cpu"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        stages.build("chunk", role="train", eos_between=True, **shards)
+        stages.build("overlap", **shards)
+        stages.build("imatrix", model="llama", **calibration)
+        if llama_programs.HAS_DRY_RUN:
+            stages.allocate("F32.gguf", reference="llama", target_size="Q8_0", **calibration)
 
 
 @pytest.mark.slow
@@ -75,16 +97,19 @@ def test_the_golden_outputs_are_as_recorded_and_all_the_code_that_made_them_is_i
     outputs, seen = golden_run
     assert [name for name, found in outputs.items() if not golden.are_equal(found, GOLDEN[name])] == []
     assert all(name.endswith(tuple(golden.OPTIONAL_ENGINES)) for name in GOLDEN.keys() - outputs.keys())
-    assert seen.keys() == all_stages().keys()
+    assert all_stages().keys() - seen.keys() == (set() if llama_programs.HAS_DRY_RUN else {"prices", "allocate"})
     for stage, files in seen.items():
         ours = {Path(file) for file in files if Path(file).is_relative_to(PACKAGE) and re.search(r"[^_]\.py$", file)}
         ours.discard(PACKAGE / "store/digests.py")  # it only links and hashes finished files
         covered = set(versions.covered_files(f"pipeline.{stage}"))
-        if stage in VERSIONS["stages"]:
+        if stage in ("prices", "allocate"):  # their settings hold the format's digest
+            covered |= set(versions.covered_files("allocation.formats.gguf"))
+        if stage in VERSIONS["stages"] or stage == "prices":  # which reads the weights that `importance` has loaded
             covered |= {path for kind in VERSIONS["kinds"] for path in versions.covered_files(f"models.{kind}")}
+        if stage in VERSIONS["stages"]:
             ours = {path for path in ours if path.relative_to(PACKAGE).parts[0] in ("models", "scoring", "tensors")}
             ours -= {PACKAGE / "scoring/metrics.py", PACKAGE / "models/engines.py"}  # the second only finds a build
-        assert ours <= covered, stage
+        assert ours - covered == set(), stage
 
 
 def with_other_code():
