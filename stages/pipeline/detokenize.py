@@ -146,7 +146,7 @@ def _write_by_segment(
         layout.detokenizer,
         is_chat and [inputs.tokenizer.chat, settings.chat_template_kwargs, settings.as_originals],
     ]
-    firsts = np.cumsum([0, *(segment.documents for segment in rows.segments)]).tolist()[:-1]
+    firsts = rows.first_rows
     key, each = digest_of(how), zip(rows.each(), firsts, strict=True)
     tasks = [Task([key, one.segments[0].md5], (one, first), one.size) for one, first in each]
     work = partial(_write_segment, renderer, apart)

@@ -88,8 +88,8 @@ def run(settings: Settings, inputs: Inputs, out: Path, runtime: Runtime) -> Coun
     if questions is not None and grams.questions is not None:
         finding["questions"] = len(np.unique(questions))
         finding["questions_checked"] = len(np.unique(grams.questions))
-        finding["questions_found"] = np.unique(grams.questions[is_found]).size
         found = np.unique(grams.questions[is_found], return_counts=True)
+        finding["questions_found"] = len(found[0])
         (out / "questions.csv").write_text(to_csv([["question", "grams"], *np.stack(found, 1).tolist()]), "utf-8")
     (out / "overlap.json").write_bytes(json_bytes(finding))
     return {"finding": finding, "first_rows": table[:SHOWN_ROWS], "notes": corpus.notes + text.notes}
@@ -102,10 +102,9 @@ def _search(grams: TextGrams, inputs: Inputs, out: Path, runtime: Runtime) -> tu
         tasks = [Task([text, one.segments[0].md5], one, one.size) for one in segments.each()]
         made = runtime.segments.make("Searching", partial(_search_in, grams), tasks, runtime.executor)
         runtime.segments.write_keys(made, out)
-        found, sizes = [one.counts for one in made], [segment.documents for segment in segments.segments]
+        found, firsts = [one.counts for one in made], segments.first_rows
     else:
-        found, sizes = [grams.search(Ragged.open(inputs.corpus / "data"))], [0]
-    firsts = np.cumsum([0, *sizes[:-1]]).tolist()
+        found, firsts = [grams.search(Ragged.open(inputs.corpus / "data"))], [0]
     rows = [
         [first + row, *rest] for first, one in zip(firsts, found, strict=True) for row, *rest in one.get("rows", [])
     ]

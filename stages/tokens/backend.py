@@ -74,6 +74,16 @@ class Backend:
         return self.model["type"] == "BPE" and not any(self.model[name] for name in extras)
 
     @cached_property
+    def has_single_digits(self) -> bool:
+        """Whether digits are split off one by one before GPT-2's rule, and no longer token holds one, as in SmolLM2."""
+        if [step["type"] for step in self.pre_tokenizers] != ["Digits", "ByteLevel"]:
+            return False
+        digits, words = self.pre_tokenizers
+        if not (digits["individual_digits"] and words["use_regex"]) or words["add_prefix_space"]:
+            return False
+        return not re.search("[0-9]", "".join(token for token in self.vocab if len(token) > 1))
+
+    @cached_property
     def falls_back_to_bytes(self) -> bool:
         """Whether every unknown character becomes byte tokens, which merge with nothing."""
         found = re.findall("<0x[0-9A-F]{2}>", self.vocab_json) if self.model.get("byte_fallback") else []

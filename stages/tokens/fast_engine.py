@@ -38,7 +38,7 @@ class FallbackFinder:
     def __init__(self, backend: Backend, specials_as_text: bool, missing_bytes: set[int]) -> None:
         self._composes = any(step["type"] == "NFC" for step in backend.normalizers)
         self._missing_bytes = missing_bytes
-        self._splits_digits = _has_single_digits(backend)
+        self._splits_digits = backend.has_single_digits
         self._verdicts = np.zeros(0x110000, np.uint8)
         tokens = _unsafe_tokens(backend, specials_as_text)
         self._tokens = re.compile(b"|".join(re.escape(token.encode()) for token in tokens)) if tokens else None
@@ -149,7 +149,8 @@ def load_fast(backend: Backend, reference: Tokenizer) -> FastEngine | None:
         return None
     spare = max([*backend.vocab.values(), *(token["id"] for token in backend.added)]) + 1 if missing else 0
     made_up = {characters[byte]: index for index, byte in enumerate(sorted(missing), spare)}
-    changes = {"pre_tokenizer": backend.pre_tokenizers[1]} if _has_single_digits(backend) else {}
+    # gigatoken lacks the step for digits. Without it, only other numerals and spaces before a digit get other ids.
+    changes = {"pre_tokenizer": backend.pre_tokenizers[1]} if backend.has_single_digits else {}
     try:
         engine = gigatoken.Tokenizer.from_json(backend.to_json(made_up, added_tokens=added, **changes))
     except (RuntimeError, ValueError):
@@ -166,7 +167,7 @@ def _is_supported(backend: Backend) -> bool:
     """Whether the backend is of a shape that the tests compare the engines on."""
     kinds = {step["type"] for step in backend.normalizers}
     allowed_pre_tokenizers = {"Split", "ByteLevel" if backend.byte_level else "Metaspace"}
-    steps = backend.pre_tokenizers[1:] if _has_single_digits(backend) else backend.pre_tokenizers
+    steps = backend.pre_tokenizers[1:] if backend.has_single_digits else backend.pre_tokenizers
     if any(step["type"] not in allowed_pre_tokenizers for step in steps):
         return False
     if backend.byte_level:
@@ -177,19 +178,6 @@ def _is_supported(backend: Backend) -> bool:
     if " " in normalized_added or "▁" in normalized_added or not kinds <= {"Prepend", "Replace"}:
         return False
     return backend.plain_bpe and backend.falls_back_to_bytes
-
-
-def _has_single_digits(backend: Backend) -> bool:
-    """Whether digits are split off one by one before GPT-2's rule, and no longer token holds one, as in SmolLM2.
-
-    gigatoken lacks that step. Leaving it out changes only the ids of other numerals, and of spaces before a digit.
-    """
-    if [step["type"] for step in backend.pre_tokenizers] != ["Digits", "ByteLevel"]:
-        return False
-    digits, words = backend.pre_tokenizers
-    if not (digits["individual_digits"] and words["use_regex"]) or words["add_prefix_space"]:
-        return False
-    return not re.search("[0-9]", "".join(token for token in backend.vocab if len(token) > 1))
 
 
 def _digits_after_two_spaces(data: bytes) -> list[int]:

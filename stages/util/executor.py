@@ -1,7 +1,6 @@
 """Runs the parts of long work, here or on Ray, and checkpoints each. Also runs disk work on a second thread."""
 
 import hashlib
-import os
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 
 from stages.messages import say
 from stages.util.files import atomic_file
+from stages.util.libraries import available_cores
 from stages.util.ray_cluster import on_ray
 
 Task = TypeVar("Task")
@@ -35,7 +35,7 @@ class Executor:
 
     def each(self, work: Callable[[Task], Any], tasks: Sequence[Task], max_threads: int = 1) -> Iterator[Any]:
         """`work(task)` for each task, in order, with no checkpoint. A local run may do `max_threads` at once."""
-        threads = min(max_threads, self.workers or os.cpu_count() or 1)
+        threads = min(max_threads, self.workers or available_cores())
         if threads == 1 or not self.is_local:
             yield from self._compute(work, tasks, gpu=False) if tasks else ()
             return

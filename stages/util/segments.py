@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -79,6 +79,11 @@ class Segments:
     @property
     def size(self) -> int:
         return int(self.starts[-1])
+
+    @property
+    def first_rows(self) -> list[int]:
+        """The number of each segment's first stored document."""
+        return list(accumulate((segment.documents for segment in self.segments), initial=0))[:-1]
 
     @property
     def count(self) -> int:
